@@ -1,0 +1,124 @@
+"""The tuner's end of the pipe to the guard."""
+
+import getpass
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from autotune import paths
+from autotune.errors import InputError, MachineError
+from autotune.hardware.guard.leases import Undone
+from autotune.hardware.guard.locks import Busy
+from autotune.hardware.inventory import Scope
+from autotune.hardware.knobs import Refused, Setting, read_only, require_writable
+from autotune.hardware.sudo import caller
+
+LEASE_S = 10.0
+ROOT_JOURNAL = Path("/run/autotune/journal")
+_ERRORS = {error.__name__: error for error in (InputError, Refused, Busy)}
+_START = "import runpy, sys; sys.path.append(sys.argv.pop(1)); runpy.run_module(sys.argv.pop(1), run_name='__main__')"
+
+
+def journal_folder() -> Path:
+    """Root never replays what the user behind sudo could have written."""
+    return ROOT_JOURNAL if caller() else paths.home() / "journal"
+
+
+def module_command(module: str, *args: str) -> list[str]:
+    """Runs one of our modules without the working directory on its path."""
+    return [sys.executable, "-P", "-c", _START, str(paths.PACKAGE.parent), module, *args]
+
+
+class Guard:
+    """Starts a guard, in a session of its own so that the terminal's signals do not reach it."""
+
+    def __init__(self) -> None:
+        require_writable()
+        self._command = module_command("autotune.hardware.guard.server", str(journal_folder()))
+        self._process = subprocess.Popen(
+            self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+        )
+        self._turn = threading.Lock()
+        self._last_words: Undone | None = None
+        self.pid = self._process.pid
+
+    def open(self, scope: Scope, lease_s: float = LEASE_S) -> Undone:
+        """Returns what it repaired after guards that were killed."""
+        try:
+            user = os.environ.get("SUDO_USER") or getpass.getuser()
+        except (KeyError, OSError):
+            user = f"uid {os.getuid()}"
+        holder = f"autotune (pid {os.getpid()}, user {user})"
+        job = os.environ.get("SLURM_JOB_ID")
+        return Undone(**self._ask(op="open", scope=asdict(scope), holder=holder, lease_s=lease_s, job=job))
+
+    def restore(self, job: str | None = None) -> Undone:
+        return Undone(**self._ask(op="restore", job=job))
+
+    def claim(self, knobs: Iterable[str]) -> dict[str, str]:
+        """Locks their devices, and returns the reason for each knob that cannot be set."""
+        return dict(self._ask(op="claim", knobs=list(knobs))["refused"])
+
+    def set(self, setting: Setting) -> None:
+        self._ask(op="set", setting=dict(setting))
+
+    def beat(self) -> str | None:
+        """Renews the lease. Says why, if the last setting is no longer in force."""
+        answer = self._ask(op="beat")
+        if answer["changed"]:
+            return f"{', '.join(answer['changed'])} was changed by someone else"
+        return "the lease lapsed while the tuner stood still" if answer["lapsed"] else None
+
+    def hold(self) -> None:
+        self._ask(op="hold")
+
+    def close(self) -> Undone:
+        """Waits until everything is back. If the guard was killed, a new one repairs from the journal."""
+        if not self._last_words:
+            with suppress(OSError, ValueError):
+                for line in self._process.communicate()[0].splitlines():
+                    self._hear(line)
+        self._process.wait()
+        if not self._last_words:
+            self._last_words = repair_leftovers()
+            self._last_words.warnings.append("The guard was killed. If a setting is left, run `autotune restore`.")
+        return self._last_words
+
+    def _hear(self, line: bytes) -> dict[str, Any]:
+        answer: dict[str, Any] = json.loads(line)
+        if "closed" in answer:
+            self._last_words = Undone(**answer["closed"])
+        return answer
+
+    def _ask(self, **request: object) -> dict[str, Any]:
+        assert self._process.stdin and self._process.stdout
+        with self._turn:
+            try:
+                self._process.stdin.write(json.dumps(request).encode() + b"\n")
+                self._process.stdin.flush()
+                answer = self._hear(self._process.stdout.readline())
+            except (OSError, ValueError):
+                answer = {"closed": None}
+        if "closed" in answer:
+            raise MachineError("The guard has ended unexpectedly. Run `autotune restore`, then try again.")
+        if "error" in answer:
+            raise _ERRORS.get(answer["error"], MachineError)(*answer["args"])
+        return answer
+
+
+def repair_leftovers() -> Undone:
+    """Every command that touches the machine starts here. It costs nothing while the journal is empty."""
+    if read_only() or not any(journal_folder().glob("*.json")):
+        return Undone()
+    guard = Guard()
+    try:
+        return guard.open(Scope(gpus="", cpus=[]))
+    finally:
+        guard._process.communicate()

@@ -1,0 +1,149 @@
+"""The guard's rules: journal before writing, restore each knob on its own, leave what others changed."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from autotune.errors import InputError, MachineError
+from autotune.hardware.guard.journal import Entry, Journal
+from autotune.hardware.guard.locks import Busy, Locks
+from autotune.hardware.inventory import Inventory
+from autotune.hardware.knobs import UNITS, Knob, Refused, Setting, Value
+
+
+@dataclass
+class Undone:
+    """What a restore did, in sentences."""
+
+    restored: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+
+
+def undo(knob: Knob, entry: Entry, journal: Journal, undone: Undone) -> None:
+    """An entry whose restore fails stays in the journal, for `autotune restore`."""
+    what = f"{entry.knob} of {entry.device}"
+    try:
+        now = knob.read()
+        if knob.readable and entry.written is not None and now not in (entry.written, entry.old):
+            undone.warnings.append(f"{what} was changed by someone else, and is left as they set it.")
+        else:
+            knob.restore(entry.old)
+            undone.restored.append(f"{what} " + ("restored" if knob.readable else "reset (a lock cannot be read back)"))
+    except Exception as error:  # whatever it is, the other knobs must still come back
+        undone.failures.append(f"{what} COULD NOT BE RESTORED: {error} Then run `autotune restore`.")
+    else:
+        with suppress(OSError):
+            journal.drop(entry)
+
+
+def repair(knobs: Iterable[Knob], journal: Journal, locks: Locks, *, held: bool, job: str | None = None) -> Undone:
+    """Undoes what dead guards left behind and, with `held`, what `autotune apply` set."""
+    undone = Undone(warnings=[f"{path} is no journal entry that this version can read." for path in journal.unreadable()])
+    by_key = {(knob.device, knob.name): knob for knob in knobs}
+    for seen in journal.entries():
+        if (seen.held and not held) or job not in (None, seen.job):
+            continue
+        if not (knob := by_key.get((seen.device, seen.knob))):
+            undone.warnings.append(f"{seen.knob} of {seen.device} is in the journal, but the device is not visible.")
+            continue
+        try:
+            locks.take(seen.device)
+        except Busy as busy:  # its guard is alive
+            undone.warnings += [str(busy)] if held else []
+            continue
+        if seen in journal.entries():  # its guard may have finished since we looked
+            if knob.accepts(seen.old):
+                undo(knob, seen, journal, undone)
+            else:
+                undone.failures.append(f"The journal's value for {seen.knob} of {seen.device} is invalid: {seen.old}.")
+        locks.release(seen.device)
+    return undone
+
+
+class Leases:
+    def __init__(self, found: Inventory, journal: Journal, locks: Locks, job: str | None = None) -> None:
+        self._knobs = sorted(found.knobs, key=lambda knob: list(UNITS).index(knob.name))
+        self._ranges = found.ranges()
+        self._journal, self._locks, self._job = journal, locks, job
+        self._claimed: set[str] = set()
+        self._entries: dict[Knob, Entry] = {}
+        self._values: dict[Knob, Value] = {}
+        self.undone = Undone()
+
+    def claim(self, names: Iterable[str]) -> dict[str, str]:
+        """Locks the devices of these knobs. Returns the reason for each knob that cannot be set."""
+        knobs = [knob for knob in self._knobs if knob.name in set(names)]
+        for knob in knobs:
+            self._locks.take(knob.device)
+        devices = {knob.device for knob in knobs}
+        if left := [e for e in self._journal.entries() if e.device in devices and e not in self._entries.values()]:
+            by = "`autotune apply`" if left[0].held else "an earlier run"
+            raise Busy(f"{left[0].knob} of {left[0].device} is still set by {by}. Run `autotune restore` first.")
+        refused: dict[str, str] = {}
+        for knob in knobs:
+            try:
+                if knob.name not in refused:
+                    knob.probe()
+            except Refused as refusal:
+                refused[knob.name] = str(refusal)
+        self._claimed |= {knob.name for knob in knobs} - set(refused)
+        return refused
+
+    def set(self, setting: Setting) -> None:
+        """All of it or none of it. Knobs that it leaves out go back to how they were found."""
+        for name, value in setting.items():
+            if name not in self._claimed:
+                raise InputError(f"{name} cannot be set on this machine. `autotune doctor` shows what can.")
+            self._ranges[name].check(name, value)
+        if self.changed_outside():
+            self.release()
+        try:
+            for knob in self._knobs:
+                if knob.name in setting:
+                    self._write(knob, knob.range.nearest(setting[knob.name]))
+                elif knob in self._entries:
+                    self._undo(knob)
+            if self.undone.failures:
+                raise MachineError(self.undone.failures[0])
+        except Exception:
+            self.release()
+            raise
+
+    def _write(self, knob: Knob, value: Value) -> None:
+        if self._values.get(knob) == value:
+            return
+        entry = self._entries.get(knob) or Entry(knob.device, knob.name, knob.read(), job=self._job)
+        self._journal.put(pending := replace(entry, written=None))
+        first, self._entries[knob] = knob not in self._entries, pending
+        try:
+            knob.write(value)
+        except Refused as refusal:
+            if first and knob.read() == entry.old:  # nothing to undo, and trying would be refused too
+                self._journal.drop(self._entries.pop(knob))
+            raise Refused(str(refusal), knob.name) from refusal
+        self._values[knob] = value
+        self._entries[knob] = replace(entry, written=knob.read())
+        self._journal.put(self._entries[knob])
+
+    def _undo(self, knob: Knob) -> None:
+        self._values.pop(knob, None)
+        undo(knob, self._entries.pop(knob), self._journal, self.undone)
+
+    def changed_outside(self) -> list[str]:
+        return sorted({knob.name for knob, entry in self._entries.items() if knob.read() != entry.written})
+
+    def hold(self) -> None:
+        """Makes the present setting outlive this guard."""
+        for entry in self._entries.values():
+            self._journal.put(replace(entry, held=True))
+        self._entries.clear()
+
+    def release(self) -> None:
+        for knob in self._knobs:
+            if knob in self._entries:
+                self._undo(knob)
+
+    @property
+    def active(self) -> bool:
+        return bool(self._entries)

@@ -1,0 +1,116 @@
+"""The guard's process: JSON requests on standard input, one JSON answer each on standard output."""
+
+import json
+import os
+import select
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from autotune.errors import AutotuneError, InputError
+from autotune.hardware import machine
+from autotune.hardware.guard.journal import Journal
+from autotune.hardware.guard.leases import Leases, Undone, repair
+from autotune.hardware.guard.locks import Locks
+from autotune.hardware.inventory import Scope
+from autotune.hardware.knobs import parse_setting
+
+_LONGEST_REQUEST = 1 << 16
+_LONGEST_LEASE_S = 120.0
+
+
+class Server:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._leases: Leases | None = None
+        self._lapsed = False
+        self.lease_s = _LONGEST_LEASE_S
+
+    def answer(self, request: dict[str, Any]) -> dict[str, Any]:
+        match request, self._leases:
+            case {"op": "open", "holder": str(holder), "scope": dict(scope), "lease_s": int() | float()}, None:
+                self.lease_s = min(request["lease_s"], _LONGEST_LEASE_S)
+                locks = Locks(holder[:200])
+                undone = self._repair(locks, held=False)
+                self._leases = Leases(machine.discover(Scope(**scope)), self._journal, locks, request.get("job"))
+                return asdict(undone)
+            case {"op": "restore", "job": str() | None as job}, None:
+                return asdict(self._repair(Locks("autotune restore"), held=True, job=job))
+            case {"op": "claim", "knobs": list(names)}, Leases() as leases:
+                return {"refused": leases.claim(names)}
+            case {"op": "set", "setting": dict(setting)}, Leases() as leases:
+                self._lapsed = False
+                leases.set(parse_setting(setting))
+                return {}
+            case {"op": "beat"}, Leases() as leases:
+                return {"lapsed": self._lapsed, "changed": leases.changed_outside()}
+            case {"op": "hold"}, Leases() as leases:
+                leases.hold()
+                return {}
+        raise InputError("The guard does not know this request. It takes named knobs and values, and nothing else.")
+
+    def _repair(self, locks: Locks, *, held: bool, job: str | None = None) -> Undone:
+        knobs = machine.discover(Scope()).knobs if self._journal.entries() else []
+        return repair(knobs, self._journal, locks, held=held, job=job)
+
+    def lapse(self) -> None:
+        if self._leases and self._leases.active:
+            self._lapsed = True
+            self._leases.release()
+
+    def close(self) -> Undone:
+        self.lapse()
+        return self._leases.undone if self._leases else Undone()
+
+
+def _requests(server: Server) -> Iterator[bytes]:
+    """Lines until the pipe closes or a signal asks us to end. A signal never interrupts a write to a device."""
+    signalled, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, lambda *_: None)
+    pending = b""
+    while len(pending) < _LONGEST_REQUEST:
+        ready, _, _ = select.select([0, signalled], [], [], server.lease_s)
+        if not ready:
+            server.lapse()
+        elif signalled in ready or not (data := os.read(0, 4096)):
+            return
+        else:
+            *lines, pending = (pending + data).split(b"\n")
+            yield from lines
+
+
+def _say(answer: dict[str, Any]) -> bool:
+    """False when nobody listens. Never blocks: a caller that stops reading must not keep a lease alive."""
+    data = json.dumps(answer).encode() + b"\n"
+    with suppress(OSError):
+        while data and select.select([], [1], [], 2)[1]:
+            data = data[os.write(1, data[: select.PIPE_BUF]) :]
+    return not data
+
+
+def serve(server: Server) -> None:
+    try:
+        for line in _requests(server):
+            try:
+                answer = server.answer(json.loads(line))
+            except AutotuneError as error:
+                answer = {"error": type(error).__name__, "args": error.args}
+            except (ValueError, TypeError) as error:
+                answer = {"error": "InputError", "args": [f"The guard cannot read this request ({error})."]}
+            if not _say(answer):
+                break
+    finally:
+        undone = server.close()
+        if not _say({"closed": asdict(undone)}):
+            sys.stderr.write("".join(f"autotune: {line}\n" for line in undone.failures))
+
+
+if __name__ == "__main__":
+    serve(Server(Journal(Path(sys.argv[1]))))

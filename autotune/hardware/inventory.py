@@ -1,0 +1,60 @@
+"""What the drivers find on a machine."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from autotune.hardware.knobs import UNITS, Knob, Range
+from autotune.hardware.meters import Meter
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The devices that a job was given. None stands for all of them."""
+
+    gpus: str | None = None
+    """As in CUDA_VISIBLE_DEVICES."""
+    cpus: list[int] | None = None
+
+    @classmethod
+    def of_this_process(cls) -> "Scope":
+        cpus = sorted(os.sched_getaffinity(0))
+        return cls(os.environ.get("CUDA_VISIBLE_DEVICES"), cpus if len(cpus) < (os.cpu_count() or 1) else None)
+
+
+@dataclass(frozen=True)
+class Gap:
+    """A knob or meter that is missing, with the reason and the remedy."""
+
+    name: str
+    reason: str
+    remedy: str
+
+
+@dataclass
+class Inventory:
+    knobs: list[Knob] = field(default_factory=list)
+    meters: list[Meter] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
+    gauges: list[Callable[[], Mapping[str, float]]] = field(default_factory=list)
+    """Each reads the counters of one device; a counter that is missing is left out."""
+    gpus: dict[str, str] = field(default_factory=dict)
+    """Model by UUID."""
+    driver: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def lack(self, names: str, reason: str, remedy: str) -> None:
+        """Records why the space-separated knobs or meters are missing, unless an earlier reason stands."""
+        known = {gap.name for gap in self.gaps}
+        self.gaps += [Gap(name, reason, remedy) for name in names.split() if name not in known]
+
+    def offer(self, knob: Knob) -> None:
+        if len(knob.range.values) > 1:
+            self.knobs.append(knob)
+        else:
+            only = f"its only value is {knob.range.start}"
+            self.lack(knob.name, only, "Nothing to do: the hardware offers no choice.")
+
+    def ranges(self) -> dict[str, Range]:
+        by_name = {name: [knob.range for knob in self.knobs if knob.name == name] for name in UNITS}
+        return {name: Range.joining(ranges) for name, ranges in by_name.items() if ranges}

@@ -1,0 +1,71 @@
+"""The interface that every energy meter implements, and the two ways to build one."""
+
+import time
+from collections.abc import Callable
+from typing import Literal, Protocol
+
+EnergySource = Literal["measured", "estimated", "simulated", "replayed"]
+
+
+class Meter(Protocol):
+    domain: str
+    """The part of the machine that it covers. No two meters of a machine overlap."""
+    method: str
+    tick_s: float
+    """How often the reading advances."""
+
+    def read(self) -> float | None:
+        """Joules since some fixed moment, or None when this reading failed or cannot be trusted."""
+
+
+class CounterMeter:
+    """A hardware energy counter. It must be read at least once between two wraps."""
+
+    def __init__(
+        self, domain: str, method: str, read_j: Callable[[], float | None], tick_s: float, wrap_j: float | None = None
+    ) -> None:
+        self.domain, self.method, self.tick_s = domain, method, tick_s
+        self._read_j, self._wrap_j = read_j, wrap_j
+        self._last_j: float | None = None
+        self._total_j = 0.0
+
+    def read(self) -> float | None:
+        if not (now_j := self._read_j()):  # drivers under load answer with a spurious zero
+            return None
+        last_j, self._last_j = self._last_j, now_j
+        rise_j = 0.0 if last_j is None else now_j - last_j
+        if rise_j < 0:
+            if not self._wrap_j:  # reset, or wrapped at an unknown range: what was used meanwhile is unknown
+                raise CounterBroke(self.domain)
+            rise_j += self._wrap_j
+        self._total_j += rise_j
+        return self._total_j
+
+
+class CounterBroke(Exception):
+    """The energy between the last reading and this one is unknown. Later readings are good again."""
+
+
+class PowerMeter:
+    """Integrates a power sensor where there is no energy counter."""
+
+    tick_s = 0.06  # NVML answers with zeros and errors when power is asked for more often than every 50 ms
+
+    def __init__(
+        self, domain: str, method: str, read_w: Callable[[], float | None], now: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.domain, self.method = domain, method
+        self._read_w, self._now = read_w, now
+        self._asked_s = -self.tick_s
+        self._last: tuple[float, float] | None = None
+        self._total_j = 0.0
+
+    def read(self) -> float | None:
+        if (now_s := self._now()) - self._asked_s >= self.tick_s:
+            self._asked_s = now_s
+            if not (power_w := self._read_w()):
+                return None
+            if self._last:
+                self._total_j += (now_s - self._last[0]) * (power_w + self._last[1]) / 2
+            self._last = now_s, power_w
+        return self._total_j if self._last else None

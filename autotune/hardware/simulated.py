@@ -1,0 +1,118 @@
+"""Modelled machines with every knob, so that the whole flow can be seen anywhere.
+
+Limits follow the real parts; the curves are textbook physics, fitted to no measurement. This model shares no code
+with the surrogate, which must find out how it behaves like any other machine's.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from autotune.hardware.knobs import Range, Setting
+from autotune.units import one_of
+
+
+@dataclass(frozen=True)
+class Character:
+    """How a job loads the machine."""
+
+    compute_share: float = 0.6
+    """Of the main processor's time, the part that follows its clock; the rest waits for memory."""
+    host_share: float = 0.08
+    """Of a GPU job's time, the part spent on the CPU."""
+    burstiness: float = 0.1
+    """How much slower the CPU's work is when its governor has to ramp up for each burst."""
+
+    @classmethod
+    def of_intensity(cls, flops_per_byte: float | None) -> "Character":
+        """By the roofline, with a ridge at 10 operations a byte."""
+        return cls() if flops_per_byte is None else cls(compute_share=flops_per_byte / (flops_per_byte + 10))
+
+
+@dataclass(frozen=True)
+class Chip:
+    clocks_mhz: tuple[int, ...]
+    low_cap_w: int
+    top_cap_w: int
+    idle_w: float
+    bend: float
+    """The share of the top clock above which voltage rises."""
+
+    def power_w(self, speed: float, load: float) -> float:
+        voltage = 0.74 + 0.26 * (max(0.0, speed - self.bend) / (1 - self.bend)) ** 1.3
+        return self.idle_w + (0.97 * self.top_cap_w - self.idle_w) * load * (0.15 + 0.85 * speed) * voltage**2
+
+    def speed(self, clock_mhz: float, cap_w: float, draw_w: Callable[[float], float]) -> float:
+        """The share of the top clock that both the clock and the cap allow."""
+        speed = clock_mhz / self.clocks_mhz[-1]
+        while draw_w(speed) > cap_w and speed > self.clocks_mhz[0] / self.clocks_mhz[-1]:
+            speed -= 0.002
+        return speed
+
+
+@dataclass(frozen=True)
+class Response:
+    time_ratio: float
+    """Against full speed."""
+    watts: dict[str, float]
+    counters: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    cpu: Chip
+    gpu: Chip | None = None
+
+    @property
+    def hardware(self) -> dict[str, str]:
+        return dict.fromkeys(("cpu", "gpu") if self.gpu else ("cpu",), f"simulated {self.name}")
+
+    def ranges(self) -> dict[str, Range]:
+        ranges = {"cpu_governor": Range(("performance", "powersave", "schedutil"), "schedutil")}
+        for chip, clock, cap in ((self.gpu, "gpu_clock_mhz", "gpu_cap_w"), (self.cpu, "cpu_freq_mhz", "cpu_cap_w")):
+            if chip:
+                ranges[clock] = Range(chip.clocks_mhz, chip.clocks_mhz[-1])
+                ranges[cap] = Range.spanning(chip.low_cap_w, chip.top_cap_w, chip.top_cap_w, step=5)
+        return ranges
+
+    def respond(self, setting: Setting, job: Character) -> Response:
+        held = {name: known.start for name, known in self.ranges().items()} | dict(setting)
+        governor = held["cpu_governor"]
+        busy = 0.5 + 0.5 * job.compute_share
+        load = (0.2 + job.host_share if self.gpu else busy) + (0.04 if governor == "performance" else 0)
+        ceiling_mhz = self.cpu.clocks_mhz[0] if governor == "powersave" else float(held["cpu_freq_mhz"])
+        speed = self.cpu.speed(ceiling_mhz, float(held["cpu_cap_w"]), lambda s: self.cpu.power_w(s, load))
+        lag = 1 + job.burstiness if governor == "schedutil" else 1
+        watts = {"package-0": self.cpu.power_w(speed, load)}
+        if not self.gpu:
+            time_ratio = _stretch(speed, job.compute_share) * (1 + (lag - 1) / 4)
+            return Response(time_ratio, watts, {"cpu_busy": 1.0})
+        gpu = self.gpu
+        gpu_speed = gpu.speed(float(held["gpu_clock_mhz"]), float(held["gpu_cap_w"]), lambda s: gpu.power_w(s, busy))
+        on_gpu = (1 - job.host_share) * _stretch(gpu_speed, job.compute_share)
+        time_ratio = on_gpu + job.host_share * lag / speed
+        watts["gpu-0"] = gpu.idle_w + (gpu.power_w(gpu_speed, busy) - gpu.idle_w) * on_gpu / time_ratio
+        counters = {"gpu_busy": on_gpu / time_ratio, "mem_busy": (1 - job.compute_share) * on_gpu / time_ratio}
+        return Response(time_ratio, watts, counters)
+
+
+def _stretch(speed: float, compute_share: float) -> float:
+    """Below 60% of its top clock, a core can no longer keep the memory busy."""
+    return compute_share / speed + (1 - compute_share) * max(1, 0.6 / speed)
+
+
+_XEON = Chip(tuple(range(800, 3401, 100)), 80, 205, 45, bend=0.5)
+_EPYC = Chip(tuple(range(1500, 3501, 100)), 120, 280, 80, bend=0.6)
+MODELS = {
+    model.name: model
+    for model in (
+        Model("a100", _EPYC, Chip(tuple(range(210, 1411, 15)), 100, 400, 60, bend=0.72)),
+        Model("h100", _XEON, Chip(tuple(range(345, 1981, 15)), 200, 700, 75, bend=0.62)),
+        Model("xeon", _XEON),
+        Model("epyc", _EPYC),
+    )
+}
+
+
+def model_named(name: str) -> Model:
+    return MODELS[one_of(name, MODELS, "simulated machine")]

@@ -1,0 +1,27 @@
+"""Under `sudo autotune ...`, only the guard keeps root."""
+
+import os
+
+
+def caller() -> int | None:
+    """The user behind sudo, while we still have root."""
+    uid = os.environ.get("SUDO_UID", "")
+    return int(uid) if os.geteuid() == 0 and uid.isdigit() and int(uid) else None
+
+
+def drop_root() -> None:
+    """For good, and with the caller's groups and home folder."""
+    import pwd
+
+    if (uid := caller()) is None:
+        return
+    gid = int(os.environ.get("SUDO_GID", uid))
+    try:
+        user = pwd.getpwuid(uid)
+    except KeyError:
+        os.setgroups([])
+    else:
+        os.initgroups(user.pw_name, gid)
+        os.environ.update(HOME=user.pw_dir, USER=user.pw_name, LOGNAME=user.pw_name)
+    os.setresgid(gid, gid, gid)
+    os.setresuid(uid, uid, uid)

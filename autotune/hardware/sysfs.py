@@ -1,0 +1,99 @@
+"""Reading and writing sysfs, whose files may each be absent, root-only or failing."""
+
+import errno
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from autotune.errors import MachineError
+from autotune.hardware.knobs import Knob, Refused, State, require_writable
+
+_FIRMWARE_LOCK = "The firmware has locked it; unlock it in the BIOS set-up."
+_REFUSALS = {
+    errno.EACCES: "Run `sudo autotune ...`, or ask an administrator to.",
+    errno.EPERM: "The firmware or the kernel forbids it; check the BIOS set-up.",
+    errno.EROFS: "/sys is read-only, as in a container. Mount it writable and name the mount in AUTOTUNE_SYSFS.",
+    errno.ENODATA: _FIRMWARE_LOCK,
+    errno.ENOSYS: _FIRMWARE_LOCK,
+}
+
+
+def root() -> Path:
+    return Path(os.environ.get("AUTOTUNE_SYSFS") or "/sys")
+
+
+def text(path: Path) -> str | None:
+    try:
+        return path.read_text().partition("\n")[0].strip()
+    except (OSError, ValueError):
+        return None
+
+
+def number(path: Path) -> int | None:
+    try:
+        return int(text(path) or "")
+    except ValueError:
+        return None
+
+
+def cpu_list(written: str | None) -> set[int]:
+    """Reads both of the kernel's forms: "0-3,8" and "0 1 2 3 8"."""
+    spans = (part.partition("-") for part in (written or "").replace(",", " ").split())
+    return {cpu for first, _, last in spans for cpu in range(int(first), int(last or first) + 1)}
+
+
+def identity(folder: Path) -> str:
+    """The same for every user and through every mount of one sysfs, and different in any other tree."""
+    status = folder.stat()
+    return f"{folder.resolve().name}@{status.st_dev}.{status.st_ino}"
+
+
+def write(path: Path, value: int | str | None) -> None:
+    """Never creates a file. With None it only opens the file, which shows the permission."""
+    require_writable()
+    try:
+        file = os.open(path, os.O_WRONLY | (0 if value is None else os.O_TRUNC))
+        try:
+            if value is not None:
+                os.write(file, f"{value}\n".encode())
+        finally:
+            os.close(file)
+    except OSError as error:
+        cause = f"{path.name} of {path.parent.name} cannot be written ({error.strerror})."
+        if error.errno in _REFUSALS:
+            raise Refused(f"{cause} {_REFUSALS[error.errno]}") from error
+        raise MachineError(f"{cause} `autotune doctor` shows the device's state.") from error
+
+
+class FileKnob(Knob):
+    """A knob whose state is the content of some files of one folder."""
+
+    def __init__(self, folder: Path, *names: str) -> None:
+        self.device = identity(folder)
+        self._files = [folder / name for name in names]
+
+    def read(self) -> State:
+        return [self._read_file(path) for path in self._files]
+
+    def _restore(self, state: State) -> None:
+        self._put(self._files, state)
+
+    def _probe(self) -> None:
+        write(self._files[0], None)
+
+    def _read_file(self, path: Path) -> int | str:
+        if not (content := text(path)):
+            raise MachineError(f"{path.name} of {path.parent.name} cannot be read. Is the device offline?")
+        return int(content) if content.isdigit() else content
+
+    def _put(self, paths: Sequence[Path], values: Sequence[int | str]) -> None:
+        for path, value in zip(paths, values, strict=True):
+            if (before := self._read_file(path)) == value:
+                continue
+            write(path, value)
+            # The kernel applies some requests later; the guard must not journal the stale value as ours.
+            for _ in range(20):
+                if text(path) != str(before):
+                    break
+                time.sleep(0.005)

@@ -1,0 +1,1 @@
+"""Runs a job, finds its steps, and measures its pace, power and counters."""

@@ -1,0 +1,67 @@
+"""Copies the job's output to its log, and turns matching lines into steps."""
+
+import os
+import re
+import select
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from autotune.errors import MachineError
+from autotune.secrets import redact
+
+_LONGEST_LINE = 1 << 16
+_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+
+class Output:
+    def __init__(self, log: Path, secrets: list[str], on_line: Callable[[str], None], *, terminal: bool) -> None:
+        """Most programs write line by line only to a `terminal`; to a pipe, their progress would come in bursts."""
+        try:
+            log.parent.mkdir(parents=True, exist_ok=True)
+            self._log = log.open("ab", buffering=0)
+        except OSError as error:
+            raise MachineError(f"The log cannot be written ({error}). Point AUTOTUNE_HOME at a writable folder.") from None
+        self._reading, self.writing = os.openpty() if terminal else os.pipe()
+        self._secrets, self._on_line = secrets, on_line
+        self._pending = b""
+        self._turn = threading.Lock()
+        self.tail: deque[str] = deque(maxlen=15)
+        self._thread = threading.Thread(target=self._copy, daemon=True)
+        self._thread.start()
+
+    def flush(self) -> None:
+        """After the job's end: takes in all that it wrote, with a last line that has no end."""
+        while select.select([self._reading], [], [], 0)[0] and self._thread.is_alive():
+            time.sleep(0.002)
+        with self._turn:
+            self._take(b"\n")
+
+    def close(self) -> None:
+        os.close(self.writing)
+        self._thread.join(1)
+        os.close(self._reading)
+        self._log.close()
+
+    def _copy(self) -> None:
+        with suppress(OSError, ValueError):
+            while select.select([self._reading], [], []):
+                with self._turn:
+                    if not (data := os.read(self._reading, _LONGEST_LINE)):
+                        return
+                    self._take(data if len(self._pending) < _LONGEST_LINE else data + b"\n")
+
+    def _take(self, data: bytes) -> None:
+        *raw, self._pending = re.split(rb"[\r\n]+", self._pending + data)
+        lines = [_ESCAPES.sub("", line.decode(errors="replace")) for line in raw if line]
+        for line in lines:
+            self._on_line(line)
+        text = "".join(f"{line}\n" for line in lines)
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        self.tail.extend(redact(line[:300]) for line in text.splitlines()[-15:])
+        with suppress(OSError):  # a full disk must not stall the job
+            self._log.write(text.encode())

@@ -1,0 +1,36 @@
+"""Finds the dominant repeating sequence in a list of calls."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import groupby
+
+LONGEST_PERIOD = 16
+FEWEST_REPEATS = 3
+
+Pattern = tuple[str, ...]
+
+
+def _rotations(pattern: Pattern) -> list[Pattern]:
+    return [pattern[i:] + pattern[:i] for i in range(len(pattern))]
+
+
+def same_cycle(one: Pattern, other: Pattern) -> bool:
+    return one in _rotations(other)
+
+
+def dominant(names: Sequence[str], seconds: Sequence[float]) -> tuple[Pattern, float]:
+    """The sequence whose back-to-back repeats fill the most time, and their share of it. Empty if none repeats."""
+    filled: dict[Pattern, float] = defaultdict(float)
+    as_first_seen: dict[Pattern, Pattern] = {}
+    for period in range(1, min(LONGEST_PERIOD, len(names) // FEWEST_REPEATS) + 1):
+        position = 0
+        for repeats, run in groupby(a == b for a, b in zip(names, names[period:], strict=False)):
+            length = len(list(run))
+            if repeats and length >= (FEWEST_REPEATS - 1) * period:
+                rotations = _rotations(pattern := tuple(names[position : position + period]))
+                if rotations.count(pattern) == 1:  # not itself a repeat of something shorter
+                    pattern = as_first_seen.setdefault(min(rotations), pattern)
+                    filled[pattern] += sum(seconds[position : position + length + period])
+            position += length
+    best = max(filled, key=filled.__getitem__, default=())
+    return best, filled[best] / (sum(seconds) or 1)

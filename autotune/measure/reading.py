@@ -1,0 +1,28 @@
+"""One measurement of one setting."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Reading:
+    time_s: float
+    """For one unit of work: a step, or a whole run."""
+    watts: Mapping[str, float]
+    """Mean power by domain."""
+    time_error: float = 0.01
+    power_error: float = 0.01
+    """Standard errors, relative to the value."""
+    error_correlation: float = 0.0
+    counters: Mapping[str, float] = field(default_factory=dict)
+    duration_s: float = 0.0
+    spread: float | None = None
+    """The standard deviation of step times over their mean."""
+
+    @property
+    def power_w(self) -> float:
+        return sum(self.watts.values())
+
+    @property
+    def energy_j(self) -> float:
+        return self.power_w * self.time_s

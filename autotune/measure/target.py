@@ -1,0 +1,80 @@
+"""What the user asked to run: a script, a bundled workload or any command."""
+
+import hashlib
+import os
+import re
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from autotune import paths
+from autotune.errors import InputError
+from autotune.secrets import redact_arguments
+
+_LARGEST_SCRIPT = 4 << 20
+
+
+def python() -> str:
+    """The active virtual environment's Python, where autotune was installed apart from it, as pipx does."""
+    active = Path(os.environ.get("VIRTUAL_ENV") or sys.prefix)
+    return str(active / "bin/python") if active != Path(sys.prefix) and (active / "bin/python").exists() else sys.executable
+
+
+@dataclass(frozen=True)
+class Target:
+    argv: tuple[str, ...]
+    progress: re.Pattern[str] | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    """Added to the tuner's environment."""
+
+    @classmethod
+    def parse(cls, words: Sequence[str], progress: str | None = None) -> "Target":
+        if not words:
+            raise InputError("Nothing to run. Name a script, as in `train.py`, or a command after `--`.")
+        try:
+            pattern = re.compile(progress) if progress else None
+        except re.error as error:
+            raise InputError(f"--progress {progress!r} is no regular expression ({error}). Try 'step \\d+'.") from None
+        first, *arguments = words
+        workloads = paths.bundled("workloads", ".py")
+        if first in workloads and not Path(first).is_file():
+            first = str(workloads[first])
+        if first.endswith(".py") and (Path(first).exists() or not shutil.which(first)):
+            if not (Path(first).is_file() and os.access(first, os.R_OK)):
+                raise InputError(f"The script {first} does not exist or cannot be read. Check its path.")
+            return cls((python(), first, *arguments), pattern)
+        if not shutil.which(first):
+            raise InputError(
+                f"{first!r} is no Python script, no executable command and no bundled workload. "
+                f"Check its path, or choose from: {', '.join(workloads)}."
+            )
+        return cls((first, *arguments), pattern)
+
+    @property
+    def script(self) -> Path | None:
+        files = (Path(word) for word in self.argv if word.endswith((".py", ".sh")))
+        return next((file for file in files if os.path.isfile(file)), None)
+
+    @property
+    def label(self) -> str:
+        module = self.argv[2] if self.argv[1:2] == ("-m",) and len(self.argv) > 2 else None
+        return module or (self.script or Path(self.argv[0])).stem
+
+    @property
+    def shown(self) -> list[str]:
+        """The command without its secrets, and without the folders that differ between two checkouts."""
+        words = redact_arguments(self.argv)
+        words = [Path(word).name if i == 0 or Path(word) == self.script else word for i, word in enumerate(words)]
+        words[0] = re.sub(r"^python[\d.]*$", "python", words[0])
+        for folder, short in ((os.getcwd(), "."), (os.path.expanduser("~"), "~")):
+            words = [re.sub(rf"(^|=){re.escape(folder)}/", rf"\1{short}/", word) for word in words]
+        return words
+
+    def fingerprint(self) -> str:
+        content = b""
+        if self.script:
+            with self.script.open("rb") as file:
+                content = file.read(_LARGEST_SCRIPT).replace(b"\r\n", b"\n")
+        return hashlib.sha256(repr((content, self.shown, sorted(self.env.items()))).encode()).hexdigest()

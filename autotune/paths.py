@@ -1,0 +1,36 @@
+"""Where autotune keeps its files, and where its bundled ones lie."""
+
+import os
+from pathlib import Path
+
+PACKAGE = Path(__file__).parent
+
+
+def home() -> Path:
+    """The folder of the default store, the logs, the recommendations and the journal."""
+    if chosen := os.environ.get("AUTOTUNE_HOME"):
+        return Path(chosen).expanduser().absolute()
+    import platformdirs
+
+    return platformdirs.user_data_path("autotune")
+
+
+def bundled(folder: str, suffix: str) -> dict[str, Path]:
+    """The shipped files of one kind, by name. A wheel has them inside the package, a checkout beside it."""
+    root = PACKAGE / "bundled" / folder
+    root = root if root.is_dir() else PACKAGE.parent / folder
+    return {path.stem: path for path in sorted(root.glob(f"*{suffix}"))}
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Readers see the old content or the new, also after a crash."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with draft.open("w", encoding="utf-8", newline="") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

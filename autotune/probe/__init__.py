@@ -1,0 +1,47 @@
+"""The probe lives in the job and reports its steps. It uses the standard library only, and never waits for the tuner.
+
+It may run under any Python from 3.9, in an environment where autotune is not installed.
+"""
+
+from __future__ import annotations
+
+import os
+
+TYPE_CHECKING = False  # importing typing would double the time that `import autotune` takes
+if TYPE_CHECKING:
+    from autotune.probe.channel import Channel
+
+ADDRESS_VARIABLE = "AUTOTUNE_PROBE"
+_channel: Channel | None = None
+_address = os.environ.get(ADDRESS_VARIABLE)
+
+
+def channel() -> Channel | None:
+    """The way to the tuner that started this process; None in a plain run."""
+    global _channel
+    if _channel is None and _address:
+        from autotune.probe.channel import Channel
+
+        _channel = Channel(_address)
+    return _channel
+
+
+def step(result: object = None, work: float = 1) -> None:
+    """Marks the end of one step. It does nothing unless the script is being tuned or measured.
+
+    `result` is an output of the step: the step counts as done when that is ready. `work` is the step's size, for
+    steps that differ: tokens or samples, say.
+    """
+    if _address and (to_tuner := channel()):
+        to_tuner.step(result, work)
+
+
+def _after_fork() -> None:
+    global _channel
+    if _channel:
+        _channel.abandon()
+    _channel = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,31 @@
+"""The tuner puts this folder on the job's PYTHONPATH, so that Python starts the probe before the script."""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+
+
+def _start_probe() -> None:
+    """Loads the tuner's own copy of the package, which the job's environment need not have."""
+    package = os.path.dirname(os.path.dirname(_HERE))
+    spec = importlib.util.spec_from_file_location("autotune", os.path.join(package, "__init__.py"))
+    if spec and spec.loader:
+        sys.modules["autotune"] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        importlib.import_module("autotune.probe.hooks").install()
+
+
+def _run_the_one_we_hide() -> None:
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
+    if spec and spec.loader:
+        sys.modules["sitecustomize"] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+if sys.version_info >= (3, 9):  # noqa: UP036
+    _start_probe()
+_run_the_one_we_hide()

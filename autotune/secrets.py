@@ -1,0 +1,30 @@
+"""Keeps passwords and tokens out of stores, logs and reports."""
+
+import re
+from collections.abc import Sequence
+
+_HIDDEN = "***"
+_NAME = r"[\w.-]{0,60}(?:password|passwd|passphrase|pwd|secret|token|credentials?|auth|(?:api|access|private|wandb)[_-]?key)"
+_OPTION = re.compile(rf"-{_NAME}|--key|--pass", re.IGNORECASE)
+_ASSIGNMENT = re.compile(rf"""(\b{_NAME}["']?\s*[=:]\s*|--{_NAME}\s+|\bbearer\s+)("[^"]*"|'[^']*'|[^\s&;]+)""", re.IGNORECASE)
+_URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)\S+(@)")
+_KNOWN_TOKENS = re.compile(r"\b(?:hf_|gh[pousr]_|github_pat_|sk-|xox[abp]-|AKIA|glpat-|eyJ)[\w.-]{12,}")
+
+
+def redact(text: str) -> str:
+    text = _URL_PASSWORD.sub(rf"\1{_HIDDEN}\2", text)
+    return _KNOWN_TOKENS.sub(_HIDDEN, _ASSIGNMENT.sub(rf"\1{_HIDDEN}", text))
+
+
+def redact_arguments(arguments: Sequence[str]) -> list[str]:
+    after_secret_option = [False, *(bool(_OPTION.fullmatch(argument)) for argument in arguments)]
+    return [_HIDDEN if hide else redact(text) for text, hide in zip(arguments, after_secret_option, strict=False)]
+
+
+def secrets_in(arguments: Sequence[str]) -> list[str]:
+    """The values that `redact_arguments` hides, so that they can also be taken out of the job's output."""
+    found = []
+    for plain, shown in zip(arguments, redact_arguments(arguments), strict=True):
+        if plain != shown and (match := re.fullmatch("(.*)".join(map(re.escape, shown.split(_HIDDEN))), plain)):
+            found += [value for value in match.groups() if len(value) >= 4]
+    return found
