@@ -4,9 +4,12 @@ import re
 from collections.abc import Sequence
 
 _HIDDEN = "***"
-_NAME = r"[\w.-]{0,60}(?:password|passwd|passphrase|pwd|secret|token|credentials?|auth|(?:api|access|private|wandb)[_-]?key)"
+_WORDS = "password|passwd|passphrase|pwd|secret|token|credentials?|auth|(?:api|access|secret|private|wandb)[_-]?key"
+_NAME = rf"[\w.-]{{0,60}}(?:{_WORDS})"
 _OPTION = re.compile(rf"-{_NAME}|--key|--pass", re.IGNORECASE)
-_ASSIGNMENT = re.compile(rf"""(\b{_NAME}["']?\s*[=:]\s*|--{_NAME}\s+|\bbearer\s+)("[^"]*"|'[^']*'|[^\s&;]+)""", re.IGNORECASE)
+_ASSIGNMENT = re.compile(
+    rf"""(\b{_NAME}["']?\s*[=:]\s*|--{_NAME}\s+|\bbearer\s+)("[^"]*"|'[^']*'|[^\s&;]+)""", re.IGNORECASE
+)
 _URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)\S+(@)")
 _KNOWN_TOKENS = re.compile(r"\b(?:hf_|gh[pousr]_|github_pat_|sk-|xox[abp]-|AKIA|glpat-|eyJ)[\w.-]{12,}")
 

@@ -38,7 +38,7 @@ class Chip:
     """The share of the top clock above which voltage rises."""
 
     def power_w(self, speed: float, load: float) -> float:
-        voltage = 0.74 + 0.26 * (max(0.0, speed - self.bend) / (1 - self.bend)) ** 1.3
+        voltage: float = 0.74 + 0.26 * (max(0.0, speed - self.bend) / (1 - self.bend)) ** 1.3
         return self.idle_w + (0.97 * self.top_cap_w - self.idle_w) * load * (0.15 + 0.85 * speed) * voltage**2
 
     def speed(self, clock_mhz: float, cap_w: float, draw_w: Callable[[float], float]) -> float:

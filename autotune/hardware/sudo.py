@@ -6,15 +6,15 @@ import os
 def caller() -> int | None:
     """The user behind sudo, while we still have root."""
     uid = os.environ.get("SUDO_UID", "")
-    return int(uid) if os.geteuid() == 0 and uid.isdigit() and int(uid) else None
+    return int(uid) if uid.isdigit() and int(uid) and os.geteuid() == 0 else None
 
 
 def drop_root() -> None:
     """For good, and with the caller's groups and home folder."""
-    import pwd
-
     if (uid := caller()) is None:
         return
+    import pwd  # Windows has none
+
     gid = int(os.environ.get("SUDO_GID", uid))
     try:
         user = pwd.getpwuid(uid)

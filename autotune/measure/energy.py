@@ -33,7 +33,7 @@ class Trace:
         gap_s = now_s - before[0]
         if joules - before[1] > _MOST_PLAUSIBLE_W * (gap_s + 2 * self.meter.tick_s + 1):
             self.broke_s = now_s
-        if gap_s <= _LONGEST_POLL_GAP_S or gap_s > 10 * self.meter.tick_s or self.meter.tick_s < gap_s / 2:
+        if min(gap_s, self.meter.tick_s) < _LONGEST_POLL_GAP_S:
             self.times_s.append(now_s - min(gap_s, self.meter.tick_s) / 2)
             self.joules.append(joules)
 

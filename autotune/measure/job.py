@@ -93,6 +93,7 @@ class ChildJob:
             self._collect()
 
     def poll(self) -> tuple[list[Event], Ending | None]:
+        assert self._keeper.stdout
         if self._running and select.select([self._keeper.stdout], [], [], 0)[0]:
             self._collect()
         return self._feed.drain(), self._ending

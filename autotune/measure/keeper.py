@@ -1,4 +1,4 @@
-"""The job's parent process. However the tuner ends, the keeper's pipe closes and it stops the job with all its children.
+"""The job's parent. However the tuner ends, the keeper's pipe closes, and it stops the job with all its children.
 
 It reads one JSON request a line: {"argv", "env"} starts the job, {"grace_s"} stops it.
 It answers each start with one line {"status", "began_s", "ended_s"}, once nothing of the job is left.

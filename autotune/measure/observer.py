@@ -87,7 +87,7 @@ class Observer:
     def window(self, settle_s: float, sizing: Sizing, patience_s: float, hopeless_s: float = math.inf) -> Reading:
         """Measures the steps that begin after `settle_s`. Gives up early on steps that take over `hopeless_s`."""
         asked_s = self.clock.now()
-        start_s = asked_s + settle_s + (self.energy.tick_s if settle_s else 0)
+        start_s = asked_s + settle_s + self.energy.tick_s  # the tick before the first step must be of this setting
         self.energy.thin(self.started_s or 0, asked_s)
         warm = False
         while True:
@@ -98,6 +98,8 @@ class Observer:
                 self._counted_s = now_s
             if self.steps.settled and self.steps.label not in (None, self.steps.settled) and self.steps.count > 2:
                 raise StepsChanged
+            if not self.steps.label:
+                self.forget()
             window = Window(self.steps.since(start_s))
             enough = len(window.spans) >= 2
             if enough and (sizing.suffices(window) or window.time_s > hopeless_s):

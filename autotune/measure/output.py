@@ -24,7 +24,9 @@ class Output:
             log.parent.mkdir(parents=True, exist_ok=True)
             self._log = log.open("ab", buffering=0)
         except OSError as error:
-            raise MachineError(f"The log cannot be written ({error}). Point AUTOTUNE_HOME at a writable folder.") from None
+            raise MachineError(
+                f"The log cannot be written ({error}). Point AUTOTUNE_HOME at a writable folder."
+            ) from None
         self._reading, self.writing = os.openpty() if terminal else os.pipe()
         self._secrets, self._on_line = secrets, on_line
         self._pending = b""

@@ -141,8 +141,9 @@ class Steps:
             elif kind == "call":
                 self._found[process].add(detail, at_s)
             elif kind in ("compile", "pause"):
-                for track in filter(None, (self._found[process], self._stated["step"].get(process))):
-                    track.spoil()
+                self._found[process].spoil()
+                if process in self._stated["step"]:
+                    self._stated["step"][process].spoil()
             elif kind == "framework":
                 self.frameworks[detail[0]] = detail[1]
             elif kind == "shapes":

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import shlex
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
@@ -19,7 +20,11 @@ _LARGEST_SCRIPT = 4 << 20
 def python() -> str:
     """The active virtual environment's Python, where autotune was installed apart from it, as pipx does."""
     active = Path(os.environ.get("VIRTUAL_ENV") or sys.prefix)
-    return str(active / "bin/python") if active != Path(sys.prefix) and (active / "bin/python").exists() else sys.executable
+    return (
+        str(active / "bin/python")
+        if active != Path(sys.prefix) and (active / "bin/python").exists()
+        else sys.executable
+    )
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,11 @@ class Target:
         for folder, short in ((os.getcwd(), "."), (os.path.expanduser("~"), "~")):
             words = [re.sub(rf"(^|=){re.escape(folder)}/", rf"\1{short}/", word) for word in words]
         return words
+
+    @property
+    def typed(self) -> str:
+        """As the user would type it again, without its secrets."""
+        return shlex.join(redact_arguments(["python" if word == python() else word for word in self.argv]))
 
     def fingerprint(self) -> str:
         content = b""

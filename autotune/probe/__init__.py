@@ -16,7 +16,7 @@ _channel: Channel | None = None
 _address = os.environ.get(ADDRESS_VARIABLE)
 
 
-def channel() -> Channel | None:
+def connection() -> Channel | None:
     """The way to the tuner that started this process; None in a plain run."""
     global _channel
     if _channel is None and _address:
@@ -32,7 +32,7 @@ def step(result: object = None, work: float = 1) -> None:
     `result` is an output of the step: the step counts as done when that is ready. `work` is the step's size, for
     steps that differ: tokens or samples, say.
     """
-    if _address and (to_tuner := channel()):
+    if _address and (to_tuner := connection()):
         to_tuner.step(result, work)
 
 

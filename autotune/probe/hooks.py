@@ -21,7 +21,7 @@ _seen: set[str] = set()
 
 
 def _emit(kind: str, detail: object = None, wait: Callable[[], object] | None = None) -> None:
-    if channel := probe.channel():
+    if channel := probe.connection():
         channel.emit(kind, detail, wait)
 
 
@@ -49,7 +49,7 @@ def _call(name: str, function: Any, args: Any, kwargs: Any, is_real: Callable[[A
     _local.inside = True
     try:
         result = function(*args, **kwargs)
-        channel = probe.channel()
+        channel = probe.connection()
         if channel and channel.open and is_real(result):
             _report(name, (args, kwargs), completion.waiter(result))
         return result

@@ -39,7 +39,9 @@ def undo(knob: Knob, entry: Entry, journal: Journal, undone: Undone) -> None:
 
 def repair(knobs: Iterable[Knob], journal: Journal, locks: Locks, *, held: bool, job: str | None = None) -> Undone:
     """Undoes what dead guards left behind and, with `held`, what `autotune apply` set."""
-    undone = Undone(warnings=[f"{path} is no journal entry that this version can read." for path in journal.unreadable()])
+    undone = Undone(
+        warnings=[f"{path} is no journal entry that this version can read." for path in journal.unreadable()]
+    )
     by_key = {(knob.device, knob.name): knob for knob in knobs}
     for seen in journal.entries():
         if (seen.held and not held) or job not in (None, seen.job):

@@ -1,0 +1,48 @@
+"""The command line. Commands import what they need when they run, so that `--help` answers at once."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+import autotune
+from autotune.cli import machine, measure, run
+from autotune.cli.console import complain
+from autotune.errors import AutotuneError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+for command in (run.run, measure.measure, machine.doctor, machine.restore):
+    app.command()(command)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(autotune.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Finds the power setting that gives a workload the lowest energy-delay product."""
+
+
+def _leave(number: int, _: object) -> None:
+    """Ends through the usual clean-up, which stops the job and waits for the guard."""
+    sys.exit(128 + number)
+
+
+def main() -> None:
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        # Under nohup, SIGHUP stays ignored.
+        if (number := getattr(signal, name, None)) and (name == "SIGINT" or signal.getsignal(number) != signal.SIG_IGN):
+            signal.signal(number, _leave)
+    try:
+        app(prog_name="autotune")
+    except AutotuneError as error:
+        complain(error)
+        sys.exit(error.exit_status)

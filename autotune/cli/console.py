@@ -1,0 +1,35 @@
+"""Results go to standard output; progress and errors to standard error."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def _plain(text: object) -> str:
+    """Text from a job or a store must not steer the terminal."""
+    return _CONTROL.sub("?", str(text))
+
+
+def say(text: str) -> None:
+    with suppress(OSError):  # a terminal that has hung up must not stop the clean-up
+        print(_plain(text), file=sys.stderr, flush=True)
+
+
+def complain(error: Exception) -> None:
+    say(f"autotune: {error}")
+
+
+def result(text: object, document: object, as_json: bool) -> None:
+    if as_json:
+        say(str(text))
+    print(json.dumps(document, indent=2) if as_json else _plain(text))
+
+
+def table(rows: Iterable[Sequence[object]]) -> str:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -1,0 +1,56 @@
+"""`autotune measure`."""
+
+from autotune.cli import options as o
+from autotune.cli.console import result, say, table
+from autotune.errors import JobError
+
+
+def measure(
+    words: o.Words = None,
+    progress: o.Progress = None,
+    max_time: o.MaxTime = None,
+    simulate: o.Simulate = None,
+    meter: o.Meter = "powercap",
+    as_json: o.Json = False,
+) -> None:
+    """Measure a job's time, energy and counters, changing nothing."""
+    from autotune.cli.machine import repair_first
+    from autotune.measure.target import Target
+
+    deadline_s = o.deadline_of(max_time)
+    repair_first()
+    with o.site_of(simulate, meter, guarded=False) as site:
+        target = Target.parse(words or [], progress)
+        say(f"The job's output goes to {(log := o.log_for(target.label))}")
+        with site.launch(target, log, tuning=False) as observer:
+            observer.start()
+            while observer.running and observer.clock.now() < deadline_s:
+                observer.look()
+                observer.forget()
+            if stopped := observer.running:
+                observer.job.stop(1)
+            reading = site.translate(observer.whole_run(), observer)
+            if observer.ending and observer.ending.status and not stopped:
+                raise JobError(f"The job {observer.ending}. Fix it so that it runs alone. {observer.job.last_words}")
+    steps = observer.steps
+    domains = {domain: watts * reading.time_s for domain, watts in reading.watts.items()}
+    rows = [
+        ("time", f"{reading.time_s:.3f} s" + " (stopped by --max-time)" * stopped),
+        ("energy", f"{reading.energy_j:.1f} J, {site.source}"),
+        *((f"  {domain}", f"{joules:.1f} J") for domain, joules in domains.items()),
+        ("power", f"{reading.power_w:.1f} W, {site.source}"),
+        ("steps", f"{steps.count}, counting {steps.label}" if steps.label else "none found"),
+        *((name, f"{value:.4g}") for name, value in reading.counters.items()),
+    ]
+    document = {
+        "schema": 1,
+        "time_s": reading.time_s,
+        "energy_j": reading.energy_j,
+        "energy_source": site.source,
+        "domains": domains,
+        "steps": steps.count if steps.label else None,
+        "counted": steps.label,
+        "counters": reading.counters,
+        "stopped": stopped,
+    }
+    result(table(rows), document, as_json)

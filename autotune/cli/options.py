@@ -1,0 +1,71 @@
+"""Options that several commands share, and their values."""
+
+import math
+import os
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from autotune import paths
+from autotune.units import one_of, quantity
+
+if TYPE_CHECKING:
+    from autotune.search.goal import Goal
+    from autotune.search.site import Site
+    from autotune.store.store import Store
+
+_BEGAN_S = time.monotonic()
+_CLOSING_S = 2.0  # for stopping the job and saving the result
+
+Words = Annotated[list[str] | None, Argument(metavar="SCRIPT.py [-- ARGS] | WORKLOAD | -- COMMAND", show_default=False)]
+Json = Annotated[bool, Option("--json", help="Put one JSON document on standard output.")]
+Objective = Annotated[str, Option(help="edp, ed2p, energy or time.")]
+MaxSlowdown = Annotated[str | None, Option(metavar="PERCENT", help="The most that a step may slow down, as in 5%.")]
+StaticPower = Annotated[str, Option(metavar="WATTS", help="What the node draws unseen by any sensor.")]
+SpaceName = Annotated[str | None, Option("--space", metavar="NAME|FILE", help="A preset, or a TOML file.")]
+Sampler = Annotated[str, Option(help="surrogate, tpe, random or grid.")]
+Trials = Annotated[int | None, Option(min=1, help="The most measurements of the search, the start's included.")]
+MaxTime = Annotated[str | None, Option(metavar="DURATION", help="A bound for the whole command, as in 10min.")]
+MaxRestarts = Annotated[int, Option(min=0, help="How often the job may be started again.")]
+HangTimeout = Annotated[str, Option(metavar="DURATION", help="Silence, beyond ten steps, that counts as a hang.")]
+Progress = Annotated[str | None, Option(metavar="REGEX", help="Count each matching output line as a step.")]
+Simulate = Annotated[str | None, Option(metavar="NAME", help="Use a modelled machine: a100, h100, xeon or epyc.")]
+Meter = Annotated[str, Option(help="How to read CPU energy: powercap or pyrapl.")]
+Name = Annotated[str | None, Option(help="Identify the job by this name instead of its content.")]
+Storage = Annotated[str | None, Option(metavar="URL", envvar="AUTOTUNE_STORAGE", help="The study store.")]
+
+
+def goal_of(objective: str, max_slowdown: str | None, static_power: str = "0") -> "Goal":
+    from autotune.search.goal import Goal
+
+    limit = None if max_slowdown is None else quantity(max_slowdown, "%", "--max-slowdown")
+    return Goal(objective, limit, quantity(static_power, "W", "--static-power"))
+
+
+def deadline_of(max_time: str | None) -> float:
+    return math.inf if max_time is None else _BEGAN_S + quantity(max_time, "s", "--max-time") - _CLOSING_S
+
+
+def site_of(simulate: str | None = None, meter: str = "powercap", *, guarded: bool = True) -> "Site":
+    """Under sudo, this is the last thing that happens as root."""
+    from autotune.cli.console import say
+    from autotune.hardware.sudo import drop_root
+    from autotune.search.site import open_site
+
+    site = open_site(say, simulate, one_of(meter, ("powercap", "pyrapl"), "meter"), guarded=guarded)
+    drop_root()
+    return site
+
+
+def store_of(url: str | None) -> "Store":
+    from autotune.hardware.sudo import drop_root
+    from autotune.store.store import Store
+
+    drop_root()
+    return Store(url)
+
+
+def log_for(label: str) -> Path:
+    return paths.home() / "logs" / f"{Path(label).name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"

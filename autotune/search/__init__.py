@@ -1,0 +1,1 @@
+"""The one loop: ask for a setting, measure it, tell the study, and confirm the winner."""

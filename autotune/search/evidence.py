@@ -1,0 +1,39 @@
+"""What the trials so far have shown, and the regions that their failures rule out."""
+
+import math
+from collections.abc import Sequence
+
+from autotune.hardware.knobs import UNITS, Setting
+from autotune.measure.reading import Reading
+from autotune.surrogate.data import Observation
+
+# When several knobs could be behind a crash, a low clock is the likeliest, and a cap the least likely.
+_SUSPECTS = sorted(UNITS, key=lambda name: (not name.endswith("_mhz"), name.endswith("_w")))
+
+
+def observe(setting: Setting, reading: Reading, baseline: Reading) -> Observation:
+    log_time, log_power = math.log(reading.time_s / baseline.time_s), math.log(reading.power_w / baseline.power_w)
+    return Observation(setting, log_time, log_power, reading.time_error, reading.power_error, reading.error_correlation)
+
+
+def _reaches(setting: Setting, failed: Setting, name: str, start: Setting) -> bool:
+    """Whether the setting goes at least as far from the start, on this knob, as the one that failed."""
+    value, limit = setting.get(name), failed[name]
+    if value is None or isinstance(value, str) or isinstance(limit, str):
+        return value == limit
+    return value >= limit if limit > float(start.get(name, math.inf)) else value <= limit
+
+
+def ruled_out(
+    settings: Sequence[Setting], failed: Sequence[Setting], worked: Sequence[Setting], start: Setting
+) -> list[bool]:
+    """A failure rules out all that goes as far on the knob to blame; or on all its knobs, if each has worked apart."""
+    regions = []
+    for failure in filter(None, failed):
+        names = [name for name in _SUSPECTS if name in failure]
+        unproven = [name for name in names if not any(_reaches(good, failure, name, start) for good in worked)]
+        regions.append((failure, unproven[:1] or names))
+    return [
+        any(all(_reaches(setting, failure, name, start) for name in names) for failure, names in regions)
+        for setting in settings
+    ]

@@ -1,0 +1,59 @@
+"""What is minimised, as a function of time and power."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from autotune.errors import InputError
+from autotune.measure.reading import Reading
+from autotune.units import one_of
+
+# The exponents of time and of power. Energy is time by power, so EDP is time squared by power.
+OBJECTIVES = {"edp": (2, 1), "ed2p": (3, 1), "energy": (1, 1), "time": (1, 0)}
+
+
+@dataclass(frozen=True)
+class Goal:
+    objective: str | Callable[[float, float], float] = "edp"
+    """A name, or a positive function of one step's seconds and joules."""
+    max_slowdown: float | None = None
+    static_w: float = 0.0
+    """What the node draws unseen by any meter."""
+
+    def __post_init__(self) -> None:
+        if not callable(self.objective):
+            object.__setattr__(self, "objective", one_of(self.objective, OBJECTIVES, "objective"))
+
+    @property
+    def name(self) -> str:
+        return "custom" if callable(self.objective) else self.objective
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}+{self.static_w:g}W" if self.static_w else self.name
+
+    def log_cost(self, baseline: Reading, log_time: ArrayLike, log_power: ArrayLike) -> NDArray[np.float64]:
+        """The logarithm of the objective's ratio to the baseline, from those of time and metered power."""
+        start_w = baseline.power_w + self.static_w
+        power_w = baseline.power_w * np.exp(log_power) + self.static_w
+        if not callable(self.objective):
+            of_time, of_power = OBJECTIVES[self.objective]
+            return np.asarray(of_time * np.asarray(log_time) + of_power * np.log(power_w / start_w))
+        time_s = baseline.time_s * np.exp(log_time)
+        cost = np.vectorize(self.objective, otypes=[float])
+        costs, start = cost(time_s, time_s * power_w), cost(baseline.time_s, baseline.time_s * start_w)
+        if not (np.all(np.isfinite(costs)) and np.all(costs > 0) and start > 0):
+            raise InputError("The objective must return a positive number for any seconds and joules.")
+        return np.asarray(np.log(costs / start))
+
+    def allows(self, time_ratio: float) -> bool:
+        return self.max_slowdown is None or time_ratio <= 1 + self.max_slowdown
+
+    def gain_vanishes_at_w(self, baseline: Reading, time_ratio: float, energy_ratio: float) -> float | None:
+        """The unmetered watts that, drawn for the longer run, cancel the gain."""
+        if callable(self.objective) or time_ratio <= 1 or not OBJECTIVES[self.objective][1]:
+            return None
+        stretch: float = time_ratio ** OBJECTIVES[self.objective][0]
+        return max(0.0, baseline.power_w * (1 - stretch * energy_ratio / time_ratio) / (stretch - 1))

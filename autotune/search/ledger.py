@@ -1,0 +1,172 @@
+"""One run's dealings with the store: what it may reuse, what it learns from, and what it records."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+
+from autotune.hardware.knobs import Setting
+from autotune.measure.reading import Reading
+from autotune.search.evidence import observe
+from autotune.search.goal import Goal
+from autotune.search.space import Key, key_of
+from autotune.store.records import Curve, Failure, Identity, Measured, Origin, Point, Trial, digest_of
+from autotune.store.store import Store, Study
+from autotune.surrogate.data import Experience, Observation, Situation
+from autotune.surrogate.fitting import fit_shapes
+from autotune.surrogate.prior import Knowledge
+
+_SAME_PACE, _SAME_POWER = 0.15, 0.08
+_MOST_REUSED = 40
+_MOST_POINTS = 200
+
+
+def measured_of(reading: Reading) -> Measured:
+    return Measured(
+        time_s=reading.time_s,
+        watts=dict(reading.watts),
+        time_error=reading.time_error,
+        power_error=reading.power_error,
+        counters=dict(reading.counters),
+        duration_s=reading.duration_s,
+    )
+
+
+def reading_of(stored: Measured) -> Reading:
+    return Reading(
+        stored.time_s, stored.watts, stored.time_error, stored.power_error, 0, stored.counters, stored.duration_s
+    )
+
+
+def agree(one: Reading, other: Reading) -> bool:
+    """A match in the store is only a candidate until its pace and power agree."""
+    if one.watts.keys() != other.watts.keys() or other.power_w <= 0:
+        return False
+    seen = observe({}, one, other)
+    return (
+        abs(seen.log_time) < _SAME_PACE + 2 * one.time_error and abs(seen.log_power) < _SAME_POWER + 2 * one.power_error
+    )
+
+
+def pooled(trials: Iterable[Trial]) -> list[Observation]:
+    """One observation for each setting other than the start: the mean of its ratios."""
+    by_setting: dict[Key, list[Observation]] = defaultdict(list)
+    for trial in trials:
+        if trial.setting and trial.measured and min(trial.measured.power_w, trial.baseline.power_w) > 0:
+            seen = observe(trial.setting, reading_of(trial.measured), reading_of(trial.baseline))
+            by_setting[key_of(trial.setting)].append(seen)
+    return [
+        Observation(
+            each[0].setting,
+            fmean(seen.log_time for seen in each),
+            fmean(seen.log_power for seen in each),
+            max(0.002, fmean(seen.time_error for seen in each) / math.sqrt(len(each))),
+            max(0.002, fmean(seen.power_error for seen in each) / math.sqrt(len(each))),
+        )
+        for each in by_setting.values()
+    ]
+
+
+def curve_of(situation: Situation, baseline: Reading, seen: Sequence[Observation]) -> Curve:
+    seen = seen[:: 1 + len(seen) // _MOST_POINTS]
+    points = [
+        Point(
+            setting=dict(o.setting),
+            time_ratio=math.exp(o.log_time),
+            power_ratio=math.exp(o.log_power),
+            error=o.time_error,
+        )
+        for o in seen
+    ]
+    shape = {part: dict(values) for part, values in fit_shapes(situation, seen).items()}
+    return Curve(
+        start=dict(situation.start),
+        limits=dict(situation.limits),
+        baseline=measured_of(baseline),
+        points=points,
+        shape=shape,
+    )
+
+
+def experience_of(study: Study) -> Experience | None:
+    if not (curve := study.curve) or not curve.points or curve.baseline.power_w <= 0:
+        return None
+    situation = Situation(
+        curve.start, curve.limits, curve.baseline.time_s, curve.baseline.watts, curve.baseline.counters
+    )
+    seen = [
+        Observation(p.setting, math.log(p.time_ratio), math.log(p.power_ratio), p.error, p.error) for p in curve.points
+    ]
+    identity = study.identity
+    return Experience(situation, seen, curve.shape, digest_of(identity.hardware), identity.family or identity.workload)
+
+
+def knowledge_from(studies: Iterable[Study], hardware: dict[str, str]) -> Knowledge:
+    """Simulated and estimated studies hold our own assumptions, so nothing is learnt from them."""
+    same: list[Experience] = []
+    other: list[Experience] = []
+    for study in studies:
+        if study.identity.energy_source == "measured" and (experience := experience_of(study)):
+            (same if study.identity.hardware == hardware else other).append(experience)
+    return Knowledge(same, other)
+
+
+class Ledger:
+    def __init__(
+        self, store: Store, identity: Identity, start: Setting, baseline: Reading, goal: Goal, meters: list[str]
+    ) -> None:
+        self.store, self.identity, self.study = store, identity, identity.study
+        self._start, self._baseline, self._goal, self._meters = dict(start), baseline, goal, meters
+        store.open(identity)
+        self._studies = store.studies()
+        self._own = [study.name for study in self._studies if study.identity.key == identity.key]
+        self._trials = self._comparable()
+        self.reused = pooled(self._trials)[-_MOST_REUSED:]
+
+    def _comparable(self) -> list[Trial]:
+        """Another driver or framework version makes earlier trials a prior, not an answer."""
+        return [
+            trial
+            for name in self._own
+            for trial in self.store.trials(name)
+            if (trial.start, trial.meters, trial.origin.software)
+            == (self._start, self._meters, self.identity.origin.software)
+            and agree(self._baseline, reading_of(trial.baseline))
+        ]
+
+    def knowledge(self) -> Knowledge:
+        """Trials that are reused must not count a second time, as a relative's."""
+        return knowledge_from(
+            (s for s in self._studies if not (self.reused and s.name in self._own)), self.identity.hardware
+        )
+
+    def known_failures(self) -> list[Setting]:
+        """Of this job, and of any job with the same frameworks; on this hardware and driver."""
+        software = self.identity.origin.software
+        return [
+            failure.setting
+            for study in self._studies
+            if study.identity.hardware == self.identity.hardware and (study.name in self._own or software.frameworks)
+            for failure in study.failures
+            if (failure.software.driver, failure.software.frameworks) == (software.driver, software.frameworks)
+        ]
+
+    def record(self, phase: str, setting: Setting, outcome: Reading | str) -> None:
+        """`outcome` is the reading, or the reason for a failure."""
+        software = self.identity.origin.software
+        fields = {"phase": phase, "setting": setting, "start": self._start, "baseline": measured_of(self._baseline)}
+        fields |= {"failure": outcome} if isinstance(outcome, str) else {"measured": measured_of(outcome)}
+        trial = Trial.model_validate({**fields, "meters": self._meters, "origin": Origin(software=software)})
+        self._trials.append(trial)
+        if isinstance(outcome, str):
+            self.store.add_trial(self.study, trial, None)
+            self.store.add_failure(self.study, Failure(setting=dict(setting), reason=outcome, software=software))
+        else:
+            seen = observe(setting, outcome, self._baseline)
+            self.store.add_trial(
+                self.study, trial, math.exp(self._goal.log_cost(self._baseline, seen.log_time, seen.log_power))
+            )
+
+    def summarise(self, situation: Situation) -> None:
+        if seen := pooled(self._trials):
+            self.store.set_curve(self.study, curve_of(situation, self._baseline, seen))

@@ -1,0 +1,213 @@
+"""A real job on a machine: settling, restarts, and deciding whether a setting is to blame for a failure."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from autotune.errors import JobError
+from autotune.hardware.knobs import Setting, describe
+from autotune.measure.job import GRACE_S
+from autotune.measure.observer import Ended, Hung, Observer, Spoiled
+from autotune.measure.reading import Reading
+from autotune.measure.window import Sizing
+from autotune.search.rig import Exhausted, SettingFailed
+
+_BEAT_S = 1.0
+_ATTEMPTS = 3
+_SHORTEST_PARTIAL_S = 0.25
+_QUIET_START_S = 20.0
+
+
+class Controls(Protocol):
+    def apply(self, setting: Setting) -> float:
+        """Returns the seconds that the change needs to settle."""
+
+    def beat(self) -> str | None:
+        """Renews the lease. Says why, if the last setting is no longer in force."""
+
+    def translate(self, reading: Reading, observer: Observer) -> Reading: ...
+
+
+@dataclass(frozen=True)
+class Limits:
+    deadline_s: float = math.inf
+    max_restarts: int = 30
+    must_survive: bool = False
+    """The job is the user's real run: it is never stopped or started again."""
+    hang_s: float = 30.0
+    grace_s: float = GRACE_S
+    sizing: Sizing = Sizing()  # noqa: RUF009
+
+
+class _Failure(Exception):
+    pass
+
+
+class LiveRig:
+    def __init__(self, observer: Observer, controls: Controls, limits: Limits, say: Callable[[str], None]) -> None:
+        self.observer, self.limits = observer, limits
+        self.whole_runs = False
+        self.launches = self.windows = 0
+        self._controls, self._say, self._clock = controls, say, observer.clock
+        self._baseline: Reading | None = None
+        self._start_up_s = self._measuring_s = 0.0
+        self._beaten_s = self._clock.now()
+        self._lost: str | None = None
+        self._told_of_wait = False
+        self._holding = False
+        observer.on_look.append(self._keep_up)
+
+    def baseline(self) -> Reading:
+        """The first window. It settles what counts as a step, or that there are none."""
+        self._baseline, self.observer.steps.settled, self.whole_runs = None, None, False
+        try:
+            reading = self._clean_reading({}, math.inf)
+        except _Failure as failure:
+            raise self._own_fault(failure) from None
+        self.observer.steps.settle()
+        self._baseline, self.windows, self._measuring_s = reading, 0, 0.0
+        self._start_up_s = self._clock.now() - (self.observer.started_s or 0)
+        return reading
+
+    def measure(self, setting: Setting, hopeless_s: float = math.inf) -> Reading:
+        began_s = self._clock.now()
+        try:
+            return self._clean_reading(setting, hopeless_s)
+        except _Failure as failure:
+            if self.limits.must_survive:
+                cause = f"The job {failure} under {describe(setting)}, which may or may not be the cause."
+                raise JobError(f"{cause} {self.observer.job.last_words}") from None
+            self._say(f"The job {failure} under {describe(setting)}; trying that again.")
+            return self._second_chance(setting, hopeless_s)
+        finally:
+            self.windows += 1
+            self._measuring_s += self._clock.now() - began_s
+
+    @property
+    def window_s(self) -> float:
+        """What one measurement takes, with its share of the restarts."""
+        if self.windows:
+            return self._measuring_s / self.windows
+        return 0.5 + (self._baseline.duration_s if self._baseline else 1)
+
+    def windows_left(self) -> float:
+        by_time = (self.limits.deadline_s - self._clock.now()) / self.window_s
+        restarts_left = self.limits.max_restarts + 1 - self.launches
+        if self.whole_runs or self.launches > 2:
+            return min(by_time, restarts_left * max(1, self.windows / self.launches))
+        return by_time
+
+    def hold(self, setting: Setting) -> None:
+        """Lets the job finish under this setting, however long that takes."""
+        self._holding, self._lost = True, None
+        self._controls.apply(setting)
+        while self.observer.running:
+            self.observer.look()
+            self.observer.forget()
+            if self._lost:
+                self._say(f"The setting is given up: {self._lost}.")
+                self._controls.apply({})
+                self._lost = None
+
+    def stop(self) -> None:
+        self._controls.apply({})
+        self.observer.stop(min(self.limits.grace_s, max(0.5, self.limits.deadline_s - self._clock.now())))
+
+    def _second_chance(self, setting: Setting, hopeless_s: float) -> Reading:
+        """A setting is to blame only if the failure recurs there, and the job gets further at the start."""
+        try:
+            return self._clean_reading(setting, hopeless_s)
+        except _Failure as failure:
+            reason, steps_reached = failure, self.observer.steps.count
+        try:
+            if not setting:
+                raise reason
+            launches = self.launches + 1
+            self._clean_reading({}, math.inf)
+            while self.observer.running and self.launches == launches and self.observer.steps.count <= steps_reached:
+                self._clean_reading({}, math.inf)
+        except _Failure as failure:
+            raise self._own_fault(failure) from None
+        raise SettingFailed(f"the job {reason}")
+
+    def _own_fault(self, failure: _Failure) -> JobError:
+        remedy = "Fix the job so that it runs without autotune."
+        return JobError(f"The job {failure} at the starting setting. {remedy} {self.observer.job.last_words}")
+
+    def _clean_reading(self, setting: Setting, hopeless_s: float) -> Reading:
+        """Measures again when a window was spoiled."""
+        for attempt in range(1, _ATTEMPTS + 1):
+            try:
+                reading = self._reading(setting, hopeless_s)
+                if lost := self._lost or self._controls.beat():
+                    raise Spoiled(lost)
+                return self._controls.translate(reading, self.observer)
+            except Spoiled as spoiled:
+                if attempt == _ATTEMPTS:
+                    raise
+                self._say(f"Measuring again: {spoiled.args[0]}.")
+        raise AssertionError("unreachable")
+
+    def _reading(self, setting: Setting, hopeless_s: float) -> Reading:
+        fresh = not self.observer.running
+        if fresh and self.launches > (0 if self.limits.must_survive else self.limits.max_restarts):
+            raise Exhausted("the job ended" + ("" if self.limits.must_survive else ", and --max-restarts was reached"))
+        settle_s, self._lost = self._controls.apply(setting), None
+        try:
+            if fresh:
+                self.launches += 1
+                self._clock.sleep(settle_s if self.whole_runs else 0)
+                self.observer.start()
+            if self.whole_runs:
+                return self._whole_run()
+            return self.observer.window(settle_s, self.limits.sizing, self._patience_s(fresh), hopeless_s)
+        except Hung:
+            if self.limits.must_survive:
+                self._controls.apply({})
+                raise Exhausted(f"the job stood still under {describe(setting)}") from None
+            self.stop()
+            raise _Failure("hung") from None
+        except Ended as ended:
+            if ended.ending.status:
+                raise _Failure(str(ended.ending)) from None
+            if ended.partial and ended.partial.duration_s >= _SHORTEST_PARTIAL_S and fresh:
+                return ended.partial
+            if not self._baseline:
+                self.whole_runs = True
+                return self._whole_run()
+            if fresh:
+                raise Spoiled("the job ended before it had taken enough steps") from None
+        return self._reading(setting, hopeless_s)
+
+    def _whole_run(self) -> Reading:
+        reading = self.observer.whole_run(
+            self.limits.hang_s + 10 * self._baseline.time_s if self._baseline else math.inf
+        )
+        if self.observer.ending and self.observer.ending.status:
+            raise _Failure(str(self.observer.ending))
+        return reading
+
+    def _patience_s(self, fresh: bool) -> float:
+        if not self._baseline:
+            return math.inf
+        return self.limits.hang_s + 10 * self._baseline.time_s + (2 * self._start_up_s if fresh else 0)
+
+    def _keep_up(self) -> None:
+        now_s = self._clock.now()
+        if now_s - self._beaten_s >= _BEAT_S:
+            self._beaten_s, self._lost = now_s, self._controls.beat() or self._lost
+        if self._holding:
+            return
+        if now_s > self.limits.deadline_s:
+            raise Exhausted("--max-time was reached")
+        if not (self._baseline or self._told_of_wait or self.observer.steps.label):
+            self._tell_of_wait(now_s - (self.observer.started_s or now_s))
+
+    def _tell_of_wait(self, waited_s: float) -> None:
+        calls = self.observer.steps.ambiguous
+        if calls or waited_s > _QUIET_START_S:
+            self._told_of_wait = True
+            why = f"The steps are ambiguous: {', '.join(calls)} follow no fixed order." if calls else "No steps so far."
+            remedy = "call autotune.step() at the end of each step, or give --progress REGEX"
+            self._say(f"{why} Without steps, each trial is a whole run. To mark them, {remedy}.")

@@ -1,0 +1,71 @@
+"""Decides which knobs a search may use, and says why it leaves out each other one."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from autotune.errors import MachineError
+from autotune.hardware.knobs import Value, part_of
+from autotune.measure.reading import Reading
+from autotune.search.goal import Goal
+from autotune.search.site import Say, Site
+from autotune.search.space import Space, default_axis
+from autotune.search.space_file import read_axes
+
+_SEEN = {"gpu_clock_mhz": "gpu_clock_seen_mhz", "gpu_mem_clock_mhz": "gpu_mem_clock_seen_mhz"}
+_LOCKED_BELOW = 0.93
+
+
+@dataclass(frozen=True)
+class Offer:
+    space: Space
+    refusal: str | None
+    """Set when nothing in the space may be changed, so that the result can only be advice."""
+    named: bool
+    """Whether the user chose the knobs."""
+
+
+def _default_axes(site: Site, goal: Goal, say: Say) -> dict[str, Sequence[Value]]:
+    knobs = [name for name in site.ranges if name != "cpu_cores"]
+    if site.source == "estimated":
+        if knobs and len(site.claim(knobs)) < len(knobs) and goal.name != "time":
+            raise MachineError(f"{knobs[0]} can be set, but no energy can be measured: {site.missing['cpu_energy']}")
+        if goal.name != "time" or len(site.claim(knobs)) == len(knobs):
+            say("No power knob and no energy sensor can be used here. Tuning cpu_cores, with estimated energy.")
+            knobs = ["cpu_cores"]
+    elif goal.name != "time" and (blind := [name for name in knobs if part_of(name) not in site.metered_parts]):
+        say(f"Left out, because their energy cannot be measured: {', '.join(blind)}.")
+        knobs = [name for name in knobs if name not in blind]
+    if os.environ.get("SLURM_GPU_FREQ") and _SEEN.keys() & knobs:
+        say("GPU clocks are left out: Slurm's --gpu-freq has locked them.")
+        knobs = [name for name in knobs if name not in _SEEN]
+    return {name: default_axis(name, site.ranges[name]) for name in knobs}
+
+
+def make_offer(site: Site, goal: Goal, space_name: str | None, say: Say, *, cautious: bool = False) -> Offer:
+    """Locks the devices of the chosen knobs. A file is checked before anything else happens."""
+    axes: Mapping[str, Sequence[Value]]
+    axes = read_axes(space_name, site.ranges, site.missing) if space_name else _default_axes(site, goal, say)
+    refused = site.claim(axes)
+    refusal = next(iter(refused.values())) if axes and len(refused) == len(axes) else None
+    if refused and not refusal:
+        for name, reason in refused.items():
+            say(f"{name} is left out: {reason}")
+        axes = {name: values for name, values in axes.items() if name not in refused}
+    ranges = {name: known for name, known in site.ranges.items() if name != "cpu_cores" or name in axes}
+    space = Space.grid(ranges, axes)
+    return Offer(space.away_from_extremes() if cautious else space, refusal, bool(space_name))
+
+
+def suspected_locks(site: Site, baseline: Reading) -> list[str]:
+    """Clocks that sit at one low value, idle or busy, and not for throttling. A reset would undo such a lock."""
+    counters = baseline.counters
+    if not site.idle_counters or counters.get("gpu_power_throttled") or counters.get("gpu_thermal_throttled"):
+        return []
+    suspects = []
+    for knob, seen in _SEEN.items():
+        idle_mhz = sum(each.get(seen, 0) for each in site.idle_counters) / len(site.idle_counters)
+        steady = knob in site.ranges and idle_mhz and abs(counters.get(seen, 0) - idle_mhz) < 1
+        if steady and counters.get("gpu_busy", 1) > 0.3 and idle_mhz < _LOCKED_BELOW * float(site.ranges[knob].start):
+            suspects.append(knob)
+    return suspects

@@ -1,0 +1,108 @@
+"""The real loop and sampler against a recorded sweep. They see only what they ask to measure."""
+
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+
+import numpy as np
+
+from autotune.hardware.knobs import Setting
+from autotune.measure.reading import Reading
+from autotune.search.evidence import observe
+from autotune.search.goal import Goal
+from autotune.search.loop import Search
+from autotune.search.setup import explorer_for, situation_of
+from autotune.search.space import Key, Space, key_of, without_start
+from autotune.store.sweep_file import Row, Sweep
+from autotune.surrogate.data import Experience
+from autotune.surrogate.fitting import fit_shapes
+from autotune.surrogate.prior import Forests, Knowledge
+
+_RECORDING_ERROR = 0.005
+
+
+class Recording:
+    """One workload of a sweep."""
+
+    def __init__(self, sweep: Sweep, workload: str) -> None:
+        rows = [row for row in sweep.rows if row.workload == workload]
+        self.workload, self.family, self._machine = workload, rows[0].family, sweep.name
+        self.start = next(row.setting for row in rows if row.is_default)
+        self.runs: dict[Key, list[Row]] = {}
+        for row in rows:
+            self.runs.setdefault(key_of(without_start(row.setting, self.start)), []).append(row)
+        self.space = Space.of(self.start, sweep.ranges(self.start), (row.setting for row in rows))
+        self.domain = sweep.domain
+
+    def mean(self, setting: Setting) -> Reading:
+        runs = self.runs[key_of(setting)]
+        time_s, energy_j = fmean(run.time_s for run in runs), fmean(run.energy_j for run in runs)
+        names = {name for run in runs for name in run.counters}
+        counters = {name: fmean(run.counters[name] for run in runs if name in run.counters) for name in sorted(names)}
+        return Reading(time_s, {self.domain: energy_j / time_s}, _RECORDING_ERROR, _RECORDING_ERROR, counters=counters)
+
+    def regret(self, setting: Setting, goal: Goal) -> float:
+        """How far the setting's recorded cost lies above the lowest one that keeps the slowdown limit."""
+        baseline = self.mean({})
+        seen = [observe(each, self.mean(each), baseline) for each in (setting, *self.space.settings)]
+        costs = goal.log_cost(baseline, [o.log_time for o in seen], [o.log_power for o in seen])
+        return math.expm1(
+            costs[0] - min(c for c, o in zip(costs, seen, strict=True) if goal.allows(math.exp(o.log_time)))
+        )
+
+    @cached_property
+    def experience(self) -> Experience:
+        baseline = self.mean({})
+        situation = situation_of(self.space, baseline)
+        seen = [observe(setting, self.mean(setting), baseline) for setting in self.space.settings[1:]]
+        return Experience(situation, seen, fit_shapes(situation, seen) if seen else {}, self._machine, self.family)
+
+
+class ReplayRig:
+    """A measurement is one recorded repeat, with log-normal noise on its time and on its energy."""
+
+    def __init__(self, recording: Recording, noise: float, seed: int) -> None:
+        self._recording, self._noise = recording, noise
+        self._rng = np.random.default_rng([seed, zlib.crc32(recording.workload.encode())])
+
+    def measure(self, setting: Setting, hopeless_s: float = math.inf) -> Reading:
+        runs = self._recording.runs[key_of(setting)]
+        run = runs[self._rng.integers(len(runs))]
+        time_s, energy_j = (np.array([run.time_s, run.energy_j]) * self._rng.lognormal(0, self._noise, 2)).tolist()
+        error = max(self._noise, 0.002)
+        watts = {self._recording.domain: energy_j / time_s}
+        # Power is energy over time, so it carries both errors, the time's with the opposite sign.
+        return Reading(time_s, watts, error, error * math.sqrt(2), -math.sqrt(0.5), run.counters, time_s)
+
+    def windows_left(self) -> float:
+        return math.inf
+
+
+@dataclass(frozen=True)
+class Replayed:
+    recording: Recording
+    seed: int
+    setting: Setting
+    trials: int
+
+
+def recordings_of(sweep: Sweep) -> list[Recording]:
+    return [Recording(sweep, workload) for workload in sweep.workloads]
+
+
+def knowledge_by_family(recordings: Sequence[Recording], shipped: Forests, *, cold: bool) -> Mapping[str, Knowledge]:
+    """For each family, a store that holds all the other families; or an empty one."""
+    return {
+        family: Knowledge([] if cold else [r.experience for r in recordings if r.family != family], shipped=shipped)
+        for family in {recording.family for recording in recordings}
+    }
+
+
+def start_replay(
+    recording: Recording, knowledge: Knowledge, goal: Goal, sampler: str, noise: float, seed: int
+) -> Search:
+    rig = ReplayRig(recording, noise, seed)
+    return Search(rig, explorer_for(sampler, recording.space, goal, rig.measure({}), knowledge, seed=seed))

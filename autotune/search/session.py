@@ -1,0 +1,213 @@
+"""One tuning of one job, from its baseline to a stored recommendation."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from autotune.errors import JobError
+from autotune.hardware.commands import shell_commands
+from autotune.hardware.knobs import Refused, Setting, describe
+from autotune.measure.observer import StepsChanged
+from autotune.measure.reading import Reading
+from autotune.search import verdict
+from autotune.search.confirm import LOOKS, Confirmation, confirm
+from autotune.search.explorer import Explorer, GuidedExplorer
+from autotune.search.goal import Goal
+from autotune.search.ledger import Ledger, measured_of
+from autotune.search.live import LiveRig
+from autotune.search.loop import Phase, Search, Witness
+from autotune.search.offer import Offer, suspected_locks
+from autotune.search.rig import Exhausted
+from autotune.search.sampler import Payoff, long_run
+from autotune.search.setup import explorer_for, situation_of
+from autotune.search.site import Say, Site
+from autotune.search.space import Space
+from autotune.store.recommendation import Recommendation
+from autotune.store.records import Identity, Origin, Software, digest_of
+from autotune.store.store import Store
+
+_FRAMEWORK_VARIABLES = (
+    "XLA_",
+    "TF_GPU_",
+    "TF_XLA_",
+    "TF_FORCE_GPU",
+    "TF_ENABLE_",
+    "PYTORCH_CUDA_ALLOC",
+    "KERAS_BACKEND",
+)
+_TYPICAL_TRIALS = 7
+
+
+@dataclass(frozen=True)
+class Request:
+    workload: str
+    fingerprint: str
+    command: list[str] = field(default_factory=list)
+    name: str | None = None
+    """The user's name for the job, which stands for its content and shapes."""
+    goal: Goal = field(default_factory=Goal)
+    sampler: str = "surrogate"
+    trials: int | None = None
+    seed: int | None = None
+    payoff: Payoff = long_run
+    prove: Callable[..., Confirmation] = confirm
+
+
+class Recorder(Witness):
+    """Stores each measurement, and says it."""
+
+    def __init__(self, ledger: Ledger, baseline: Reading, source: str, say: Say) -> None:
+        self._ledger, self._baseline, self._source, self._say = ledger, baseline, source, say
+        self._counts = {"search": 1, "confirm": 0}
+
+    def _line(self, phase: Phase, setting: Setting, outcome: str) -> None:
+        self._counts[phase] += 1
+        self._say(
+            f"{'trial' if phase == 'search' else 'check'} {self._counts[phase]:>2}  {outcome}  {describe(setting)}"
+        )
+
+    def measured(self, phase: Phase, setting: Setting, reading: Reading) -> None:
+        self._ledger.record(phase, setting, reading)
+        time, energy = reading.time_s / self._baseline.time_s, reading.energy_j / self._baseline.energy_j
+        self._line(
+            phase,
+            setting,
+            f"EDP {time * energy - 1:+7.1%}  time {time - 1:+7.1%}  energy {energy - 1:+7.1%} ({self._source})",
+        )
+
+    def failed(self, phase: Phase, setting: Setting, reason: str) -> None:
+        self._ledger.record(phase, setting, reason)
+        self._line(phase, setting, f"failed: {reason}, twice here and not at the start:")
+
+
+class Session:
+    def __init__(self, site: Site, rig: LiveRig, offer: Offer, request: Request, store: Store, say: Say) -> None:
+        self.site, self.rig, self.request, self.space = site, rig, request, offer.space
+        self._offer, self._store, self._say = offer, store, say
+        self._refusal = offer.refusal
+
+    def run(self) -> Recommendation:
+        for _ in range(3 + len(self.space.knobs)):
+            try:
+                self.begin()
+                return self.finish(self._advise() if self._refusal else self._search())
+            except StepsChanged:
+                self._say(f"The job has moved on to {self.rig.observer.steps.label}; starting over with those.")
+            except Refused as refusal:  # some knobs show that they cannot be set only when they are
+                self._say(f"{refusal.knob} is left out: {refusal}")
+                if (rest := self.space.without([refusal.knob or ""])).knobs:
+                    self.space = rest
+                else:
+                    self._refusal = refusal.reason
+        raise JobError("The job keeps changing what it does. Mark its steps with autotune.step(), or give --progress.")
+
+    def begin(self, baseline: Reading | None = None) -> None:
+        """Measures the baseline, and opens the study."""
+        try:
+            self.baseline = baseline = baseline or self.rig.baseline()
+        except Exhausted as reason:
+            raise JobError(f"Nothing could be measured before {reason}. Allow more time, or mark the steps.") from None
+        counted = f"{self.rig.observer.steps.label}: {self.rig.observer.steps.count} so far"
+        self._say(
+            "No steps were found, so each trial is a whole run." if self.rig.whole_runs else f"Counting {counted}."
+        )
+        self._say(f"baseline  {baseline.time_s:.4g} s a step, {baseline.power_w:.4g} W ({self.site.source})")
+        if not self._offer.named and (locked := suspected_locks(self.site, baseline)):
+            self._say(
+                f"{', '.join(locked)} looks locked already and is left out. Name it in --space to tune it anyway."
+            )
+            self.space = self.space.without(locked)
+        meters = sorted({meter.method for meter in self.site.found.meters})
+        self.ledger = Ledger(self._store, self._identity(), self.space.start, baseline, self.request.goal, meters)
+        self.ledger.record("baseline", {}, baseline)
+        self.recorder = Recorder(self.ledger, baseline, self.site.source, self._say)
+
+    def _identity(self) -> Identity:
+        request, steps = self.request, self.rig.observer.steps
+        variables = {name: value for name, value in os.environ.items() if name.startswith(_FRAMEWORK_VARIABLES)}
+        software = Software(driver=self.site.found.driver, frameworks=steps.frameworks, variables=variables)
+        return Identity(
+            workload=request.name or request.workload,
+            fingerprint=digest_of(request.name) if request.name else request.fingerprint,
+            shapes=[] if request.name else steps.step_shapes[:50],
+            hardware=self.site.hardware,
+            energy_source=self.site.source,
+            objective=request.goal.label,
+            command=request.command,
+            origin=Origin(software=software),
+        )
+
+    def explorer(self, sampler: str, space: Space | None = None) -> Explorer:
+        request, ledger = self.request, self.ledger
+        explorer = explorer_for(
+            sampler,
+            space or self.space,
+            request.goal,
+            self.baseline,
+            ledger.knowledge(),
+            ledger.reused,
+            request.payoff,
+            request.seed,
+        )
+        for setting in ledger.known_failures():
+            explorer.tell(setting, None)
+        return explorer
+
+    def _advise(self) -> dict[str, Any]:
+        explorer = self.explorer("surrogate")
+        assert isinstance(explorer, GuidedExplorer)
+        why = f"Nothing could be tried: {self._refusal}"
+        if not (setting := explorer.best()):
+            return {"verdict": "advice", "trials": 1, "notes": [why, "No setting is predicted to beat the start."]}
+        fields = verdict.gain("advice", setting, verdict.predicted(explorer, setting), self.request.goal, self.baseline)
+        apply, undo = shell_commands(setting, self.space.start, list(self.site.found.gpus))
+        notes = [*fields["notes"], why, "An administrator can set it, and undo it, with:"]
+        return fields | {"trials": 1, "notes": notes, "commands": [*apply, *(f"{line}  # undo" for line in undo)]}
+
+    def _search(self) -> dict[str, Any]:
+        if not self.space.knobs:
+            return {"verdict": "keep", "trials": 1, "notes": ["There is no knob to turn. `autotune doctor` shows why."]}
+        search = Search(self.rig, explorer := self.explorer(self.request.sampler), self.recorder)
+        self._announce(explorer)
+        try:
+            search.explore(self.request.trials)
+            setting, confirmation = search.conclude(self.request.prove)
+        finally:
+            self.ledger.summarise(situation_of(self.space, self.baseline))
+        fields = verdict.of_confirmation(setting, confirmation, self.request.goal, self.baseline)
+        fields["notes"] = [*search.notes, *fields["notes"]]
+        return fields | {"trials": search.trials, "failed_settings": explorer.failed}
+
+    def _announce(self, explorer: Explorer) -> None:
+        usual = (
+            min(_TYPICAL_TRIALS, explorer.default_trials)
+            if self.request.sampler == "surrogate"
+            else explorer.default_trials
+        )
+        windows = min(self.request.trials or usual, len(self.space.settings)) - 1 + 2 * LOOKS[0]
+        reused = f" {len(self.ledger.reused)} settings are known from the store." if self.ledger.reused else ""
+        self._say(
+            f"Searching {len(self.space.settings)} settings of {', '.join(self.space.knobs)}; about "
+            f"{min(windows, self.rig.windows_left()) * self.rig.window_s:.0f} s to go.{reused}"
+        )
+
+    def finish(self, fields: dict[str, Any]) -> Recommendation:
+        goal = self.request.goal
+        recommendation = Recommendation(
+            **fields,
+            study=self.ledger.study,
+            workload=self.ledger.identity.workload,
+            objective=goal.name,
+            max_slowdown=goal.max_slowdown,
+            static_power_w=goal.static_w,
+            trials_reused=len(self.ledger.reused),
+            energy_source=self.site.source,
+            hardware=self.site.hardware,
+            start=dict(self.space.start),
+            baseline=measured_of(self.baseline),
+            steps=self.rig.observer.steps.settled,
+            origin=Origin(software=self.ledger.identity.origin.software),
+        )
+        self._store.set_recommendation(recommendation)
+        return recommendation

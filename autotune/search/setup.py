@@ -1,0 +1,43 @@
+"""Puts an explorer together from a baseline and what is known."""
+
+from collections.abc import Sequence
+
+from autotune.hardware.knobs import UNITS
+from autotune.measure.reading import Reading
+from autotune.search.explorer import Explorer, GuidedExplorer, blind_sampler
+from autotune.search.goal import Goal
+from autotune.search.sampler import Payoff, long_run
+from autotune.search.space import Space, key_of, pins_lowest
+from autotune.surrogate.data import Observation, Situation
+from autotune.surrogate.prior import Knowledge, Prior
+
+
+def situation_of(space: Space, baseline: Reading) -> Situation:
+    limits = {n: (float(r.values[0]), float(r.values[-1])) for n, r in space.ranges.items() if UNITS[n] is not None}
+    governors = space.ranges["cpu_governor"].values if "cpu_governor" in space.ranges else ()
+    pins = pins_lowest("powersave", governors)
+    return Situation(space.start, limits, baseline.time_s, baseline.watts, baseline.counters, pins)
+
+
+def explorer_for(
+    sampler: str,
+    space: Space,
+    goal: Goal,
+    baseline: Reading,
+    knowledge: Knowledge,
+    earlier: Sequence[Observation] = (),
+    payoff: Payoff = long_run,
+    seed: int | None = None,
+) -> Explorer:
+    """`earlier` are trials of this very job that need not be repeated. They may lie outside the space."""
+    explorer: Explorer
+    if sampler == "surrogate":
+        settings = {key_of(s): s for s in (*space.settings, *(seen.setting for seen in earlier))}
+        prior = Prior(situation_of(space, baseline), list(settings.values()), knowledge)
+        explorer = GuidedExplorer(space, goal, baseline, prior, payoff)
+    else:
+        explorer = Explorer(space, goal, baseline, blind_sampler(sampler, seed))
+        earlier = [seen for seen in earlier if seen.setting in space.settings]
+    for seen in earlier:
+        explorer.tell(seen.setting, seen)
+    return explorer

@@ -1,0 +1,174 @@
+"""The machine that a job is tuned on, real or simulated: its knobs, its meters and its guard."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from autotune.clock import Clock
+from autotune.errors import MachineError
+from autotune.hardware import cores, machine, pyrapl, simulated
+from autotune.hardware.guard.client import Guard
+from autotune.hardware.guard.leases import Undone
+from autotune.hardware.inventory import Inventory, Scope
+from autotune.hardware.knobs import Range, Setting, part_of, read_only
+from autotune.hardware.meters import EnergySource, Meter
+from autotune.measure.counters import PerfTotals, Rates, process_gauge
+from autotune.measure.job import ChildJob, Job
+from autotune.measure.observer import Observer
+from autotune.measure.reading import Reading
+from autotune.measure.target import Target
+
+Say = Callable[[str], None]
+_READ_ONLY = "AUTOTUNE_READ_ONLY is set, so nothing may be changed. Unset it to tune."
+
+
+def tell_of(undone: Undone, say: Say) -> None:
+    """Raises if anything is left changed."""
+    for warning in undone.warnings:
+        say(warning)
+    if undone.failures:
+        raise MachineError("\n".join(undone.failures))
+
+
+class Site:
+    """This machine. Use it in a `with` block: leaving the block puts everything back."""
+
+    source: EnergySource
+
+    def __init__(self, say: Say, *, meter: str = "powercap", guarded: bool = True, scope: Scope | None = None) -> None:
+        machine.require_linux()
+        self._say, self._exits = say, ExitStack()
+        self.scope, self.cpus = scope or Scope.of_this_process(), cores.given_cpus()
+        self.guard: Guard | None = None
+        with ExitStack() as on_error:
+            on_error.push(self)
+            if guarded and not read_only():
+                self.guard = Guard()
+                repaired = self.guard.open(self.scope)
+                for line in repaired.restored:
+                    say(f"Repaired after an earlier run: {line}.")
+                tell_of(replace(repaired, warnings=[]), say)
+            self._describe(self._discover(meter))
+            on_error.pop_all()
+        self._tree: cores.ProcessTree | None = None
+        self._setting: Setting = {}
+
+    def _discover(self, meter: str) -> Inventory:
+        found = machine.discover(self.scope)
+        if meter == "pyrapl":
+            found.meters = [m for m in found.meters if part_of(m.domain) == "gpu"] + pyrapl.meters()
+        return found
+
+    def _describe(self, found: Inventory) -> None:
+        self.found = found
+        self.hardware = machine.hardware_of(found)
+        self.source = "measured" if found.meters else "estimated"
+        self.ranges: dict[str, Range] = found.ranges() | {"cpu_cores": cores.cores_range(len(self.cpus))}
+        self.missing = {gap.name: f"{gap.reason}. {gap.remedy}" for gap in found.gaps}
+        self.idle_counters = [gauge() for gauge in found.gauges]
+
+    def __enter__(self) -> "Site":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self.release()
+        finally:
+            self._exits.close()
+
+    def release(self) -> None:
+        guard, self.guard = self.guard, None
+        if guard:
+            undone = guard.close()
+            if any("reset" in line for line in undone.restored):
+                self._say("Clock locks were reset, not restored: a lock cannot be read back.")
+            tell_of(undone, self._say)
+
+    @property
+    def metered_parts(self) -> set[str]:
+        return {part_of(meter.domain) for meter in self.found.meters}
+
+    def claim(self, knobs: Iterable[str]) -> dict[str, str]:
+        """Returns the reason for each knob that cannot be set."""
+        if not self.guard:
+            return dict.fromkeys(knobs, _READ_ONLY)
+        return self.guard.claim(name for name in knobs if name != "cpu_cores")
+
+    def apply(self, setting: Setting) -> float:
+        """Returns the seconds that the change needs to settle."""
+        changed = {name for name in {*setting, *self._setting} if setting.get(name) != self._setting.get(name)}
+        if self.guard:
+            self.guard.set({name: value for name, value in setting.items() if name != "cpu_cores"})
+        if self._tree and ("cpu_cores" in changed or "cpu_cores" in setting):
+            cores.pin(self._tree, self.cpus[: int(setting.get("cpu_cores", len(self.cpus)))])
+        self._setting = setting
+        return max((knob.settle_s for knob in self.found.knobs if knob.name in changed), default=0.1 * bool(changed))
+
+    def beat(self) -> str | None:
+        return self.guard.beat() if self.guard else None
+
+    def translate(self, reading: Reading, observer: Observer) -> Reading:
+        """What this site makes of a window that was measured under its present setting."""
+        return reading
+
+    def watch(self, job: Job, pid: int) -> Observer:
+        """`pid` is the root of the job's processes."""
+        self._tree = tree = cores.ProcessTree(pid)
+        self._exits.callback((perf := PerfTotals(pid)).close)
+        meters: list[Meter] = self.found.meters or [cores.CpuTimeMeter(tree, len(self.cpus))]
+        return Observer(job, meters, [*self.found.gauges, process_gauge(tree, len(self.cpus)), Rates(perf)], Clock())
+
+    @contextmanager
+    def launch(self, target: Target, log: Path, *, tuning: bool = True) -> Iterator[Observer]:
+        """Prepares the job; the observer starts it. At the end the settings go back first, and then the job stops."""
+        env = dict(os.environ) | ({"AUTOTUNE_TUNING": "1"} if tuning else {})
+        if self.found.gpus and self.scope.gpus and env.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(self.found.gpus)  # CUDA and NVML may number the cards differently
+        job = ChildJob(target, log, env)
+        try:
+            yield self.watch(job, job.pid)
+        finally:
+            try:
+                self.apply({})
+            except MachineError as error:
+                self._say(str(error))
+            finally:
+                self._tree = None
+                job.close()
+
+
+class SimulatedSite(Site):
+    """The job runs for real and untouched. A model turns its pace into what the setting would give."""
+
+    def __init__(self, say: Say, name: str) -> None:
+        self._model = simulated.model_named(name)
+        super().__init__(say, guarded=False)
+
+    def _discover(self, meter: str) -> Inventory:
+        return Inventory()
+
+    def _describe(self, found: Inventory) -> None:
+        super()._describe(found)
+        self.hardware, self.source, self.ranges = self._model.hardware, "simulated", self._model.ranges()
+
+    @property
+    def metered_parts(self) -> set[str]:
+        return set(self.hardware)
+
+    def claim(self, knobs: Iterable[str]) -> dict[str, str]:
+        return {}
+
+    def apply(self, setting: Setting) -> float:
+        self._setting = setting
+        return 0.0
+
+    def translate(self, reading: Reading, observer: Observer) -> Reading:
+        response = self._model.respond(self._setting, simulated.Character.of_intensity(observer.steps.intensity))
+        time_s = reading.time_s * response.time_ratio
+        return replace(reading, time_s=time_s, watts=response.watts, power_error=0.003, counters=response.counters)
+
+
+def open_site(say: Say, simulate: str | None = None, meter: str = "powercap", *, guarded: bool = True) -> Site:
+    return SimulatedSite(say, simulate) if simulate else Site(say, meter=meter, guarded=guarded)

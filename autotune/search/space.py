@@ -1,0 +1,124 @@
+"""The settings that a search may try."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from autotune.hardware.knobs import UNITS, Range, Setting, Value
+
+MOST_SETTINGS = 1500
+_CLOCK_AND_CAP = (("gpu_clock_mhz", "gpu_cap_w"), ("cpu_freq_mhz", "cpu_cap_w"))
+_MINOR = ("dram_cap_w", "cpu_uncore_mhz", "gpu_mem_clock_mhz")
+_MOST_VALUES = 28
+_LOWEST_SHARE = 0.3  # of the starting value; no objective has had its best below this, and trials there are slow
+_LOWEST_SAFE_SHARE = 0.5
+
+Axes = Mapping[str, Sequence[Value]]
+Key = tuple[tuple[str, Value], ...]
+
+
+def key_of(setting: Setting) -> Key:
+    return tuple(sorted(setting.items()))
+
+
+def without_start(setting: Setting, start: Setting) -> dict[str, Value]:
+    return {name: setting[name] for name in UNITS if name in setting and setting[name] != start.get(name)}
+
+
+def thinned(values: Sequence[Value], count: int) -> list[Value]:
+    """Evenly, with both ends."""
+    if len(values) <= count:
+        return list(values)
+    return [values[round(i * (len(values) - 1) / (count - 1))] for i in range(count)]
+
+
+def default_axis(name: str, known: Range) -> list[Value]:
+    """Never above what was found: a lower limit may be an administrator's decision."""
+    if isinstance(known.start, str):
+        return list(known.values)
+    lowest = 0 if name == "cpu_cores" else _LOWEST_SHARE * known.start
+    return thinned([value for value in known.values if lowest <= float(value) <= known.start], _MOST_VALUES)
+
+
+def pins_lowest(governor: Value | None, offered: Iterable[Value]) -> bool:
+    """The generic powersave governor holds the lowest frequency. Drivers that offer only two scale under it."""
+    return governor == "powersave" and set(offered) != {"performance", "powersave"}
+
+
+@dataclass(frozen=True)
+class Space:
+    start: Setting
+    """Every knob's value as it was found. A knob without a limit may be missing."""
+    ranges: Mapping[str, Range]
+    settings: Sequence[Setting]
+    """Each names only what differs from the start. The first is the start itself."""
+
+    @classmethod
+    def of(cls, start: Setting, ranges: Mapping[str, Range], settings: Iterable[Setting]) -> "Space":
+        changes = (without_start(setting, start) for setting in itertools.chain([{}], settings))
+        return cls(start, ranges, list({key_of(change): change for change in changes}.values()))
+
+    @classmethod
+    def grid(cls, ranges: Mapping[str, Range], axes: Axes, most: int = MOST_SETTINGS) -> "Space":
+        """Every possible combination. A grid of more than `most` is made coarser."""
+        start = {name: known.start for name, known in ranges.items()}
+        axes = {name: list(values) for name, values in axes.items() if values}
+        crossed = math.prod(map(len, axes.values())) <= most
+        while math.prod(map(len, groups := _groups(axes, start, crossed=crossed))) > most:
+            numeric = [name for name in axes if UNITS[name] is not None and len(axes[name]) > 2]
+            if not numeric:
+                break
+            longest = max(
+                numeric, key=lambda name: len(axes[name]) * (1 if "clock_mhz" in name else 3 if name in _MINOR else 1.6)
+            )
+            axes[longest] = thinned(axes[longest], len(axes[longest]) * 3 // 4)
+        combined = ({k: v for part in parts for k, v in part.items()} for parts in itertools.product(*groups))
+        return cls.of(start, ranges, (setting for setting in combined if _possible(setting, start, ranges)))
+
+    @property
+    def knobs(self) -> list[str]:
+        return [name for name in UNITS if any(name in setting for setting in self.settings)]
+
+    def values(self, name: str) -> list[Value]:
+        """Those that differ from the start."""
+        return sorted({setting[name] for setting in self.settings if name in setting})
+
+    def where(self, keep: Iterable[bool]) -> "Space":
+        return Space.of(self.start, self.ranges, itertools.compress(self.settings, keep))
+
+    def without(self, knobs: Iterable[str]) -> "Space":
+        gone = set(knobs)
+        return Space.of(self.start, self.ranges, ({k: s[k] for k in s if k not in gone} for s in self.settings))
+
+    def away_from_extremes(self) -> "Space":
+        """For a job that must not crash: no knob at the bottom of its range, and no clock near it."""
+
+        def safe(name: str, value: Value) -> bool:
+            known = self.ranges[name]
+            if isinstance(value, str):
+                return not pins_lowest(value, known.values)
+            if name.endswith("_mhz") and value < _LOWEST_SAFE_SHARE * float(known.values[-1]):
+                return False
+            return name == "cpu_cores" or value > float(known.values[0])
+
+        return self.where(all(safe(*item) for item in setting.items()) for setting in self.settings)
+
+
+def _groups(axes: Axes, start: Setting, *, crossed: bool) -> list[list[Setting]]:
+    """Uncrossed, a clock and a cap of one device are alternatives: both act through the effective clock."""
+    groups: dict[str, list[Setting]] = {name: [{name: value} for value in axes[name]] for name in axes}
+    for clock, cap in _CLOCK_AND_CAP:
+        if not crossed and clock in axes and cap in axes:
+            free = {n: start[n] if start[n] in axes[n] else max(axes[n]) for n in (clock, cap)}
+            groups[clock] = [{**free, **alone} for alone in groups[clock] + groups.pop(cap)]
+    return list(groups.values())
+
+
+def _possible(setting: Setting, start: Setting, ranges: Mapping[str, Range]) -> bool:
+    changed, governor = without_start(setting, start), setting.get("cpu_governor", start.get("cpu_governor"))
+    if governor == "performance" and changed.get("cpu_epp", "performance") != "performance":
+        return False  # the kernel answers EBUSY
+    if "cpu_governor" in changed and pins_lowest(governor, ranges["cpu_governor"].values):
+        return not changed.keys() & {"cpu_freq_mhz", "cpu_cap_w", "cpu_boost"}  # they would change nothing
+    return not ("cpu_boost" in changed and "cpu_freq_mhz" in changed)  # the switch moves the ceiling's range

@@ -1,0 +1,144 @@
+"""The result of a search, and its file."""
+
+import html
+import json
+import os
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, ValidationError
+
+from autotune import paths
+from autotune.errors import InputError, MachineError
+from autotune.hardware.knobs import describe
+from autotune.hardware.meters import EnergySource
+from autotune.store.records import Measured, Origin, Record, StoredSetting
+
+SCHEMA = 1
+_LARGEST_FILE = 4 << 20
+
+
+class Ratio(Record):
+    """Against the starting setting, with its 95% interval."""
+
+    ratio: float = 1.0
+    low: float = 1.0
+    high: float = 1.0
+
+    def __str__(self) -> str:
+        return f"{self.ratio - 1:+.1%} ({self.low - 1:+.1%} to {self.high - 1:+.1%})"
+
+
+class Change(Record):
+    edp: Ratio = Ratio()
+    time: Ratio = Ratio()
+    energy: Ratio = Ratio()
+    objective: Ratio = Ratio()
+    """What was minimised, with any static power counted."""
+
+
+class Candidate(Record):
+    setting: StoredSetting
+    change: Change
+
+
+class Recommendation(Record):
+    """A verdict, the setting, and the evidence for it."""
+
+    schema_version: int = Field(SCHEMA, alias="schema")
+    study: str
+    workload: str
+    verdict: Literal["change", "keep", "advice"]
+    setting: StoredSetting = {}
+    change: Change = Change()
+    confirmed: bool = False
+    """Whether fresh windows, interleaved with the starting setting, proved the gain."""
+    rejected: Candidate | None = None
+    """With `keep`: the best setting found, which did not prove better."""
+    objective: str
+    max_slowdown: float | None = None
+    static_power_w: float = 0.0
+    gain_vanishes_at_w: float | None = None
+    """The unmetered power at which the longer run eats the gain. None if there is no gain, or it never does."""
+    trials: int = 0
+    trials_reused: int = 0
+    failed_settings: list[StoredSetting] = []
+    robustness: None = None
+    energy_source: EnergySource
+    hardware: dict[str, str]
+    start: StoredSetting = {}
+    baseline: Measured
+    steps: str | None = None
+    """What was counted as a step; None for whole runs."""
+    notes: list[str] = []
+    commands: list[str] = []
+    """With `advice`: what an administrator would run."""
+    origin: Origin = Field(default_factory=Origin)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        try:
+            paths.write_atomically(Path(path), json.dumps(self.as_json(), indent=2) + "\n")
+        except OSError as error:
+            raise MachineError(
+                f"The recommendation cannot be saved as {path} ({error}). Choose another path."
+            ) from None
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Recommendation":
+        try:
+            with open(path, "rb") as file:
+                return cls.parse(json.loads(file.read(_LARGEST_FILE)), str(path))
+        except (OSError, ValueError, RecursionError) as error:
+            raise InputError(
+                f"{path} cannot be read as a recommendation ({error}). Name a file that a run saved."
+            ) from None
+
+    @classmethod
+    def parse(cls, document: object, where: str) -> "Recommendation":
+        schema = document.get("schema") if isinstance(document, dict) else None
+        if isinstance(schema, int) and schema > SCHEMA:
+            raise InputError(f"{where} has format {schema}, and this version reads up to {SCHEMA}. Upgrade autotune.")
+        try:
+            return cls.model_validate(document)
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+            raise InputError(f"{where} is no valid recommendation ({cause}). Tune again to make a new one.") from None
+
+    def _headline(self) -> str:
+        if self.verdict == "keep":
+            return "Keep your current settings."
+        if self.verdict == "advice":
+            return f"Advice, predicted and not tried: {describe(self.setting)}"
+        return f"Change to {describe(self.setting)}" + ("" if self.confirmed else " (confirmation incomplete)")
+
+    def _rows(self) -> list[tuple[str, str]]:
+        rows = []
+        if self.rejected:
+            rows.append(("best tried", describe(self.rejected.setting)))
+        if self.setting or self.rejected:
+            change = self.rejected.change if self.rejected else self.change
+            rows += [("EDP", str(change.edp)), ("time", str(change.time)), ("energy", str(change.energy))]
+            if self.objective not in ("edp", "time", "energy") or self.static_power_w:
+                rows.append(("objective", str(change.objective)))
+        reused = f", and {self.trials_reused} from the store" if self.trials_reused else ""
+        return [
+            *rows,
+            ("joules", f"{self.energy_source}, for {', '.join(self.baseline.watts)}"),
+            ("trials", f"{self.trials}{reused}"),
+            *(("failed", describe(setting)) for setting in self.failed_settings),
+            ("study", self.study),
+        ]
+
+    def __str__(self) -> str:
+        table = (f"  {name:<11}{value}" for name, value in self._rows())
+        return "\n".join([self._headline(), *table, *self.notes, *(f"  {command}" for command in self.commands)])
+
+    def _repr_html_(self) -> str:
+        rows = "".join(f"<tr><th>{name}</th><td>{html.escape(value)}</td></tr>" for name, value in self._rows())
+        notes = "".join(f"<p>{html.escape(note)}</p>" for note in (*self.notes, *self.commands))
+        return f"<p><b>{html.escape(self._headline())}</b></p><table>{rows}</table>{notes}"
+
+
+def default_path(study: str) -> Path:
+    return paths.home() / "recommendations" / f"{Path(study).name}.json"

@@ -1,0 +1,145 @@
+"""What a store holds. Everything read back passes these models, like typed input; nothing in it is executed."""
+
+import getpass
+import hashlib
+import json
+import os
+import socket
+import uuid
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
+
+from autotune.errors import InputError
+from autotune.hardware.knobs import Value, parse_setting
+from autotune.hardware.meters import EnergySource
+
+FORMAT = 1
+_IDENTITY_VERSION = 1
+
+
+def _setting(written: object) -> dict[str, Value]:
+    if not isinstance(written, Mapping):
+        raise ValueError("a setting maps knobs to values")
+    try:
+        return parse_setting(written)
+    except InputError as error:
+        raise ValueError(str(error)) from None
+
+
+StoredSetting = Annotated[dict[str, int | Value], BeforeValidator(_setting), PlainSerializer(dict)]
+Positive = Annotated[float, Field(gt=0)]
+
+
+def digest_of(*parts: object) -> str:
+    return hashlib.sha256(json.dumps([_IDENTITY_VERSION, *parts], sort_keys=True).encode()).hexdigest()
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return str(os.getuid())
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, populate_by_name=True)
+
+    def as_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", by_alias=True)
+
+
+class Software(Record):
+    driver: str | None = None
+    frameworks: dict[str, str] = {}
+    variables: dict[str, str] = {}
+    """The allocator and XLA variables that were set: they confound a comparison of frameworks."""
+
+
+class Origin(Record):
+    user: str = Field(default_factory=_user)
+    host: str = Field(default_factory=socket.gethostname)
+    software: Software = Software()
+    at: datetime = Field(default_factory=now)
+
+
+class Identity(Record):
+    """What a study is about. Studies that share a key differ only in their objective."""
+
+    format: int = FORMAT
+    workload: str
+    fingerprint: str
+    """Of the script's content and its redacted arguments, or of the name that the user gave."""
+    shapes: list[str] = []
+    hardware: dict[str, str]
+    energy_source: EnergySource
+    objective: str = "edp"
+    family: str | None = None
+    command: list[str] = []
+    origin: Origin = Field(default_factory=Origin)
+
+    @property
+    def key(self) -> str:
+        return digest_of(self.fingerprint, self.shapes, self.hardware, self.energy_source)[:12]
+
+    @property
+    def study(self) -> str:
+        label = "".join(c if c.isalnum() or c in "_.+" else "-" for c in f"{self.workload[:60]}-{self.objective}")
+        return f"{label.lstrip('.-')}-{self.key}"
+
+
+class Measured(Record):
+    time_s: Positive
+    watts: dict[str, float]
+    time_error: float = 0.01
+    power_error: float = 0.01
+    counters: dict[str, float] = {}
+    duration_s: float = 0.0
+
+    @property
+    def power_w(self) -> float:
+        return sum(self.watts.values())
+
+
+class Trial(Record):
+    """Absolute figures with the baseline of the same run, so that only comparable ratios are pooled."""
+
+    id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    phase: Literal["baseline", "search", "confirm", "sweep", "robustness"]
+    setting: StoredSetting
+    start: StoredSetting
+    measured: Measured | None = None
+    failure: str | None = None
+    baseline: Measured
+    meters: list[str] = []
+    origin: Origin = Field(default_factory=Origin)
+
+
+class Point(Record):
+    setting: StoredSetting
+    time_ratio: Positive
+    power_ratio: Positive
+    error: Positive
+
+
+class Curve(Record):
+    """A study in brief. A warm start reads these, and no other study's trials."""
+
+    start: StoredSetting
+    limits: dict[str, tuple[float, float]]
+    baseline: Measured
+    points: list[Point]
+    shape: dict[str, dict[str, float]] = {}
+    """The physical parameters fitted to the points, for the GPU and the CPU."""
+
+
+class Failure(Record):
+    setting: StoredSetting
+    reason: str
+    software: Software = Software()

@@ -1,0 +1,202 @@
+"""Sweeps as CSV: one row for each run of a workload at a setting."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from autotune.errors import InputError
+from autotune.hardware.knobs import UNITS, Range, Setting, parse_value, part_of
+from autotune.units import one_of
+
+LARGEST_FILE = 64 << 20
+_REQUIRED = ("workload", "is_default", "time_s", "energy_j")
+_COLUMNS = ("workload", "family", "repeat", "is_default", *UNITS, "time_s", "energy_j", "energy_source")
+_TRUTH = {
+    "1": True,
+    "1.0": True,
+    "true": True,
+    "yes": True,
+    "0": False,
+    "0.0": False,
+    "false": False,
+    "no": False,
+    "": False,
+}
+_ABSENT = ("", "na", "n/a", "nan", "null", "none")
+_FORMULA_START = ("=", "+", "-", "@", "\t", "\r", "'")
+
+
+@dataclass(frozen=True)
+class Row:
+    workload: str
+    family: str
+    is_default: bool
+    setting: Setting
+    """A knob that is left out had no limit."""
+    time_s: float
+    energy_j: float
+    counters: Mapping[str, float] = field(default_factory=dict)
+    energy_source: str = "measured"
+
+
+@dataclass(frozen=True)
+class Sweep:
+    name: str
+    rows: Sequence[Row]
+
+    @property
+    def workloads(self) -> list[str]:
+        return list(dict.fromkeys(row.workload for row in self.rows))
+
+    @property
+    def knobs(self) -> list[str]:
+        named = {name for row in self.rows for name in row.setting}
+        return [name for name in UNITS if name in named]
+
+    @property
+    def domain(self) -> str:
+        """What the joules cover, as far as the knobs tell."""
+        parts = {part_of(name) for name in self.knobs}
+        return "gpu-0" if parts == {"gpu"} else "package-0" if parts == {"cpu"} else "total"
+
+    def ranges(self, start: Setting) -> dict[str, Range]:
+        values = {name: sorted({row.setting[name] for row in self.rows if name in row.setting}) for name in self.knobs}
+        return {name: Range(tuple(known), start.get(name, known[-1])) for name, known in values.items()}
+
+
+class _Parser:
+    def __init__(self, header: Sequence[str], delimiter: str) -> None:
+        names = [re.sub(r"[\s-]+", "_", cell.strip().lower()) for cell in header]
+        self._names = [
+            n if not n or n.startswith("counter_") else one_of(n, (*_COLUMNS, "counter_*"), "column") for n in names
+        ]
+        if twice := [name for name in self._names if name and self._names.count(name) > 1]:
+            raise InputError(f"The column {twice[0]} appears twice. Keep one.")
+        if missing := [name for name in _REQUIRED if name not in self._names]:
+            raise InputError(f"The column {missing[0]} is missing. A sweep needs {', '.join(_REQUIRED)} and a knob.")
+        if not UNITS.keys() & self._names:
+            raise InputError(f"No column is a knob. Add one of: {', '.join(UNITS)}.")
+        self._comma_delimited = delimiter == ","
+        self._decimal_mark: str | None = None
+
+    def _plain(self, name: str, cell: str) -> str:
+        """With a decimal point. One file has one decimal mark, so that a thousands separator is never misread."""
+        for mark in (mark for mark in ",." if mark in cell):
+            self._decimal_mark = self._decimal_mark or mark
+            could_be_thousands = mark == "," and self._comma_delimited and re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell)
+            if mark != self._decimal_mark or could_be_thousands:
+                raise InputError(f"{name} {cell!r} is ambiguous. Use one decimal mark and no thousands separators.")
+        return cell.replace(",", ".")
+
+    def _number(self, name: str, cell: str) -> float:
+        try:
+            number = float(self._plain(name, cell))
+        except ValueError:
+            number = math.nan
+        if not math.isfinite(number):
+            raise InputError(f"{name} is {cell!r}, which is no number. Correct it, or remove the row.")
+        return number
+
+    def row(self, cells: Sequence[str]) -> Row:
+        if any(cell.strip() for cell in cells[len(self._names) :]) or len(cells) < len(self._names):
+            raise InputError(
+                f"It has {len(cells)} cells under {len(self._names)} columns. Check its separators and quotes."
+            )
+        named = {name: cell.strip() for name, cell in zip(self._names, cells, strict=False) if name}
+        if not (workload := named["workload"].removeprefix("'")):
+            raise InputError("The workload is empty. Name it, or remove the row.")
+        if (is_default := _TRUTH.get(named["is_default"].lower().replace(",", "."))) is None:
+            raise InputError(f"is_default is {named['is_default']!r}. Write 1 or 0.")
+        time_s = self._number("time_s", named["time_s"])
+        energy_j = self._number("energy_j", named["energy_j"])
+        if time_s <= 0 or energy_j <= 0:
+            raise InputError("time_s and energy_j must be above zero. Remove the row if the run was not measured.")
+        present = {name: cell for name, cell in named.items() if cell.lower() not in _ABSENT}
+        setting = {n: parse_value(n, self._plain(n, present[n])) for n in UNITS if n in present}
+        counters = {
+            n.removeprefix("counter_"): self._number(n, c) for n, c in present.items() if n.startswith("counter_")
+        }
+        source = one_of(
+            named.get("energy_source") or "measured", ("measured", "estimated", "simulated"), "energy_source"
+        )
+        family = named.get("family", "").removeprefix("'") or workload
+        return Row(workload, family, is_default, setting, time_s, energy_j, counters, source)
+
+
+def _text(path: Path) -> str:
+    try:
+        if path.stat().st_size > LARGEST_FILE:
+            raise InputError(f"{path} is larger than {LARGEST_FILE >> 20} MiB. Split it by workload.")
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({error.strerror}). Check its path.") from None
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from None
+
+
+def _rows(path: Path) -> Iterator[tuple[int, Row]]:
+    lines = _text(path).split("\n")
+    at = next(
+        (
+            i
+            for i, line in enumerate(lines[:50])
+            if re.search(r"(time.s|energy.j)\W*[,;\t]|[,;\t]\W*energy.j", line, re.I)
+        ),
+        None,
+    )
+    if at is None:
+        raise InputError(f"{path} has no header row. It needs the columns {', '.join(_REQUIRED)} and a knob.")
+    delimiter = max(",;\t|", key=lines[at].count)
+    reader = csv.reader((f"{line}\n" for line in lines[at:]), delimiter=delimiter, skipinitialspace=delimiter != "\t")
+    try:
+        parser = _Parser(header := next(reader), delimiter)
+        for cells in reader:
+            if any(cell.strip() for cell in cells) and cells != header:
+                yield at + reader.line_num, parser.row(cells)
+    except (InputError, csv.Error) as error:
+        raise InputError(f"{path}, line {at + reader.line_num}: {error}") from None
+
+
+def read_sweep(path: Path) -> Sweep:
+    """All of the file, or an error that names the line."""
+    numbered = list(_rows(path))
+    if not numbered:
+        raise InputError(f"{path} has a header and no rows. Add the measurements.")
+    defaults = {row.workload: row.setting for _, row in reversed(numbered) if row.is_default}
+    for line, row in numbered:
+        where = f"{path}, line {line}"
+        if row.workload not in defaults:
+            raise InputError(f"{where}: {row.workload} has no row with is_default 1. Mark its starting setting.")
+        if row.is_default and row.setting != defaults[row.workload]:
+            raise InputError(f"{where}: {row.workload} has two different default settings. Mark only one.")
+        if lifted := sorted(defaults[row.workload].keys() - row.setting.keys()):
+            raise InputError(
+                f"{where}: {lifted[0]} is empty, though the default has a value. Write the value in force."
+            )
+    return Sweep(path.stem, [row for _, row in numbered])
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{cell}" if cell.startswith(_FORMULA_START) else cell
+
+
+def format_sweep(rows: Iterable[Row]) -> str:
+    sweep = Sweep("", list(rows))
+    knobs, counters = sweep.knobs, sorted({name for row in sweep.rows for name in row.counters})
+    marked = any(row.energy_source != "measured" for row in sweep.rows)
+    header = [*_COLUMNS[:4], *knobs, "time_s", "energy_j", *["energy_source"] * marked]
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow([*header, *(f"counter_{name}" for name in counters)])
+    repeats: dict[object, int] = {}
+    for row in sweep.rows:
+        key = (row.workload, frozenset(row.setting.items()))
+        repeat = repeats[key] = repeats.get(key, -1) + 1
+        cells = [row.workload, row.family, repeat, int(row.is_default), *(row.setting.get(name) for name in knobs)]
+        cells += [row.time_s, row.energy_j, *[row.energy_source] * marked, *(row.counters.get(n) for n in counters)]
+        writer.writerow([_as_text(cell) if isinstance(cell, str) else cell for cell in cells])
+    return text.getvalue()

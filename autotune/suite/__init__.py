@@ -1,0 +1,6 @@
+"""The inputs and references of the bundled workloads, so that their JAX and TensorFlow scripts do the same work."""
+
+from autotune.suite.kernels import Distance, Gemm, MonteCarlo, Spmv, Stencil, Triad
+from autotune.suite.trainings import Cnn, Mlp, Transformer
+
+__all__ = ["Cnn", "Distance", "Gemm", "Mlp", "MonteCarlo", "Spmv", "Stencil", "Transformer", "Triad"]

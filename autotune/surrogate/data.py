@@ -1,0 +1,71 @@
+"""What the surrogate is told."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from autotune.hardware.knobs import Setting, part_of
+
+Array = NDArray[np.float64]
+Shapes = Mapping[str, Mapping[str, float]]
+"""Fitted physical parameters by name, for "gpu" and "cpu"."""
+
+
+@dataclass(frozen=True)
+class Observation:
+    """Time and power at one setting, as logarithms of their ratios to the start."""
+
+    setting: Setting
+    log_time: float
+    log_power: float
+    time_error: float
+    power_error: float
+    error_correlation: float = 0.0
+
+
+@dataclass(frozen=True)
+class Situation:
+    """A job's first window, and the limits of its machine."""
+
+    start: Setting
+    limits: Mapping[str, tuple[float, float]]
+    time_s: float
+    watts: Mapping[str, float]
+    counters: Mapping[str, float] = field(default_factory=dict)
+    powersave_pins: bool = True
+    """Whether the powersave governor holds the lowest frequency."""
+
+    @property
+    def parts(self) -> list[str]:
+        return sorted({part_of(name) for name in (*self.limits, *self.start, *self.watts) if name != "total"})
+
+    def share(self, part: str) -> float:
+        """Of the metered power. A recording that gives one total for two parts is taken to be mostly the GPU's."""
+        if "total" in self.watts:
+            return 1.0 if len(self.parts) == 1 else 0.75 if part == "gpu" else 0.25
+        return sum(w for domain, w in self.watts.items() if part_of(domain) == part) / sum(self.watts.values())
+
+    def device_w(self, kind: str) -> float | None:
+        """What one "gpu", "cpu" or "dram" draws: caps are set for each device."""
+        if "total" in self.watts and kind != "dram":
+            return self.watts["total"] * self.share(kind)
+        prefix = "package" if kind == "cpu" else kind
+        return max((w for domain, w in self.watts.items() if domain.startswith(prefix)), default=None)
+
+    def load(self, part: str) -> float | None:
+        """The draw over the cap in force."""
+        cap_w, draw_w = self.start.get(f"{part}_cap_w"), self.device_w(part)
+        return draw_w / float(cap_w) if cap_w and draw_w else None
+
+
+@dataclass(frozen=True, eq=False)
+class Experience:
+    """An earlier, measured study."""
+
+    situation: Situation
+    observations: Sequence[Observation]
+    shapes: Shapes = field(default_factory=dict)
+    machine: str = ""
+    family: str = ""

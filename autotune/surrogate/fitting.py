@@ -1,0 +1,39 @@
+"""Fits the physical parameters of one study, so that what it showed can carry over to other hardware."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from autotune.surrogate import physics
+from autotune.surrogate.data import Array, Observation, Shapes, Situation
+
+_MISFIT = 0.01  # no smooth model follows a real machine more closely than this
+_NUDGE = 1e-4
+_STARTS = 200
+
+
+def fit_shapes(situation: Situation, observations: Sequence[Observation]) -> Shapes:
+    """The most probable parameters. Those that the trials say nothing about stay at their expected values."""
+    parts, settings = situation.parts, [seen.setting for seen in observations]
+    means, deviations = (np.concatenate(each) for each in zip(*map(physics.expected, parts), strict=True))
+    values = np.array([o.log_time for o in observations] + [o.log_power for o in observations])
+    errors = np.hypot(_MISFIT, [o.time_error for o in observations] + [o.power_error for o in observations])
+    errors *= 1 + 2 * np.abs(values)
+
+    def misses(standard: Array) -> Array:
+        shapes = dict(zip(parts, np.hsplit(means + standard * deviations, len(parts)), strict=True))
+        found = physics.curves(shapes, situation, settings)
+        return np.hstack([(np.hstack([found.log_time, found.log_power]) - values) / errors, standard])
+
+    def slopes(standard: Array) -> Array:
+        nudged = misses(standard + _NUDGE * np.eye(len(means) + 1, len(means), k=-1))
+        return np.asarray((nudged[1:] - nudged[0]).T / _NUDGE)
+
+    starts = np.random.default_rng(0).standard_normal((_STARTS, len(means)))
+    first = starts[(misses(starts) ** 2).sum(axis=1).argmin()].clip(-3.9, 3.9)
+    best = least_squares(lambda z: misses(z[None])[0], first, slopes, bounds=(-4, 4), max_nfev=25, ftol=1e-3).x
+    fitted = np.split((means + best * deviations).round(3), len(parts))
+    return {
+        part: dict(zip(physics.PARAMETERS, row.tolist(), strict=True)) for part, row in zip(parts, fitted, strict=True)
+    }

@@ -1,0 +1,180 @@
+"""Time and power of many imagined jobs at many settings.
+
+Time splits into a part that follows the core clock, one that follows the memory, and one that follows neither.
+Dynamic power goes with the square of a voltage that is flat up to a bend. A cap acts only by lowering the clock.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import expit, logit
+
+from autotune.hardware.knobs import Setting
+from autotune.surrogate.data import Array, Situation
+
+# Each parameter is a logit or a logarithm, with the mean and deviation that we expect before seeing any data.
+PARAMETERS = {
+    "fixed_share": (-2.5, 1.6),  # of the time, what follows no clock
+    "memory_balance": (-0.2, 1.1),  # memory time over compute time
+    "overlap": (0.7, 1.0),  # how fully the longer of those two hides the shorter
+    "static_share": (-0.6, 0.7),  # of the power
+    "memory_power": (-0.5, 0.8),  # of the static power, what follows the memory clock
+    "clocked_power": (-0.5, 1.0),  # of the dynamic power, what follows the clock even in a stall
+    "bend": (0.7, 0.6),  # the share of the top clock where voltage starts to rise
+    "voltage_rise": (-1.3, 0.5),
+    "curvature": (0.3, 0.4),
+    "burst": (-2.3, 1.0),  # peak over mean dynamic power: a cap bites the peaks
+    "held_back": (-4.2, 1.3),  # how far under its nominal clock the device already runs
+    "floor": (-1.0, 0.5),  # the lowest clock that a cap can force
+    "host_share": (0.0, 1.0),  # scales the share of a GPU job's time that follows the CPU
+}
+_CPU_MEANS = {"held_back": -2.8, "bend": 0.2, "static_share": -1.3, "voltage_rise": -0.6, "burst": -3.0}
+_CLOCKS = {"gpu": ("gpu_clock_mhz", "gpu_mem_clock_mhz"), "cpu": ("cpu_freq_mhz", "cpu_uncore_mhz")}
+_BASE_OVER_TURBO = 0.72
+_MISSES_THAT_BIND = 0.01  # last-level misses an instruction at which memory and compute take about as long
+
+
+def expected(part: str) -> tuple[Array, Array]:
+    means = [_CPU_MEANS.get(name, mean) if part == "cpu" else mean for name, (mean, _) in PARAMETERS.items()]
+    return np.array(means), np.array([deviation for _, deviation in PARAMETERS.values()])
+
+
+def memory_pressure(situation: Situation, part: str) -> float | None:
+    """From 0, the job leaves the memory idle, to 1, it keeps it busy all the time."""
+    counters = situation.counters
+    if part == "gpu":
+        return counters.get("dram_active", counters.get("mem_busy"))
+    if "cache_misses_per_s" in counters and counters.get("instructions_per_s"):
+        misses = counters["cache_misses_per_s"] / counters["instructions_per_s"]
+        return misses / (misses + _MISSES_THAT_BIND)
+    return None
+
+
+def expected_of(situation: Situation, part: str) -> tuple[Array, Array]:
+    """What the counters add by physics alone: a busy memory binds the job, and idle time follows no clock."""
+    means, deviations = expected(part)
+    if (pressure := memory_pressure(situation, part)) is not None:
+        balance = list(PARAMETERS).index("memory_balance")
+        means[balance] += 3 * (min(pressure, 1) - 0.35)
+        deviations[balance] *= 0.8
+    if part == "gpu" and "gpu_busy" in situation.counters:
+        fixed = list(PARAMETERS).index("fixed_share")
+        means[fixed], deviations[fixed] = logit(np.clip(1.08 - situation.counters["gpu_busy"], 0.05, 0.95)), 1.2
+    return means, deviations
+
+
+@dataclass(frozen=True)
+class Curves:
+    """One row for each imagined job, one column for each setting."""
+
+    log_time: Array
+    log_power: Array
+    speeds: Array
+    """For each setting, the typical logarithm of every effective clock: near speeds behave alike."""
+
+
+class _Device:
+    """Speeds and results are ratios to the start."""
+
+    def __init__(self, part: str, shapes: Array, situation: Situation) -> None:
+        self.part, self.situation = part, situation
+        raw = dict(zip(PARAMETERS, shapes.T[:, :, None], strict=True))
+        self.fixed, self.static, self.bend = expit(raw["fixed_share"]), expit(raw["static_share"]), expit(raw["bend"])
+        self.memory_power, self.clocked = expit(raw["memory_power"]), expit(raw["clocked_power"])
+        self.balance, self.norm = np.exp(raw["memory_balance"]), 1 + np.exp(np.minimum(raw["overlap"], 3))
+        self.rise, self.curvature = np.exp(raw["voltage_rise"]), np.exp(raw["curvature"])
+        self.burst, self.floor, self.host = 1 + np.exp(raw["burst"]), expit(raw["floor"]), np.exp(raw["host_share"])
+        clock = _CLOCKS[part][0]
+        self.reached = 1 - 0.5 * expit(raw["held_back"] + np.log(2))
+        if (seen_mhz := situation.counters.get(f"{part}_clock_seen_mhz")) and clock in situation.start:
+            self.reached = np.full_like(self.reached, min(1, seen_mhz / float(situation.start[clock])))
+        self.start_of_top = self.reached * (
+            self._start(clock) / situation.limits[clock][1] if clock in situation.limits else 1
+        )
+
+    def _start(self, name: str) -> float:
+        return float(self.situation.start.get(name) or self.situation.limits[name][1])
+
+    def _ratios(self, name: str, settings: Sequence[Setting]) -> Array:
+        return np.array([float(s[name]) / self._start(name) if name in s else 1.0 for s in settings])
+
+    def time(self, core: Array, memory: Array) -> Array:
+        busy = (core**-self.norm + (self.balance / memory) ** self.norm) / (1 + self.balance**self.norm)
+        return np.asarray(self.fixed + (1 - self.fixed) * busy ** (1 / self.norm))
+
+    def _voltage(self, core: Array | float) -> Array:
+        above = np.maximum(0, core * self.start_of_top - self.bend) / (1 - self.bend)
+        return np.asarray(1 + self.rise * above**self.curvature)
+
+    def power(self, core: Array, memory: Array, time: Array, burst: Array | float = 1) -> Array:
+        dynamic = (self._voltage(core) / self._voltage(1)) ** 2 * (self.clocked * core + (1 - self.clocked) / time)
+        return np.asarray(self.static * (1 + self.memory_power * (memory - 1)) + (1 - self.static) * dynamic * burst)
+
+    def _core_under_caps(self, settings: Sequence[Setting], memory: Array) -> Array | float:
+        name, draw_w = f"{self.part}_cap_w", self.situation.device_w(self.part)
+        if not draw_w or not any(name in setting for setting in settings):
+            return np.inf
+        caps = np.array([float(setting.get(name, np.inf)) for setting in settings]) / draw_w
+        (caps, memory), column = np.unique([caps, memory], axis=1, return_inverse=True)
+        # The job runs at full speed under the starting cap, so its peaks fit under that.
+        room = np.maximum(1, float(self.situation.start.get(name, np.inf)) / draw_w)
+        burst = np.minimum(self.burst, (room - self.static) / (1 - self.static))
+
+        def excess(core: Array) -> Array:
+            return np.asarray(self.power(core, memory, self.time(core, memory), burst) - np.minimum(caps, 1e3))
+
+        low = self.floor + np.zeros_like(caps)
+        high = np.ones_like(low)
+        for _ in range(6):
+            over = excess(middle := (low + high) / 2) > 0
+            low, high = np.where(over, low, middle), np.where(over, middle, high)
+        below, above = excess(low), excess(high)
+        core = low + (high - low) * np.clip(-below / (above - below + 1e-12), 0, 1)
+        return np.where(np.isinf(caps), np.inf, core)[:, column.ravel()]
+
+    def speeds(self, settings: Sequence[Setting]) -> tuple[Array, Array]:
+        core_knob, memory_knob = _CLOCKS[self.part]
+        asked, memory = self._ratios(core_knob, settings), self._ratios(memory_knob, settings)
+        if self.part == "cpu":
+            asked *= [self._policy_speed(s) / self._policy_speed({}) for s in settings]
+            if dram_w := self.situation.device_w("dram"):
+                memory *= [np.clip(float(s.get("dram_cap_w", np.inf)) / dram_w / 1.1, 0.3, 1) ** 1.5 for s in settings]
+        core = np.where(asked > 1, asked, np.minimum(1, asked / self.reached))
+        return np.maximum(0.02, np.minimum(core, self._core_under_caps(settings, memory))), memory
+
+    def _policy_speed(self, setting: Setting) -> float:
+        held = {**self.situation.start, **setting}
+        if held.get("cpu_governor") == "powersave" and self.situation.powersave_pins:
+            low, high = self.situation.limits.get("cpu_freq_mhz", (1, 3))
+            return low / high
+        return _BASE_OVER_TURBO if held.get("cpu_boost") == "off" else 1.0
+
+    def respond(self, settings: Sequence[Setting]) -> tuple[Array, Array, list[Array]]:
+        core, memory = self.speeds(settings)
+        time = self.time(core, memory)
+        power, speeds = self.power(core, memory, time), [np.log(core).mean(axis=0), np.log(memory)]
+        if self.part == "cpu" and "cpu_cores" in self.situation.limits:
+            cores = self._ratios("cpu_cores", settings)
+            supply = np.minimum(1, cores / np.minimum(1, self.situation.counters.get("cpu_busy", 1) * self.burst))
+            time = time * self.time(supply, memory)
+            power = power * (self.static + (1 - self.static) * supply)
+            speeds.append(np.log(cores))
+        return time, power, speeds
+
+
+def curves(shapes: dict[str, Array], situation: Situation, settings: Sequence[Setting]) -> Curves:
+    """`shapes` has, for each part of the machine, one row of parameters for each imagined job."""
+    devices = {part: _Device(part, shapes[part], situation) for part in situation.parts}
+    responses = {part: device.respond(settings) for part, device in devices.items()}
+    weights: dict[str, Array | float] = dict.fromkeys(devices, 1.0)
+    if len(devices) == 2:
+        gpu_busy = situation.counters.get("gpu_busy", 0.9)
+        weights = {"gpu": min(1, gpu_busy / 0.3), "cpu": np.minimum(1, (1.03 - gpu_busy) * devices["cpu"].host)}
+    time = 1 + sum(weights[part] * (responses[part][0] - 1) for part in devices)
+    power = sum(situation.share(part) * responses[part][1] for part in devices)
+    if len(devices) == 2:  # a GPU that waits for its host draws less
+        own_time, own_power, _ = responses["gpu"]
+        waiting = np.maximum(0, 1 - own_time / time)
+        power = power - situation.share("gpu") * np.maximum(0, own_power - devices["gpu"].static) * waiting
+    return Curves(np.log(time), np.log(power), np.array([s for response in responses.values() for s in response[2]]).T)

@@ -1,0 +1,141 @@
+"""What is expected of a job before any trial: from physics, from other machines, and from this kind of machine."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from pathlib import Path
+
+import numpy as np
+from scipy.special import ndtri
+from scipy.stats import qmc
+
+from autotune.hardware.knobs import Setting
+from autotune.surrogate import neighbours, physics, shape_forest
+from autotune.surrogate.belief import Belief, Geometry, Source
+from autotune.surrogate.data import Array, Experience, Observation, Situation
+
+SHIPPED = Path(__file__).with_name("prior.json")
+MOST_RELATIVES = 70
+Forests = Mapping[str, Sequence[shape_forest.Node]]
+_IMAGINED_JOBS = 256
+_PHYSICS_BLURS = ((0.4, 0.01, 0.003), (0.35, 0.015, 0.012), (0.2, 0.02, 0.03), (0.05, 0.15, 0.03))
+_RELATIVES_BLURS = ((0.6, 0.005, 0.003), (0.3, 0.015, 0.01), (0.1, 0.02, 0.025))
+_FOREST_SAY = 0.85  # the rest of the weight is spread over all relatives, in case the forest is wrong
+
+
+@cache
+def shipped_forests() -> Forests:
+    return dict(json.loads(SHIPPED.read_text(encoding="utf-8"))["forests"])
+
+
+@cache
+def _noise(part: str) -> Array:
+    points = qmc.Sobol(len(physics.PARAMETERS), seed=int(part == "gpu")).random(_IMAGINED_JOBS)
+    return np.asarray(ndtri(points.clip(0.002, 0.998)))
+
+
+def _by_physics(situation: Situation, part: str) -> Array:
+    means, deviations = physics.expected_of(situation, part)
+    return np.asarray(means + deviations * _noise(part))
+
+
+@dataclass(frozen=True)
+class Knowledge:
+    same_hardware: Sequence[Experience] = ()
+    other_hardware: Sequence[Experience] = ()
+    shipped: Forests = field(default_factory=shipped_forests)
+
+    @cached_property
+    def learnt(self) -> Forests:
+        return {part: shape_forest.grow([*self.same_hardware, *self.other_hardware], part) for part in ("gpu", "cpu")}
+
+    def imagine(self, situation: Situation, part: str) -> Array:
+        """Parameters of jobs that could have given this first window. A forest's share grows with its evidence."""
+        shapes, rng, first = _by_physics(situation, part), np.random.default_rng(0), 0
+        studies = len(self.same_hardware) + len(self.other_hardware)
+        machines = shape_forest.machines_behind(self.shipped.get(part, []))
+        for forests, share in (
+            (self.learnt, studies / (studies + 3) / 4),
+            (self.shipped, machines / (machines + 3) / 2),
+        ):
+            if trees := forests.get(part):
+                rows = slice(first, first := first + int(share * len(shapes)))
+                shapes[rows] = shape_forest.draw(trees, situation, part, _noise(part)[rows], rng)
+        return shapes
+
+
+def _key(setting: Setting) -> frozenset[tuple[str, object]]:
+    return frozenset(setting.items())
+
+
+def _imagined(shapes: dict[str, Array], situation: Situation, settings: Sequence[Setting]) -> tuple[Source, Geometry]:
+    curves = physics.curves(shapes, situation, settings)
+    held = [{**situation.start, **setting} for setting in settings]
+    words = sorted({item for setting in held for item in setting.items() if isinstance(item[1], str)})
+    geometry = Geometry(curves.speeds, np.array([[float(word in each.items()) for word in words] for each in held]))
+    evenly = np.full(len(curves.log_time), 1 / len(curves.log_time))
+    return Source(np.hstack([curves.log_time, curves.log_power]), evenly, 1.0, 0.3, _PHYSICS_BLURS), geometry
+
+
+class Prior:
+    """Over a fixed list of settings, of which the first is the start."""
+
+    def __init__(self, situation: Situation, settings: Sequence[Setting], knowledge: Knowledge) -> None:
+        self.situation, self.settings = situation, settings
+        self._columns = {_key(setting): column for column, setting in enumerate(settings)}
+        shapes = {part: knowledge.imagine(situation, part) for part in situation.parts}
+        source, self._geometry = _imagined(shapes, situation, settings)
+        self._sources = [source]
+        if relatives := [e for e in knowledge.same_hardware if self._comparable(e.situation)][-MOST_RELATIVES:]:
+            self._sources.append(self._from(relatives))
+
+    def column(self, setting: Setting) -> int | None:
+        return self._columns.get(_key(setting))
+
+    def updated(self, observations: Sequence[Observation], start: Observation) -> Belief:
+        """Observations of settings that are not on the list are passed over."""
+        placed = [(column, seen) for seen in observations if (column := self.column(seen.setting))]
+        return Belief(self._sources, self._geometry, [c for c, _ in placed], [seen for _, seen in placed], start)
+
+    def _comparable(self, other: Situation) -> bool:
+        """Ratios compare only if they are to the same start, and of the same parts of the machine."""
+        own = self.situation
+        return (
+            other.start == own.start
+            and other.watts.keys() == own.watts.keys()
+            and other.limits.keys() >= own.limits.keys()
+        )
+
+    def _from(self, relatives: Sequence[Experience]) -> Source:
+        curves = np.array([self._curve_of(relative) for relative in relatives])
+        weights = _FOREST_SAY * neighbours.proximity(self.situation, relatives, curves)
+        weights += (1 - _FOREST_SAY) * neighbours.family_weights(relatives)
+        # A forest cannot extrapolate, so physics moves each curve by what sets the two first windows apart.
+        curves += self._typical(self.situation) - np.array([self._typical(r.situation) for r in relatives])
+        return Source(curves, weights, len({relative.family for relative in relatives}), 0.6, _RELATIVES_BLURS)
+
+    def _typical(self, situation: Situation) -> Array:
+        few = 32 if len(self.settings) < 200 else 8
+        shapes = {part: _by_physics(situation, part)[:few] for part in situation.parts}
+        curves = physics.curves(shapes, situation, self.settings)
+        return np.asarray(np.hstack([curves.log_time, curves.log_power]).mean(axis=0))
+
+    def _curve_of(self, relative: Experience) -> Array:
+        """Its measurements, with its fitted physics filling in the settings that it never tried."""
+        seen = {_key(o.setting): (o.log_time, o.log_power) for o in relative.observations} | {_key({}): (0.0, 0.0)}
+        if seen.keys() >= self._columns.keys():
+            return np.array([seen[key] for key in self._columns]).T.ravel()
+        shapes = {}
+        for part in relative.situation.parts:
+            expected = dict(zip(physics.PARAMETERS, physics.expected(part)[0], strict=True))
+            shapes[part] = np.array(
+                [[relative.shapes.get(part, {}).get(name, mean) for name, mean in expected.items()]]
+            )
+        few = relative.observations[:: 1 + len(relative.observations) // 12]
+        source, geometry = _imagined(shapes, relative.situation, [*self.settings, *(o.setting for o in few)])
+        at = range(len(self.settings), len(self.settings) + len(few))
+        belief = Belief(
+            [replace(source, blurs=[(1, 0.02, 0.01)])], geometry, at, few, Observation({}, 0, 0, 0.005, 0.005)
+        )
+        return np.concatenate([mean[: len(self.settings)] for mean in belief.means()])
