@@ -16,6 +16,7 @@ from typing import Any
 from autotune import probe
 from autotune.probe import completion
 
+_MOST_NAMESAKES = 8
 _local = threading.local()
 _seen: set[str] = set()
 
@@ -117,7 +118,16 @@ def _hook_jax(jax: Any) -> None:
 
 def _hook_tensorflow(tf: Any) -> None:
     function = type(tf.function(lambda: None))
-    _watch(function, "__call__", lambda self: _name_of(self.python_function), lambda _: tf.executing_eagerly())
+    namesakes: dict[str, list[int]] = {}
+
+    def name_of(called: Any) -> str:
+        """Keras gives its training and evaluation functions one name."""
+        known = namesakes.setdefault(name := _name_of(called.python_function), [])
+        if id(called) not in known and len(known) < _MOST_NAMESAKES:
+            known.append(id(called))
+        return f"{name} #{known.index(id(called)) + 1}" if id(called) in known[1:] else name
+
+    _watch(function, "__call__", name_of, lambda _: tf.executing_eagerly())
 
 
 def _hook_torch(torch: Any) -> None:

@@ -25,7 +25,7 @@ from autotune.surrogate.prior import Prior
 
 _SHORTLIST = 64
 _SURE_ENOUGH = 0.75  # that a setting keeps the slowdown limit
-_PRICE_OF_A_KNOB = 0.001  # one that gains less is left alone
+_PRICE_OF_A_KNOB = 0.003  # one that gains less is left alone
 _PRICE_OF_A_TRIAL = 0.05  # of a window, even at a perfect setting: for the switch and the wait
 _OUTCOMES = ndtri((np.arange(31) + 0.5) / 31)
 
@@ -34,7 +34,8 @@ Payoff = Callable[[], float]
 
 
 def long_run() -> float:
-    return 500.0
+    """Small on purpose: a user waits for each trial, so one is made only for a gain of over 0.1%."""
+    return 50.0
 
 
 def attributes_of(setting: Setting, observation: Observation | None) -> dict[str, Any]:

@@ -63,7 +63,7 @@ class Space:
     def grid(cls, ranges: Mapping[str, Range], axes: Axes, most: int = MOST_SETTINGS) -> "Space":
         """Every possible combination. A grid of more than `most` is made coarser."""
         start = {name: known.start for name, known in ranges.items()}
-        axes = {name: list(values) for name, values in axes.items() if values}
+        whole, axes = axes, {name: list(values) for name, values in axes.items() if values}
         crossed = math.prod(map(len, axes.values())) <= most
         while math.prod(map(len, groups := _groups(axes, start, crossed=crossed))) > most:
             numeric = [name for name in axes if UNITS[name] is not None and len(axes[name]) > 2]
@@ -72,7 +72,7 @@ class Space:
             longest = max(
                 numeric, key=lambda name: len(axes[name]) * (1 if "clock_mhz" in name else 3 if name in _MINOR else 1.6)
             )
-            axes[longest] = thinned(axes[longest], len(axes[longest]) * 3 // 4)
+            axes[longest] = thinned(whole[longest], len(axes[longest]) * 9 // 10)
         combined = ({k: v for part in parts for k, v in part.items()} for parts in itertools.product(*groups))
         return cls.of(start, ranges, (setting for setting in combined if _possible(setting, start, ranges)))
 

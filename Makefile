@@ -1,0 +1,25 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/requirements.done $(if $(TORCH),.venv/requirements-torch.done)
+
+.PHONY: demo test lint
+
+demo: $(INSTALLED)
+	$(BIN)/autotune run mlp_jax --objective edp
+
+test: $(INSTALLED)
+	$(BIN)/pytest -n 3
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/%.done: %.txt pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -r $<
+	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation -e .
+	touch $@

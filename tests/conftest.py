@@ -1,0 +1,115 @@
+"""Every test sees an empty fake machine, so that none can change the host's settings, even as root."""
+
+import ctypes
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # tests run side by side
+
+import psutil
+import pytest
+from hypothesis import settings
+
+from autotune.store.store import Store
+from tests.fakes.gpus import Host
+from tests.fakes.sysfs import Sysfs
+
+FAKES = Path(__file__).parent / "fakes"
+JOB = str(FAKES / "job.py")
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def nvml_folder(tmp_path_factory):
+    library = tmp_path_factory.mktemp("nvml") / "libnvidia-ml.so.1"
+    command = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-o", library, FAKES / "nvml.c", "-lm"]
+    subprocess.run(command, check=True)
+    ctypes.CDLL(str(library))  # pynvml asks for this name, and gets the copy that is already loaded
+    return library.parent
+
+
+@pytest.fixture(autouse=True)
+def _fake_machine(nvml_folder, tmp_path, monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("AUTOTUNE_", "SUDO_", "SLURM_", "CUDA_")) or name == "VIRTUAL_ENV":
+            monkeypatch.delenv(name)
+    (tmp_path / "sys").mkdir()
+    monkeypatch.setenv("AUTOTUNE_SYSFS", str(tmp_path / "sys"))
+    monkeypatch.setenv("AUTOTUNE_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("FAKE_NVML", str(tmp_path / "nvml"))
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(nvml_folder), prepend=os.pathsep)
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def host(tmp_path):
+    return Host.at(tmp_path / "nvml")
+
+
+@pytest.fixture
+def card(host):
+    return host.add()
+
+
+@pytest.fixture
+def sysfs(tmp_path):
+    return Sysfs(tmp_path / "sys")
+
+
+@pytest.fixture
+def store():
+    return Store()
+
+
+@pytest.fixture
+def spawn():
+    """Starts processes, and ends those that a failed test leaves."""
+    started = []
+
+    def start(*command, **options):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+        started.append(subprocess.Popen([sys.executable, *map(str, command)], **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+def cli(*arguments, status=0, **options):
+    command = [sys.executable, "-m", "autotune", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
+    assert done.returncode == status, done.stderr
+    assert status == 1 or "Traceback" not in done.stderr
+    return done
+
+
+def cli_json(command, *arguments, **options):
+    return json.loads(cli(*command.split(), "--json", *arguments, **options).stdout)
+
+
+def wait_until(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+    return value
+
+
+def gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def descendant(pid, word):
+    """The process under `pid` whose command line has this word."""
+    return next(p for p in psutil.Process(pid).children(recursive=True) if any(word in part for part in p.cmdline()))

@@ -1,0 +1,112 @@
+"""A job and a machine in virtual time, under the real observer, rig and session."""
+
+import math
+import random
+
+from autotune.hardware.inventory import Inventory
+from autotune.hardware.knobs import Range
+from autotune.hardware.meters import CounterMeter
+from autotune.measure.feed import Event
+from autotune.measure.job import Ending
+from autotune.measure.observer import Observer
+from autotune.search.goal import Goal
+from autotune.search.live import Limits, LiveRig
+from autotune.search.offer import make_offer
+from autotune.search.session import Request, Session
+from autotune.search.site import Site
+
+RANGES = {"gpu_clock_mhz": Range(tuple(range(510, 1411, 60)), 1410)}
+
+
+def typical(setting):
+    """(slowdown, watts). Its EDP is lowest near 870 MHz, at 0.67."""
+    speed = setting.get("gpu_clock_mhz", 1410) / 1410
+    return 0.5 + 0.5 / speed, 60 + 240 * speed**3
+
+
+def edp(respond, setting):
+    (time, watts), (start_time, start_watts) = respond(setting), respond({})
+    return (time / start_time) ** 2 * watts / start_watts
+
+
+class World:
+    """The clock, the job and the energy counter."""
+
+    last_words = "It wrote nothing."
+
+    def __init__(self, respond=typical, step_s=0.05, jitter=0.02, steps=math.inf, seed=0):
+        self.respond, self.step_s, self.jitter, self.steps = respond, step_s, jitter, steps
+        self.fate = lambda setting, step: None  # or "crash", "hang", or the seconds of a pause
+        self.marked = True
+        self.setting, self.tried = {}, []
+        self.time_s, self.joules, self.ticked_j = 100.0, 1000.0, 1000.0
+        self.launches = self.done = 0
+        self.reason_lost = None
+        self._random, self._events, self._due_s, self._ending = random.Random(seed), [], math.inf, None
+
+    def now(self):
+        return self.time_s
+
+    def sleep(self, seconds):
+        until_s = self.time_s + seconds
+        while self.time_s < until_s:
+            tick_s = (math.floor(self.time_s * 10 + 1e-6) + 1) / 10
+            next_s = min(until_s, tick_s, self._due_s)
+            self.joules += (next_s - self.time_s) * self.respond(self.setting)[1]
+            self.time_s = next_s
+            if next_s == tick_s:
+                self.ticked_j = self.joules
+            if next_s == self._due_s:
+                self.done += 1
+                self._events += [Event(1, "step", next_s, 1)] * self.marked
+                self._next_step()
+
+    def _next_step(self):
+        fate, self._due_s = self.fate(self.setting, self.done), math.inf
+        if fate == "crash" or self.done >= self.steps:
+            self._ending = Ending(-6 if fate == "crash" else 0, self._began_s, self.time_s)
+        elif fate != "hang":
+            took_s = self.step_s * self.respond(self.setting)[0] * self._random.lognormvariate(0, self.jitter)
+            self._due_s = self.time_s + took_s + (fate or 0)
+
+    def start(self):
+        self.launches, self.done, self._ending, self._began_s = self.launches + 1, 0, None, self.time_s
+        self._next_step()
+
+    def stop(self, grace_s=0):
+        self._due_s = math.inf
+
+    def poll(self):
+        events, self._events = self._events, []
+        return events, self._ending
+
+    def observer(self):
+        return Observer(self, [CounterMeter("gpu-0", "virtual", lambda: self.ticked_j, 0.1)], [], self)
+
+
+class VirtualSite(Site):
+    def __init__(self, world, ranges=RANGES, source="measured"):
+        self.world, self.ranges, self.source = world, dict(ranges), source
+        self.hardware, self.found, self.missing, self.idle_counters = {"gpu": "1 x virtual"}, Inventory(), {}, []
+
+    metered_parts = frozenset({"gpu", "cpu"})
+
+    def claim(self, knobs):
+        return {}
+
+    def apply(self, setting):
+        self.world.setting = setting
+        self.world.tried.append(setting)
+        return 0.1
+
+    def beat(self):
+        reason, self.world.reason_lost = self.world.reason_lost, None
+        return reason
+
+
+def session_in(world, store, goal=None, limits=None, name="job", said=None, site=None, **request):
+    say, goal, limits = (said if said is not None else []).append, goal or Goal(), limits or Limits()
+    site = site or VirtualSite(world)
+    rig = LiveRig(world.observer(), site, limits, say)
+    offer = make_offer(site, goal, None, say, cautious=limits.must_survive)
+    return Session(site, rig, offer, Request(name, name, goal=goal, **request), store, say)

@@ -1,0 +1,134 @@
+import builtins
+import errno
+import logging
+import os
+
+import pytest
+
+from autotune.hardware import machine, pyrapl
+from autotune.hardware.inventory import Scope
+from autotune.hardware.knobs import Refused
+from tests.fakes.sysfs import AMD_RANGE_UJ, INTEL_RANGE_UJ
+
+
+def discover(cpus=None):
+    return machine.discover(Scope(cpus=cpus))
+
+
+def reason(found, name):
+    return next(f"{gap.reason} {gap.remedy}" for gap in found.gaps if gap.name == name)
+
+
+def test_no_zone_is_counted_twice(sysfs):
+    for number, name in [("0", "package-0"), ("0:0", "core"), ("0:1", "uncore"), ("0:2", "dram"), ("1", "psys")]:
+        sysfs.zone(number, name)
+    sysfs.zone("a", "package-10")
+    sysfs.zone("0", "package-0", kind="intel-rapl-mmio")
+    assert [meter.domain for meter in discover().meters] == ["package-0", "dram-0", "package-10"]
+
+
+@pytest.mark.parametrize(("intel", "count"), [(False, 1), (True, 2)])
+def test_dies_count_apart_unless_they_mirror_one_counter(sysfs, intel, count):
+    for die in "01":
+        sysfs.zone(die, f"package-0-die-{die}", limits=intel)
+    assert len(discover().meters) == count
+
+
+@pytest.mark.parametrize("range_uj", [INTEL_RANGE_UJ, AMD_RANGE_UJ])
+def test_energy_runs_on_across_wraps(sysfs, range_uj):
+    zone = sysfs.zone(max_energy_range_uj=range_uj, energy_uj=5)
+    meter = discover().meters[0]
+    for thirds in range(8):
+        sysfs.put(zone, energy_uj=(5 + thirds * (range_uj // 3)) % range_uj)
+        joules = meter.read()
+    assert joules == pytest.approx(7 / 3 * range_uj / 1e6)
+
+
+def test_pyrapl_agrees_with_our_meter_across_a_wrap(sysfs, monkeypatch):
+    sysfs.policy()
+    sysfs.put(sysfs.cpus, present="0")
+    package, dram = sysfs.zone(energy_uj=INTEL_RANGE_UJ - 10**6), sysfs.zone("0:0", "dram")
+    real_open, real_exists = builtins.open, os.path.exists
+
+    def moved(path):  # pyRAPL has its paths built in
+        return f"{sysfs.root}{path[4:]}" if str(path).startswith("/sys/") else path
+
+    monkeypatch.setattr(builtins, "open", lambda path, *a, **k: real_open(moved(path), *a, **k))
+    monkeypatch.setattr(os.path, "exists", lambda path: real_exists(moved(path)))
+    handlers = list(logging.root.handlers)
+    both = pyrapl.meters(), discover().meters
+    assert logging.root.handlers == handlers
+    for meter in (*both[0], *both[1]):
+        meter.read()
+    sysfs.put(package, energy_uj=41 * 10**6)
+    sysfs.put(dram, energy_uj=10**9 + 7 * 10**6)
+    for meters in both:
+        assert {meter.domain: meter.read() for meter in meters} == pytest.approx({"package-0": 42, "dram-0": 7})
+
+
+def test_a_cap_with_a_long_window_is_left_out_with_the_reason(sysfs):
+    sysfs.zone(constraint_0_time_window_us=27983872)
+    found = discover()
+    assert "cpu_cap_w" not in found.ranges()
+    assert "28 s" in reason(found, "cpu_cap_w")
+
+
+def test_a_cap_settles_for_its_own_window(sysfs):
+    sysfs.zone()
+    assert discover().knobs[0].settle_s == pytest.approx(1, abs=0.01)
+
+
+def test_a_limit_far_above_the_rating_counts_as_none(sysfs):
+    sysfs.zone(constraint_0_power_limit_uw=4090 * 10**6, constraint_0_max_power_uw=95 * 10**6)
+    known = discover().ranges()["cpu_cap_w"]
+    assert known.start == known.values[-1] == 95
+
+
+def test_a_disabled_dram_cap_is_enabled_and_disabled_again(sysfs):
+    sysfs.zone(limits=False)
+    zone = sysfs.zone("0:0", "dram", enabled=0, constraint_0_power_limit_uw=0, constraint_0_max_power_uw=122 * 10**6)
+    before, (knob,) = sysfs.snapshot(), discover().knobs
+    old = knob.read()
+    knob.write(60)
+    assert (zone / "enabled").read_text() == "1\n"
+    knob.restore(old)
+    assert sysfs.snapshot() == before
+
+
+@pytest.mark.parametrize(("code", "remedy"), [(errno.ENODATA, "BIOS"), (errno.EACCES, "sudo"), (errno.EROFS, "Mount")])
+def test_each_refusal_has_its_remedy(sysfs, monkeypatch, code, remedy):
+    sysfs.zone()
+    (knob,) = discover().knobs
+
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    with monkeypatch.context() as patch, pytest.raises(Refused, match=remedy):
+        patch.setattr(os, "open", refuse)
+        knob.probe()
+
+
+def test_frequencies_come_from_the_table_or_from_the_bounds(sysfs):
+    policy = sysfs.policy()
+    assert discover().ranges()["cpu_freq_mhz"].values == tuple(range(800, 2401, 100))
+    sysfs.put(policy, scaling_available_frequencies="2400000 1900000 1500000 ")
+    assert discover().ranges()["cpu_freq_mhz"].values == (1500, 1900, 2400)
+
+
+def test_a_ceiling_below_the_floor_takes_the_floor_along_and_back(sysfs):
+    policy = sysfs.policy(scaling_min_freq=2000000)
+    before, knob = sysfs.snapshot(), discover().knobs[0]
+    old = knob.read()
+    knob.write(1200)
+    assert (policy / "scaling_min_freq").read_text() == "1200000\n"
+    knob.restore(old)
+    assert sysfs.snapshot() == before
+
+
+def test_only_the_jobs_online_cores_and_sockets_are_used(sysfs):
+    for number in range(3):
+        sysfs.policy(number, package=number // 2)
+        sysfs.zone(str(number), f"package-{number}")
+    (sysfs.cpus / "cpufreq/policy0/scaling_governor").unlink()  # reading an offline policy fails
+    found = discover(cpus=[0, 1])
+    assert {knob.device.partition("@")[0] for knob in found.knobs} == {"policy1", "intel-rapl:0"}

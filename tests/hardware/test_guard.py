@@ -1,0 +1,164 @@
+import json
+import os
+import signal
+
+import pytest
+
+from autotune.errors import InputError, MachineError
+from autotune.hardware.guard.client import Guard, journal_folder
+from autotune.hardware.guard.locks import Busy
+from autotune.hardware.inventory import Scope
+from autotune.hardware.knobs import Refused
+from tests.conftest import cli, gone, wait_until
+
+SETTING = {"gpu_cap_w": 200, "gpu_clock_mhz": 900}
+
+
+@pytest.fixture
+def guard_of():
+    guards = []
+
+    def start(knobs=SETTING, scope=None, **options):
+        guards.append(guard := Guard())
+        guard.open(scope or Scope(), **options)
+        guard.claim(knobs)
+        return guard
+
+    yield start
+    for guard in guards:
+        guard.close()
+
+
+def kill(guard):
+    os.kill(guard.pid, signal.SIGKILL)
+    wait_until(lambda: gone(guard.pid))
+
+
+def edit_journal(**changes):
+    for path in journal_folder().glob("*.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_the_old_value_comes_back_not_the_default(card, guard_of):
+    card.limit_mw = 321_000
+    guard = guard_of()
+    guard.set(SETTING)
+    assert card.state == (200_000, 900, 0)
+    undone = guard.close()
+    assert card.state == (321_000, 0, 0)
+    assert any("reset" in line for line in undone.restored)
+    assert not list(journal_folder().iterdir())
+
+
+def test_a_knob_that_a_setting_leaves_out_goes_back(card, guard_of):
+    guard = guard_of()
+    guard.set(SETTING)
+    guard.set({"gpu_clock_mhz": 1200})
+    assert card.state == (500_000, 1200, 0)
+
+
+def test_only_the_jobs_gpu_is_written(host, guard_of):
+    cards = [host.add() for _ in range(3)]
+    guard_of(scope=Scope("1")).set(SETTING)
+    assert [card.writes > 0 for card in cards] == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"gpu_cap_w": 50}, {"gpu_clock_mhz": 901}, {"/etc/motd": 1}, {"gpu_cap_w": "200; true"}, {"cpu_governor": "x"}],
+)
+def test_only_named_knobs_in_range_are_accepted(card, guard_of, setting):
+    guard = guard_of()
+    writes = card.writes
+    with pytest.raises(InputError):
+        guard.set({"gpu_cap_w": 200} | setting)
+    assert card.writes == writes
+
+
+def test_a_second_tuner_is_refused_naming_the_first(card, guard_of, monkeypatch, tmp_path):
+    guard_of()
+    monkeypatch.setenv("AUTOTUNE_HOME", str(tmp_path / "someone else"))
+    with pytest.raises(Busy, match=f"pid {os.getpid()}"):
+        guard_of()
+
+
+def test_a_lease_lapses_without_a_heartbeat(card, guard_of):
+    guard = guard_of(lease_s=0.3)
+    guard.set(SETTING)
+    wait_until(lambda: card.state == (500_000, 0, 0))
+    assert "lapsed" in guard.beat()
+
+
+def test_a_knob_that_someone_else_changed_is_left_to_them(card, guard_of):
+    guard = guard_of()
+    guard.set(SETTING)
+    card.limit_mw = 333_000
+    assert "gpu_cap_w" in guard.beat()
+    assert "someone else" in guard.close().warnings[0]
+    assert card.state == (333_000, 0, 0)
+
+
+def test_a_refused_write_takes_the_rest_of_the_setting_back(host, card, guard_of):
+    guard = guard_of()
+    host.fail(SetPowerManagementLimit=4)
+    with pytest.raises(Refused, match="CAP_SYS_ADMIN") as refusal:
+        guard.set(SETTING)
+    assert (refusal.value.knob, card.state) == ("gpu_cap_w", (500_000, 0, 0))
+    assert not guard.close().failures
+
+
+def test_one_failed_restore_stops_no_other_and_stays_in_the_journal(host, card, guard_of):
+    guard = guard_of()
+    guard.set(SETTING)
+    host.fail(ResetGpuLockedClocks=15)
+    assert "COULD NOT BE RESTORED" in guard.close().failures[0]
+    assert card.state == (500_000, 900, 0)
+    cli("restore", status=1)
+    host.fail()
+    cli("restore")
+    assert card.lock_mhz == 0
+
+
+def test_nothing_is_written_without_a_journal(card, guard_of):
+    guard = guard_of()
+    journal_folder().parent.mkdir()
+    journal_folder().write_text("a file in the folder's place")
+    with pytest.raises(MachineError, match="journal"):
+        guard.set(SETTING)
+    assert card.state == (500_000, 0, 0)
+
+
+def test_a_guard_that_is_told_to_end_restores(card, guard_of):
+    guard = guard_of()
+    guard.set(SETTING)
+    os.kill(guard.pid, signal.SIGTERM)
+    wait_until(lambda: card.state == (500_000, 0, 0))
+
+
+@pytest.mark.parametrize("command", [["restore"], ["doctor"], ["measure", "--", "true"]])
+def test_the_next_command_repairs_after_a_killed_guard(card, sysfs, guard_of, command):
+    sysfs.policy()
+    before, setting = sysfs.snapshot(), SETTING | {"cpu_governor": "performance", "cpu_freq_mhz": 1500}
+    guard = guard_of(setting)
+    guard.set(setting)
+    kill(guard)
+    assert card.state == (200_000, 900, 0)
+    cli(*command)
+    assert (card.state, sysfs.snapshot()) == ((500_000, 0, 0), before)
+
+
+def test_restore_leaves_a_living_tuner_alone(card, guard_of):
+    guard_of().set(SETTING)
+    assert "in use" in cli("restore").stdout
+    assert card.state == (200_000, 900, 0)
+
+
+@pytest.mark.parametrize("change", [{"boot_id": "earlier"}, {"host": "another"}, {"knob": "../../x"}, {"old": "x"}])
+def test_a_stale_or_malformed_journal_is_not_replayed(card, guard_of, change):
+    guard = guard_of()
+    guard.set(SETTING)
+    kill(guard)
+    edit_journal(**change)
+    writes = card.writes
+    cli("restore")
+    assert card.writes == writes

@@ -1,0 +1,121 @@
+"""Unedited scripts under the real frameworks: the count of steps is checked against the truth."""
+
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from tests.conftest import cli_json
+
+JAX = "import jax, jax.numpy as jnp\nw = jnp.ones((64, 64))\n"
+KERAS = """
+    import os; os.environ["KERAS_BACKEND"] = "%s"
+    import keras, numpy as np
+    model = keras.Sequential([keras.layers.Dense(8), keras.layers.Dense(1)])
+    model.compile("adam", "mse")
+    x, y = np.ones((240, 4)), np.ones((240, 1))
+    model.fit(x, y, batch_size=2, epochs=2, validation_data=(x[:8], y[:8]), verbose=0)
+"""
+STYLES = {
+    "jax-donation-and-evaluation": (
+        """
+        import functools, pickle
+        @functools.partial(jax.jit, donate_argnums=0)
+        def train(w): return jnp.tanh(w @ w)
+        @jax.jit
+        def evaluate(w): return w.sum()
+        assert train.lower(w).compile() and train.__name__ == "train" and jax.grad(evaluate)(w).shape == w.shape
+        for step in range(240):
+            w = train(w)
+            if step % 80 == 79:
+                for _ in range(5): evaluate(w).item()
+        """,
+        "calls of train",
+    ),
+    "jax-several-functions": (
+        """
+        class Trainer:
+            @jax.jit(static_argnums=0)
+            def update(self, w, g): return w - 0.1 * g
+        trainer, inner = Trainer(), jax.jit(lambda w: (w @ w).mean())
+        @jax.jit
+        def gradient(w, key): return jax.grad(inner)(w), jax.random.split(key)[0]
+        key = jax.random.key(0)
+        for _ in range(240):
+            g, key = gradient(w, key)
+            w = trainer.update(w, g)
+        """,
+        "calls of gradient + update",
+    ),
+    "jax-scan": (
+        """
+        def body(w, _): return jnp.tanh(w @ w), w.sum()
+        for _ in range(240): w, losses = jax.lax.scan(body, w, length=5)
+        """,
+        "calls of scan(body)",
+    ),
+    "gradient-tape": (
+        """
+        import tensorflow as tf
+        v = tf.Variable(tf.ones((32, 32)))
+        loss = tf.function(lambda: tf.reduce_mean(v @ v))
+        @tf.function
+        def train():
+            with tf.GradientTape() as tape: value = loss()
+            v.assign_sub(0.01 * tape.gradient(value, v))
+        for _ in range(240): train()
+        """,
+        "calls of train",
+    ),
+    "keras-tensorflow": (KERAS % "tensorflow", "calls of "),
+    "keras-jax": (KERAS % "jax", "calls of "),
+    "torch": (
+        """
+        import torch
+        model = torch.nn.Linear(8, 1); optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(240):
+            model(torch.ones(4, 8)).sum().backward(); optimizer.step(); optimizer.zero_grad()
+        """,
+        "calls of AdamW.step",
+    ),
+}
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_steps_are_counted(style, tmp_path):
+    source, counted = STYLES[style]
+    if style == "torch":
+        pytest.importorskip("lightning_utilities", reason="the PyTorch tests need `make test TORCH=1`")
+    (tmp_path / "train.py").write_text(JAX * style.startswith("jax") + textwrap.dedent(source))
+    measured = cli_json("measure", "train.py")
+    assert measured["counted"].startswith(counted)
+    assert measured["steps"] == 240
+
+
+def test_a_step_ends_when_its_work_is_done_not_when_it_is_dispatched(tmp_path):
+    source = """
+        import time, jax, jax.numpy as jnp
+        from autotune.probe.completion import waiter
+        work = jax.jit(lambda w: jax.lax.fori_loop(0, 60, lambda _, w: jnp.tanh(w @ w), w), donate_argnums=0)
+        w = work(jnp.ones((600, 600))); waiter(w)()
+        w = work(w); wait = waiter(w)
+        later = work(w)  # takes the first result's buffer
+        assert w.is_deleted() and not wait.__self__.is_ready()
+        wait()
+        assert not later.is_ready()
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(source)], check=True)
+
+
+def test_the_marker_does_nothing_in_a_plain_run_and_imports_only_the_standard_library():
+    source = """
+        import sys
+        before = set(sys.modules)
+        import autotune, threading
+        autotune.step()
+        assert threading.active_count() == 1
+        import autotune.probe.hooks, autotune.probe.channel
+        assert {name.partition(".")[0] for name in set(sys.modules) - before} <= {"autotune", *sys.stdlib_module_names}
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(source)], check=True)
