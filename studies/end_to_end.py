@@ -56,7 +56,7 @@ def main(testbed: Testbed) -> None:
         "end_to_end",
         "TESTBED SWEEPS",
         "Tuning played-back machines",
-        "All figures are replayed: recorded sweeps behind real NVML and sysfs calls. One run each, with an empty store.",
+        "Replayed: recorded sweeps behind real NVML and sysfs calls. One run each, with an empty store.",
         markdown([[*header, "Left changed", "GPUs written", "Seconds"], *runs]),
         "`autotune measure` on a 10 s job. The testbed leaves out the job's start-up, which `measure` includes.",
         markdown([["Sweep", "Our joules", "Testbed's joules", "Error"], *(measured(testbed, m) for m in MACHINES)]),

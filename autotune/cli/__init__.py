@@ -7,13 +7,17 @@ from typing import Annotated
 import typer
 
 import autotune
-from autotune.cli import machine, measure, run
+from autotune.cli import machine, measure, run, sweeps
 from autotune.cli.console import complain
 from autotune.errors import AutotuneError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (run.run, measure.measure, machine.doctor, machine.restore):
-    app.command()(command)
+COMMANDS = (
+    *(run.run, measure.measure, machine.doctor, machine.restore),
+    *(sweeps.sweep, sweeps.replay, sweeps.import_, sweeps.export, sweeps.counters),
+)
+for command in COMMANDS:
+    app.command(command.__name__.rstrip("_"))(command)
 
 
 def _version(asked: bool) -> None:

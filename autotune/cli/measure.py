@@ -1,7 +1,7 @@
 """`autotune measure`."""
 
 from autotune.cli import options as o
-from autotune.cli.console import result, say, table
+from autotune.cli.console import result, table
 from autotune.errors import JobError
 
 
@@ -21,8 +21,7 @@ def measure(
     repair_first()
     with o.site_of(simulate, meter, guarded=False) as site:
         target = Target.parse(words or [], progress)
-        say(f"The job's output goes to {(log := o.log_for(target.label))}")
-        with site.launch(target, log, tuning=False) as observer:
+        with site.launch(target, tuning=False) as observer:
             observer.start()
             while observer.running and observer.clock.now() < deadline_s:
                 observer.look()

@@ -1,18 +1,16 @@
 """Options that several commands share, and their values."""
 
 import math
-import os
 import time
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from autotune import paths
 from autotune.units import one_of, quantity
 
 if TYPE_CHECKING:
     from autotune.search.goal import Goal
+    from autotune.search.live import Limits
     from autotune.search.site import Site
     from autotune.store.store import Store
 
@@ -67,5 +65,7 @@ def store_of(url: str | None) -> "Store":
     return Store(url)
 
 
-def log_for(label: str) -> Path:
-    return paths.home() / "logs" / f"{Path(label).name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
+def limits_of(max_time: str | None, max_restarts: int, hang_timeout: str, *, must_survive: bool = False) -> "Limits":
+    from autotune.search.live import Limits
+
+    return Limits(deadline_of(max_time), max_restarts, must_survive, quantity(hang_timeout, "s", "--hang-timeout"))

@@ -9,7 +9,7 @@ from typer import Option
 from autotune.cli import options as o
 from autotune.cli.console import result, say
 from autotune.errors import JobError
-from autotune.units import one_of, quantity
+from autotune.units import one_of
 
 
 def run(
@@ -36,34 +36,22 @@ def run(
     """Find the best setting for a script, and prove it."""
     from autotune.measure.target import Target
     from autotune.search.explorer import SAMPLERS
-    from autotune.search.live import Limits, LiveRig
     from autotune.search.offer import make_offer
-    from autotune.search.session import Request, Session
+    from autotune.search.session import Request, launched
     from autotune.store.recommendation import default_path
 
     goal, sampler = o.goal_of(objective, max_slowdown, static_power), one_of(sampler, SAMPLERS, "sampler")
-    limits = Limits(o.deadline_of(max_time), max_restarts, to_completion, quantity(hang_timeout, "s", "--hang-timeout"))
+    limits = o.limits_of(max_time, max_restarts, hang_timeout, must_survive=to_completion)
     with o.site_of(simulate, meter) as site:
         target = Target.parse(words or [], progress)
-        offer = make_offer(site, goal, space, say, cautious=to_completion)
-        store, log = o.store_of(storage), o.log_for(target.label)
-        request = Request(target.label, target.fingerprint(), target.shown, name, goal, sampler, trials)
-        if simulate:
-            say(f"This is a simulated {simulate.lower()}: the job runs for real, and a model gives time and power.")
-        fate = (
-            f"It is stopped when the answer is in, and started again up to {max_restarts} times: mind its checkpoints."
-        )
-        say(f"Starting {shlex.join(target.shown)}. {'It runs once, to its end.' if to_completion else fate}")
-        say(f"Its output goes to {log}")
-        with site.launch(target, log) as observer:
-            rig = LiveRig(observer, site, limits, say)
-            recommendation = Session(site, rig, offer, request, store, say).run()
+        offer, store = make_offer(site, goal, space, say, cautious=to_completion), o.store_of(storage)
+        request = Request.of(target, name=name, goal=goal, sampler=sampler, trials=trials)
+        with launched(site, target, offer, request, store, limits, say) as session:
+            recommendation, observer = session.run(), session.rig.observer
             recommendation.save(saved := default_path(recommendation.study))
             if to_completion:
                 say("Letting the job finish.")
-                rig.hold(recommendation.setting if recommendation.verdict == "change" else {})
-            else:
-                rig.stop()
+                session.rig.hold(recommendation.setting if recommendation.verdict == "change" else {})
     if output:
         recommendation.save(saved := output)
     text = f"{recommendation}\nSaved as {saved}"

@@ -17,7 +17,6 @@ from autotune.surrogate.fitting import fit_shapes
 from autotune.surrogate.prior import Knowledge
 
 _SAME_PACE, _SAME_POWER = 0.15, 0.08
-_MOST_REUSED = 40
 _MOST_POINTS = 200
 
 
@@ -120,8 +119,8 @@ class Ledger:
         store.open(identity)
         self._studies = store.studies()
         self._own = [study.name for study in self._studies if study.identity.key == identity.key]
-        self._trials = self._comparable()
-        self.reused = pooled(self._trials)[-_MOST_REUSED:]
+        self.trials = self._comparable()
+        self.reused = pooled(self.trials)
 
     def _comparable(self) -> list[Trial]:
         """Another driver or framework version makes earlier trials a prior, not an answer."""
@@ -157,7 +156,7 @@ class Ledger:
         fields = {"phase": phase, "setting": setting, "start": self._start, "baseline": measured_of(self._baseline)}
         fields |= {"failure": outcome} if isinstance(outcome, str) else {"measured": measured_of(outcome)}
         trial = Trial.model_validate({**fields, "meters": self._meters, "origin": Origin(software=software)})
-        self._trials.append(trial)
+        self.trials.append(trial)
         if isinstance(outcome, str):
             self.store.add_trial(self.study, trial, None)
             self.store.add_failure(self.study, Failure(setting=dict(setting), reason=outcome, software=software))
@@ -168,5 +167,5 @@ class Ledger:
             )
 
     def summarise(self, situation: Situation) -> None:
-        if seen := pooled(self._trials):
+        if seen := pooled(self.trials):
             self.store.set_curve(self.study, curve_of(situation, self._baseline, seen))

@@ -3,7 +3,6 @@
 import math
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 
@@ -36,6 +35,7 @@ class Recording:
             self.runs.setdefault(key_of(without_start(row.setting, self.start)), []).append(row)
         self.space = Space.of(self.start, sweep.ranges(self.start), (row.setting for row in rows))
         self.domain = sweep.domain
+        self.source = next((row.energy_source for row in rows if row.energy_source != "measured"), "measured")
 
     def mean(self, setting: Setting) -> Reading:
         runs = self.runs[key_of(setting)]
@@ -81,22 +81,15 @@ class ReplayRig:
         return math.inf
 
 
-@dataclass(frozen=True)
-class Replayed:
-    recording: Recording
-    seed: int
-    setting: Setting
-    trials: int
-
-
 def recordings_of(sweep: Sweep) -> list[Recording]:
     return [Recording(sweep, workload) for workload in sweep.workloads]
 
 
 def knowledge_by_family(recordings: Sequence[Recording], shipped: Forests, *, cold: bool) -> Mapping[str, Knowledge]:
     """For each family, a store that holds all the other families; or an empty one."""
+    teachers = [] if cold else [r for r in recordings if r.source == "measured" and len(r.space.settings) > 1]
     return {
-        family: Knowledge([] if cold else [r.experience for r in recordings if r.family != family], shipped=shipped)
+        family: Knowledge([r.experience for r in teachers if r.family != family], shipped=shipped)
         for family in {recording.family for recording in recordings}
     }
 

@@ -1,7 +1,9 @@
 """One tuning of one job, from its baseline to a stored recommendation."""
 
 import os
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,12 +12,13 @@ from autotune.hardware.commands import shell_commands
 from autotune.hardware.knobs import Refused, Setting, describe
 from autotune.measure.observer import StepsChanged
 from autotune.measure.reading import Reading
+from autotune.measure.target import Target
 from autotune.search import verdict
 from autotune.search.confirm import LOOKS, Confirmation, confirm
 from autotune.search.explorer import Explorer, GuidedExplorer
 from autotune.search.goal import Goal
 from autotune.search.ledger import Ledger, measured_of
-from autotune.search.live import LiveRig
+from autotune.search.live import Limits, LiveRig
 from autotune.search.loop import Phase, Search, Witness
 from autotune.search.offer import Offer, suspected_locks
 from autotune.search.rig import Exhausted
@@ -52,6 +55,10 @@ class Request:
     seed: int | None = None
     payoff: Payoff = long_run
     prove: Callable[..., Confirmation] = confirm
+
+    @classmethod
+    def of(cls, target: Target, **options: Any) -> "Request":
+        return cls(target.label, target.fingerprint(), target.shown, **options)
 
 
 class Recorder(Witness):
@@ -211,3 +218,17 @@ class Session:
         )
         self._store.set_recommendation(recommendation)
         return recommendation
+
+
+@contextmanager
+def launched(
+    site: Site, target: Target, offer: Offer, request: Request, store: Store, limits: Limits, say: Say
+) -> Iterator[Session]:
+    """A session on a job of its own, which is stopped at the end."""
+    fate = f"It is stopped when the answer is in, and started again up to {limits.max_restarts} times if it ends sooner"
+    fate = "It runs once, to its end" if limits.must_survive else f"{fate}: mind its checkpoints"
+    say(f"Starting {shlex.join(target.shown)}. {fate}.")
+    with site.launch(target) as observer:
+        rig = LiveRig(observer, site, limits, say)
+        yield Session(site, rig, offer, request, store, say)
+        rig.stop()

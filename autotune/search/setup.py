@@ -11,6 +11,8 @@ from autotune.search.space import Space, key_of, pins_lowest
 from autotune.surrogate.data import Observation, Situation
 from autotune.surrogate.prior import Knowledge, Prior
 
+_MOST_REUSED = 24  # the best ones; more would slow each choice and add little
+
 
 def situation_of(space: Space, baseline: Reading) -> Situation:
     limits = {n: (float(r.values[0]), float(r.values[-1])) for n, r in space.ranges.items() if UNITS[n] is not None}
@@ -32,6 +34,7 @@ def explorer_for(
     """`earlier` are trials of this very job that need not be repeated. They may lie outside the space."""
     explorer: Explorer
     if sampler == "surrogate":
+        earlier = sorted(earlier, key=lambda o: float(goal.log_cost(baseline, o.log_time, o.log_power)))[:_MOST_REUSED]
         settings = {key_of(s): s for s in (*space.settings, *(seen.setting for seen in earlier))}
         prior = Prior(situation_of(space, baseline), list(settings.values()), knowledge)
         explorer = GuidedExplorer(space, goal, baseline, prior, payoff)

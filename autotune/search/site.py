@@ -1,11 +1,13 @@
 """The machine that a job is tuned on, real or simulated: its knobs, its meters and its guard."""
 
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from autotune import paths
 from autotune.clock import Clock
 from autotune.errors import MachineError
 from autotune.hardware import cores, machine, pyrapl, simulated
@@ -121,12 +123,14 @@ class Site:
         return Observer(job, meters, [*self.found.gauges, process_gauge(tree, len(self.cpus)), Rates(perf)], Clock())
 
     @contextmanager
-    def launch(self, target: Target, log: Path, *, tuning: bool = True) -> Iterator[Observer]:
+    def launch(self, target: Target, *, tuning: bool = True) -> Iterator[Observer]:
         """Prepares the job; the observer starts it. At the end the settings go back first, and then the job stops."""
         env = dict(os.environ) | ({"AUTOTUNE_TUNING": "1"} if tuning else {})
         if self.found.gpus and self.scope.gpus and env.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
             env["CUDA_VISIBLE_DEVICES"] = ",".join(self.found.gpus)  # CUDA and NVML may number the cards differently
+        log = paths.home() / "logs" / f"{Path(target.label).name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
         job = ChildJob(target, log, env)
+        self._say(f"The job's output goes to {log}")
         try:
             yield self.watch(job, job.pid)
         finally:
@@ -145,6 +149,7 @@ class SimulatedSite(Site):
     def __init__(self, say: Say, name: str) -> None:
         self._model = simulated.model_named(name)
         super().__init__(say, guarded=False)
+        say(f"This is a simulated {self._model.name}: the job runs for real, and a model gives time and power.")
 
     def _discover(self, meter: str) -> Inventory:
         return Inventory()

@@ -118,6 +118,12 @@ class Store:
             raise InputError(f"Study {name} was not made by autotune. `autotune studies` lists those that were.")
         return Study(name, identity, attributes)
 
+    def latest(self) -> Study:
+        """The study that was last made, or last got a result."""
+        if not (studies := self.studies()):
+            raise InputError(f"{self.shown} has no study yet. Make one with `autotune run`.")
+        return max(studies, key=lambda study: (study.recommendation or study.identity).origin.at)
+
     def open(self, identity: Identity) -> Study:
         """Creates the study unless it exists."""
         with self._errors():

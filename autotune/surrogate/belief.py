@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.linalg import block_diag
 from scipy.special import logsumexp, softmax
 
 from autotune.surrogate.data import Array, Observation
@@ -43,46 +44,45 @@ class Geometry:
     words: Array
     """For each setting, 1 for each governor or other word that it has."""
 
-    def smooth(self, rows: Indices, columns: Indices) -> Array:
-        """A Matérn kernel with a linear trend, tied to zero at the start."""
+    def kernels(self, rows: Indices, columns: Indices) -> Array:
+        """Three covariances between settings, all zero at the start: smooth, rough, and by word."""
 
-        def kernel(a: Array, b: Array) -> Array:
-            distance = np.sqrt(3 * ((a[:, None] - b[None]) ** 2).sum(axis=2)) / _SIMILAR_SPEEDS
-            return np.asarray((1 + distance) * np.exp(-distance))
+        def near(a: Array, b: Array) -> Array:
+            """Each clock has an effect of its own (a Matérn kernel), so a trial teaches about every one."""
+            distance = np.sqrt(3) * np.abs(a[:, None] - b[None]) / _SIMILAR_SPEEDS
+            return np.asarray(((1 + distance) * np.exp(-distance) - 1).sum(axis=2))
 
         a, b, zero = self.speeds[rows], self.speeds[columns], self.speeds[:1]
-        return np.asarray(kernel(a, b) - kernel(a, zero) - kernel(zero, b) + 1 + 4 * a @ b.T)
-
-    def by_word(self, rows: Indices, columns: Indices) -> Array:
-        return np.asarray(
-            _WORD_EFFECT**2 * (self.words[rows] - self.words[0]) @ (self.words[columns] - self.words[0]).T
-        )
+        smooth = near(a, b) - near(a, zero) - near(zero, b) + 4 * a @ b.T
+        # The start was measured no better than any other setting, and its own roughness is in every ratio.
+        rough = np.outer(rows > 0, columns > 0) * (1.0 + (rows[:, None] == columns))
+        return np.array([smooth, rough, (self.words[rows] - self.words[0]) @ (self.words[columns] - self.words[0]).T])
 
 
 class _Process:
     """The curves of one source under one blur. An index below the number of settings means time, above it power."""
 
-    def __init__(self, source: Source, geometry: Geometry, smooth: float, rough: float) -> None:
-        self._geometry, self._smooth, self._rough = geometry, smooth, rough
-        self._blend, self.weights = source.blend, source.weights
+    def __init__(self, source: Source, smooth: float, rough: float) -> None:
+        self._source, self._kept = source, np.sqrt(1 - source.blend**2)
         self._centre = source.weights @ source.curves
-        self._curves = source.curves
+        of_time, of_power = [smooth, rough, _WORD_EFFECT], [_POWER_SMOOTH * smooth, _POWER_ROUGH * rough, _WORD_EFFECT]
+        self._variances = np.square([of_time, of_power])
+
+    def _offsets(self, at: Indices) -> Array:
+        return np.asarray(self._source.curves[:, at] - self._centre[at])
 
     def means(self, at: Indices) -> Array:
-        kept = np.sqrt(1 - self._blend**2)
-        return np.asarray(kept * self._curves[:, at] + (1 - kept) * self._centre[at])
+        return np.asarray(self._centre[at] + self._kept * self._offsets(at))
 
-    def covariance(self, rows: Indices, columns: Indices) -> Array:
-        count = len(self._geometry.speeds)
-        a, b = (self._curves[:, at] - self._centre[at] for at in (rows, columns))
-        (row_is_power, i), (column_is_power, j) = np.divmod(rows, count), np.divmod(columns, count)
-        same_kind = row_is_power[:, None] == column_is_power
-        # The start was measured no better than any other setting, and its own roughness is in every ratio.
-        rough = np.outer(i > 0, j > 0) * (1.0 + (i[:, None] == j))
-        smooth = self._smooth**2 * self._geometry.smooth(i, j)
-        own = np.where(row_is_power[:, None], _POWER_SMOOTH**2, 1) * smooth + self._geometry.by_word(i, j)
-        own += np.where(row_is_power[:, None], _POWER_ROUGH**2, 1) * self._rough**2 * rough
-        return np.asarray(self._blend**2 * (a.T * self.weights) @ b + same_kind * own)
+    def covariance(self, rows: Indices, columns: Indices, kernels: Array) -> Array:
+        shared = self._source.blend**2 * (self._offsets(rows).T * self._source.weights) @ self._offsets(columns)
+        return np.asarray(shared + block_diag(*np.tensordot(self._variances, kernels, 1)))
+
+    def everywhere(self, weights: Array, seen: Indices, correction: Array, kernels: Array) -> Array:
+        """`weights @ means + correction @ covariance` at all settings, without making either matrix."""
+        pull = self._kept * weights + self._source.blend**2 * self._source.weights * (self._offsets(seen) @ correction)
+        own = np.einsum("qk,qn,knc->qc", self._variances, correction.reshape(2, -1), kernels, optimize=True)
+        return np.asarray(pull @ self._source.curves + (1 - pull.sum()) * self._centre + own.ravel())
 
 
 @dataclass(frozen=True)
@@ -117,46 +117,44 @@ class Belief:
         start: Observation,
     ) -> None:
         """`seen` was measured at the settings numbered `at`; `start` gives the errors of the baseline."""
-        self._count = len(geometry.speeds)
-        self._seen = self._both(np.array(at, dtype=np.intp))
+        self._geometry, self._count, self._at = geometry, len(geometry.speeds), np.array(at, dtype=np.intp)
+        self._seen = self._both(self._at)
         values = np.array([o.log_time for o in seen] + [o.log_power for o in seen])
-        noise = _noise(seen, start)
+        noise, kernels = _noise(seen, start), geometry.kernels(self._at, self._at)
         fits = []
         for source in sources:
             for probability, smooth, rough in source.blurs:
-                process = _Process(source, geometry, smooth, rough)
-                covariance = process.covariance(self._seen, self._seen) + noise
+                process = _Process(source, smooth, rough)
+                covariance = process.covariance(self._seen, self._seen, kernels) + noise
                 misses = values - process.means(self._seen)
                 corrections = misses @ (inverse := np.asarray(np.linalg.inv(covariance), dtype=float))
                 likelihood = -0.5 * ((misses * corrections).sum(axis=1) + np.linalg.slogdet(covariance)[1])
                 log_prior = np.log(source.trust * probability * source.weights + 1e-300)
                 fits.append(_Fit(process, log_prior + likelihood, inverse, corrections))
         shares = softmax([logsumexp(fit.log_weights) for fit in fits])
-        kept = shares >= _NEGLIGIBLE
-        self._fits = [
-            (share / shares[kept].sum(), fit) for share, fit in zip(shares, fits, strict=True) if share >= _NEGLIGIBLE
-        ]
+        shares[shares < _NEGLIGIBLE] = 0
+        self._fits = [(share / shares.sum(), fit) for share, fit in zip(shares, fits, strict=True) if share]
 
     def _both(self, settings: Indices) -> Indices:
         return np.concatenate([settings, settings + self._count])
 
     def means(self) -> tuple[Array, Array]:
         """The expected log time and log power at every setting."""
-        at, mean = np.arange(2 * self._count), np.zeros(2 * self._count)
+        kernels, mean = self._geometry.kernels(self._at, np.arange(self._count)), np.zeros(2 * self._count)
         for share, fit in self._fits:
             weights = softmax(fit.log_weights)
-            mean += share * (weights @ fit.process.means(at))
-            mean += share * (weights @ fit.corrections) @ fit.process.covariance(self._seen, at)
+            mean += share * fit.process.everywhere(weights, self._seen, weights @ fit.corrections, kernels)
         return mean[: self._count], mean[self._count :]
 
     def covariance(self, settings: Indices) -> Array:
         """Of the log times and then the log powers of some settings."""
         at = self._both(settings)
+        across, within = self._geometry.kernels(self._at, settings), self._geometry.kernels(settings, settings)
         mean, second_moment = np.zeros(len(at)), np.zeros((len(at), len(at)))
         for share, fit in self._fits:
-            weights, cross = share * softmax(fit.log_weights), fit.process.covariance(self._seen, at)
+            weights, cross = share * softmax(fit.log_weights), fit.process.covariance(self._seen, at, across)
             curves = fit.process.means(at) + fit.corrections @ cross
             mean += weights @ curves
             second_moment += (curves.T * weights) @ curves
-            second_moment += share * (fit.process.covariance(at, at) - cross.T @ fit.inverse @ cross)
+            second_moment += share * (fit.process.covariance(at, at, within) - cross.T @ fit.inverse @ cross)
         return np.asarray(second_moment - np.outer(mean, mean))

@@ -31,6 +31,7 @@ PARAMETERS = {
 }
 _CPU_MEANS = {"held_back": -2.8, "bend": 0.2, "static_share": -1.3, "voltage_rise": -0.6, "burst": -3.0}
 _CLOCKS = {"gpu": ("gpu_clock_mhz", "gpu_mem_clock_mhz"), "cpu": ("cpu_freq_mhz", "cpu_uncore_mhz")}
+_PRESSURE_EFFECT = {"gpu": 1.3, "cpu": 3}  # a GPU is built with little more compute than it takes to feed its memory
 _BASE_OVER_TURBO = 0.72
 _MISSES_THAT_BIND = 0.01  # last-level misses an instruction at which memory and compute take about as long
 
@@ -56,7 +57,7 @@ def expected_of(situation: Situation, part: str) -> tuple[Array, Array]:
     means, deviations = expected(part)
     if (pressure := memory_pressure(situation, part)) is not None:
         balance = list(PARAMETERS).index("memory_balance")
-        means[balance] += 3 * (min(pressure, 1) - 0.35)
+        means[balance] += _PRESSURE_EFFECT[part] * (min(pressure, 1) - 0.35)
         deviations[balance] *= 0.8
     if part == "gpu" and "gpu_busy" in situation.counters:
         fixed = list(PARAMETERS).index("fixed_share")

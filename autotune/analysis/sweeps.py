@@ -1,0 +1,86 @@
+"""Moves sweeps in and out of the store."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+
+from autotune.measure.reading import Reading
+from autotune.search.evidence import observe
+from autotune.search.goal import Goal
+from autotune.search.ledger import curve_of, measured_of
+from autotune.search.replay import Recording, recordings_of
+from autotune.search.space import without_start
+from autotune.store.records import Identity, Trial, digest_of
+from autotune.store.store import Store, Study
+from autotune.store.sweep_file import Row, Sweep
+from autotune.surrogate.power import Run
+from autotune.surrogate.selection import as_rates
+
+
+def _import(recording: Recording, hardware: dict[str, str], store: Store) -> tuple[str, int]:
+    rows = [row for runs in recording.runs.values() for row in runs]
+    about = {
+        "workload": recording.workload,
+        "family": recording.family,
+        "hardware": hardware,
+        "energy_source": recording.source,
+    }
+    study = store.open(Identity.model_validate({**about, "fingerprint": digest_of(recording.workload)})).name
+    known, baseline, added = {trial.id for trial in store.trials(study)}, recording.mean({}), 0
+    for position, row in enumerate(rows):
+        if (name := digest_of(position, asdict(row))) not in known:
+            reading = Reading(row.time_s, {recording.domain: row.energy_j / row.time_s}, counters=row.counters)
+            seen = observe(setting := without_start(row.setting, recording.start), reading, baseline)
+            trial = Trial(
+                id=name,
+                phase="sweep",
+                setting=setting,
+                start=dict(recording.start),
+                measured=measured_of(reading),
+                baseline=measured_of(baseline),
+            )
+            store.add_trial(study, trial, math.exp(Goal().log_cost(baseline, seen.log_time, seen.log_power)))
+            added += 1
+    if (experience := recording.experience).observations:
+        store.set_curve(study, curve_of(experience.situation, baseline, experience.observations))
+    return study, added
+
+
+def import_sweep(sweep: Sweep, hardware: dict[str, str], store: Store) -> dict[str, int]:
+    """Makes a study of each workload. Returns the number of new trials by study: a second import adds none."""
+    return dict(_import(recording, hardware, store) for recording in recordings_of(sweep))
+
+
+def rows_of(studies: Sequence[Study], store: Store) -> list[Row]:
+    """A sweep has one default for a workload, so only the trials from a study's latest starting setting are given."""
+    namesakes, rows = Counter(study.identity.workload for study in studies), []
+    for study in studies:
+        about, trials = study.identity, store.trials(study.name)
+        name = about.workload if namesakes[about.workload] == 1 else study.name
+        for trial in trials:
+            if (found := trial.measured) and trial.start == trials[-1].start:
+                figures = (
+                    found.time_s,
+                    float(f"{found.time_s * found.power_w:.10g}"),
+                    found.counters,
+                    about.energy_source,
+                )
+                rows.append(
+                    Row(name, about.family or about.workload, not trial.setting, trial.start | trial.setting, *figures)
+                )
+    return rows
+
+
+def runs_of(rows: Iterable[Row]) -> list[Run]:
+    return [
+        Run(
+            row.workload,
+            row.family,
+            row.setting,
+            row.time_s,
+            row.energy_j / row.time_s,
+            as_rates(row.counters, row.time_s),
+        )
+        for row in rows
+    ]

@@ -1,0 +1,177 @@
+"""`autotune sweep`, `import`, `export`, `replay` and `counters`."""
+
+import sys
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from autotune import paths
+from autotune.cli import options as o
+from autotune.cli.console import result, say, table
+from autotune.errors import InputError, MachineError
+from autotune.units import one_of, quantity
+
+if TYPE_CHECKING:
+    from autotune.store.store import Store, Study
+
+SweepFile = Annotated[Path, Argument(metavar="SWEEP.csv")]
+CsvOutput = Annotated[Path | None, Option("--output", "-o", help="The CSV file; otherwise standard output.")]
+
+
+def _write(studies: "list[Study]", store: "Store", output: Path | None, as_json: bool) -> None:
+    from autotune.analysis.sweeps import rows_of
+    from autotune.store.sweep_file import format_sweep
+
+    text = format_sweep(rows := rows_of(studies, store))
+    document = {"schema": 1, "studies": [study.name for study in studies], "rows": len(rows)}
+    if output:
+        try:
+            paths.write_atomically(output, text)
+        except OSError as error:
+            raise MachineError(f"{output} cannot be written ({error.strerror}). Export to another path.") from None
+        result(f"Wrote {len(rows)} rows to {output}", document | {"file": str(output)}, as_json)
+    elif as_json:
+        result(f"{len(rows)} rows", document | {"csv": text}, as_json)
+    else:
+        sys.stdout.write(text)
+
+
+def sweep(
+    words: o.Words = None,
+    space: o.SpaceName = None,
+    repeats: Annotated[int, Option(min=1, help="Measurements of each setting.")] = 1,
+    output: CsvOutput = None,
+    max_time: o.MaxTime = None,
+    max_restarts: o.MaxRestarts = 30,
+    hang_timeout: o.HangTimeout = "30s",
+    progress: o.Progress = None,
+    simulate: o.Simulate = None,
+    meter: o.Meter = "powercap",
+    name: o.Name = None,
+    storage: o.Storage = None,
+    as_json: o.Json = False,
+) -> None:
+    """Measure every setting of a space, into the store and a CSV file."""
+    from autotune.measure.target import Target
+    from autotune.search.goal import Goal
+    from autotune.search.offer import make_offer
+    from autotune.search.session import Request, launched
+    from autotune.search.sweep import sweep
+
+    limits = o.limits_of(max_time, max_restarts, hang_timeout)
+    with o.site_of(simulate, meter) as site:
+        target = Target.parse(words or [], progress)
+        offer, store = make_offer(site, Goal(), space, say), o.store_of(storage)
+        if offer.refusal:
+            raise MachineError(f"A sweep must change settings. {offer.refusal}")
+        with launched(site, target, offer, Request.of(target, name=name), store, limits, say) as session:
+            sweep(session, repeats, say)
+    _write([store.study(session.ledger.study)], store, output, as_json)
+
+
+def import_(
+    file: SweepFile,
+    hardware: Annotated[str | None, Option(help="Its machine's name, or 'here'. [default: the file's name]")] = None,
+    storage: o.Storage = None,
+    as_json: o.Json = False,
+) -> None:
+    """Add a recorded sweep to the store, where it warms later searches."""
+    from autotune.analysis.sweeps import import_sweep
+    from autotune.store.sweep_file import read_sweep
+
+    machine = o.site_of(guarded=False).hardware if hardware == "here" else {"machine": hardware or file.stem}
+    store = o.store_of(storage)
+    added = import_sweep(read_sweep(file), machine, store)
+    document = {"schema": 1, "studies": list(added), "trials": sum(added.values())}
+    result(f"Added {sum(added.values())} trials to {len(added)} studies.", document, as_json)
+
+
+def export(
+    studies: Annotated[list[str] | None, Argument(metavar="[STUDY]...", help="[default: the latest]")] = None,
+    everything: Annotated[bool, Option("--all", help="Every study in the store.")] = False,
+    output: CsvOutput = None,
+    storage: o.Storage = None,
+    as_json: o.Json = False,
+) -> None:
+    """Write studies as a sweep."""
+    store = o.store_of(storage)
+    chosen = store.studies() if everything else [store.study(name) for name in studies or []] or [store.latest()]
+    _write(chosen, store, output, as_json)
+
+
+def replay(
+    file: SweepFile,
+    trials: o.Trials = None,
+    noise: Annotated[str, Option(metavar="PERCENT", help="Log-normal, on time and on energy.")] = "1%",
+    seeds: Annotated[int, Option(min=1, help="Searches of each workload.")] = 1,
+    cold: Annotated[bool, Option("--cold", help="An empty store, instead of the file's other families.")] = False,
+    objective: o.Objective = "edp",
+    max_slowdown: o.MaxSlowdown = None,
+    sampler: o.Sampler = "surrogate",
+    as_json: o.Json = False,
+) -> None:
+    """Run the search against a recorded sweep."""
+    from autotune.hardware.knobs import describe
+    from autotune.hardware.sudo import drop_root
+    from autotune.search.explorer import SAMPLERS
+    from autotune.search.replay import knowledge_by_family, recordings_of, start_replay
+    from autotune.store.sweep_file import read_sweep
+    from autotune.surrogate.prior import shipped_forests
+
+    drop_root()
+    goal, sampler = o.goal_of(objective, max_slowdown), one_of(sampler, SAMPLERS, "sampler")
+    deviation, recordings = quantity(noise, "%", "--noise"), recordings_of(read_sweep(file))
+    knowledge = knowledge_by_family(recordings, shipped_forests(), cold=cold)
+    results: list[dict[str, Any]] = []
+    for recording in recordings:
+        for seed in range(seeds):
+            search = start_replay(recording, knowledge[recording.family], goal, sampler, deviation, seed)
+            search.explore(trials)
+            best = search.explorer.best()
+            found = {
+                "setting": {**recording.start, **best},
+                "trials": search.trials,
+                "regret": recording.regret(best, goal),
+            }
+            results.append({"workload": recording.workload, "seed": seed, **found})
+    regret = fmean(each["regret"] for each in results)
+    rows = [(r["workload"], r["seed"], r["trials"], f"{r['regret']:.1%}", describe(r["setting"])) for r in results]
+    text = f"{table([('workload', 'seed', 'trials', 'regret', 'setting'), *rows])}\nMean regret {regret:.2%} (replayed)"
+    result(text, {"schema": 1, "energy_source": "replayed", "mean_regret": regret, "results": results}, as_json)
+
+
+def counters(
+    files: Annotated[list[Path] | None, Argument(metavar="[SWEEP.csv]...", help="[default: the store]")] = None,
+    validate: Annotated[bool, Option("--validate", help="Give the power model's error on unseen families.")] = False,
+    storage: o.Storage = None,
+    as_json: o.Json = False,
+) -> None:
+    """Say which counters carry across devices, and why each other one is dropped."""
+    from autotune.analysis.sweeps import rows_of, runs_of
+    from autotune.store.sweep_file import Row, read_sweep
+    from autotune.surrogate.power import error_on_unseen_families, samples_of
+    from autotune.surrogate.selection import select
+
+    rows: dict[str, list[Row]] = {str(file): list(read_sweep(file).rows) for file in files or []}
+    if not files:
+        store = o.store_of(storage)
+        for study in (study for study in store.studies() if study.identity.energy_source == "measured"):
+            rows.setdefault(", ".join(study.identity.hardware.values()), []).extend(rows_of([study], store))
+    devices = {name: runs for name, own in rows.items() if (runs := runs_of(row for row in own if row.counters))}
+    if not devices:
+        raise InputError("There are no measured counters to choose from. Name sweeps that have counter_ columns.")
+    selection = select({name: samples_of(runs) for name, runs in devices.items()})
+    lines = [("keep", name, f"rank correlation with power {r:+.2f}") for name, r in selection.kept.items()]
+    text = table([*lines, *(("drop", name, reason) for name, reason in selection.dropped.items())])
+    errors = {
+        name: {kind: error_on_unseen_families(runs, selected=kind == "selected") for kind in ("all", "selected")}
+        for name, runs in devices.items()
+        if validate and len({run.family for run in runs}) > 1
+    }
+    for name, error in errors.items():
+        text += (
+            f"\n{name}: power error {error['all']:.1%} with all counters, {error['selected']:.1%} with selected ones"
+        )
+    result(text, {"schema": 1, "kept": selection.kept, "dropped": selection.dropped, "power_error": errors}, as_json)
