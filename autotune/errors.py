@@ -19,3 +19,7 @@ class MachineError(AutotuneError):
 
 class JobError(AutotuneError):
     """The workload failed for a reason of its own."""
+
+
+class AutotuneWarning(UserWarning):
+    """Tuning has stopped. The old settings are in force, and the training goes on."""

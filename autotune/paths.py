@@ -1,9 +1,11 @@
 """Where autotune keeps its files, and where its bundled ones lie."""
 
 import os
+import sys
 from pathlib import Path
 
 PACKAGE = Path(__file__).parent
+_START = "import runpy, sys; sys.path.append(sys.argv.pop(1)); runpy.run_module(sys.argv.pop(1), run_name='__main__')"
 
 
 def home() -> Path:
@@ -20,6 +22,11 @@ def bundled(folder: str, suffix: str) -> dict[str, Path]:
     root = PACKAGE / "bundled" / folder
     root = root if root.is_dir() else PACKAGE.parent / folder
     return {path.stem: path for path in sorted(root.glob(f"*{suffix}"))}
+
+
+def module_command(module: str, *args: str) -> list[str]:
+    """Runs one of our modules without the working directory on its path."""
+    return [sys.executable, "-P", "-c", _START, str(PACKAGE.parent), module, *args]
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -7,6 +7,9 @@ from collections.abc import Iterable
 
 from autotune.errors import InputError
 
+# The exponents of time and of power. Energy is time by power, so EDP is time squared by power.
+OBJECTIVES = {"edp": (2, 1), "ed2p": (3, 1), "energy": (1, 1), "time": (1, 0)}
+
 _SCALES: dict[str, dict[str, float]] = {
     "W": {"": 1, "w": 1, "watt": 1, "watts": 1, "kw": 1e3},
     "MHz": {"": 1, "mhz": 1, "ghz": 1e3, "khz": 1e-3},

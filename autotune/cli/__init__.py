@@ -7,13 +7,14 @@ from typing import Annotated
 import typer
 
 import autotune
-from autotune.cli import machine, measure, run, sweeps
+from autotune.cli import machine, measure, run, sweeps, use
 from autotune.cli.console import complain
 from autotune.errors import AutotuneError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 COMMANDS = (
     *(run.run, measure.measure, machine.doctor, machine.restore),
+    *(use.exec_, use.apply, use.recommend),
     *(sweeps.sweep, sweeps.replay, sweeps.import_, sweeps.export, sweeps.counters),
 )
 for command in COMMANDS:

@@ -37,7 +37,8 @@ def run(
     from autotune.measure.target import Target
     from autotune.search.explorer import SAMPLERS
     from autotune.search.offer import make_offer
-    from autotune.search.session import Request, launched
+    from autotune.search.request import Request
+    from autotune.search.session import launched
     from autotune.store.recommendation import default_path
 
     goal, sampler = o.goal_of(objective, max_slowdown, static_power), one_of(sampler, SAMPLERS, "sampler")

@@ -57,7 +57,8 @@ def sweep(
     from autotune.measure.target import Target
     from autotune.search.goal import Goal
     from autotune.search.offer import make_offer
-    from autotune.search.session import Request, launched
+    from autotune.search.request import Request
+    from autotune.search.session import launched
     from autotune.search.sweep import sweep
 
     limits = o.limits_of(max_time, max_restarts, hang_timeout)

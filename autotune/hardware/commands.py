@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from autotune.hardware.knobs import UNITS, Setting, Value
 
 _CPUS = "/sys/devices/system/cpu"
+_SLURM_GOVERNORS = {
+    name.lower(): name for name in ("Conservative", "OnDemand", "Performance", "PowerSave", "SchedUtil")
+}
 _CLOCK_FLAGS = {"gpu_clock_mhz": "gc", "gpu_mem_clock_mhz": "mc"}
 
 
@@ -46,3 +49,31 @@ def shell_commands(setting: Setting, start: Setting, gpus: Sequence[str]) -> tup
         if name in start
     ]
     return [_command(name, setting[name], smi) for name in names], undo
+
+
+def sbatch_lines(setting: Setting) -> list[str]:
+    """For a batch script. A knob for which Slurm has no option gets a comment."""
+    rest, lines = dict(setting), []
+    clocks = [
+        f"{kind}{rest.pop(name)}"
+        for name, kind in (("gpu_clock_mhz", ""), ("gpu_mem_clock_mhz", "memory="))
+        if name in rest
+    ]
+    if clocks:
+        lines.append(f"--gpu-freq={','.join(clocks)}")
+    governor = _SLURM_GOVERNORS.get(str(rest.get("cpu_governor")))
+    if governor:
+        del rest["cpu_governor"]
+    if "cpu_freq_mhz" in rest:
+        lines.append(
+            f"--cpu-freq=low-{round(float(rest.pop('cpu_freq_mhz')) * 1e3)}" + (f":{governor}" if governor else "")
+        )
+    elif governor:
+        lines.append(f"--cpu-freq={governor}")
+    if "cpu_cores" in rest:
+        lines.append(f"--cpus-per-task={rest.pop('cpu_cores')}")
+    notes = (
+        f"# Slurm has no option for {name}={shlex.quote(str(value))}: use `autotune exec`."
+        for name, value in rest.items()
+    )
+    return [*(f"#SBATCH {line}" for line in lines), *notes]

@@ -1,6 +1,7 @@
 """The vocabulary of settings, and the interface that every knob implements."""
 
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -39,7 +40,9 @@ def part_of(name: str) -> str:
 
 def parse_value(name: str, written: object) -> Value:
     if (unit := UNITS[name]) is None:
-        return {"true": "on", "false": "off"}.get(word := str(written).strip().lower(), word)
+        if not re.fullmatch(r"\w{1,40}", word := str(written).strip().lower(), re.ASCII):
+            raise InputError(f"{name} cannot be {written!r}. It takes one word; `autotune doctor` lists them.")
+        return {"true": "on", "false": "off"}.get(word, word)
     return tidy(quantity(written, unit, name))
 
 

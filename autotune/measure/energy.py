@@ -61,6 +61,10 @@ class EnergyLog:
         """The domains whose counters have not yet advanced past this moment."""
         return [t.meter.domain for t in self.traces if len(t.times_s) < 2 or t.times_s[-1] < at_s]
 
+    def all_ticked_s(self, after_s: float) -> float:
+        """When every counter had first advanced after a moment. Energy before that may be of an earlier setting."""
+        return max(trace.times_s[bisect_left(trace.times_s, after_s)] for trace in self.traces)
+
     def broken(self, since_s: float) -> list[str]:
         return [t.meter.domain for t in self.traces if t.broke_s is not None and t.broke_s >= since_s]
 

@@ -14,10 +14,10 @@ from typing import Protocol
 
 from autotune import probe
 from autotune.errors import MachineError
-from autotune.hardware.guard.client import module_command
 from autotune.measure.feed import Event, Feed
 from autotune.measure.output import Output
 from autotune.measure.target import Target
+from autotune.paths import module_command
 from autotune.secrets import secrets_in
 
 GRACE_S = 5.0

@@ -87,12 +87,15 @@ class Observer:
     def window(self, settle_s: float, sizing: Sizing, patience_s: float, hopeless_s: float = math.inf) -> Reading:
         """Measures the steps that begin after `settle_s`. Gives up early on steps that take over `hopeless_s`."""
         asked_s = self.clock.now()
-        start_s = asked_s + settle_s + self.energy.tick_s  # the tick before the first step must be of this setting
+        start_s = math.inf
         self.energy.thin(self.started_s or 0, asked_s)
         warm = False
         while True:
             self.look()
             now_s = self.clock.now()
+            if math.isinf(start_s) and now_s > asked_s + settle_s:
+                self._await_tick(asked_s + settle_s)
+                start_s = self.energy.all_ticked_s(asked_s + settle_s)
             if not warm and (warm := now_s >= start_s and self.steps.count >= _WARM_UP_STEPS):
                 self._counters.reset()
                 self._counted_s = now_s
@@ -100,7 +103,7 @@ class Observer:
                 raise StepsChanged
             if not self.steps.label:
                 self.forget()
-            window = Window(self.steps.since(start_s))
+            window = Window(self.steps.since(start_s) if start_s < math.inf else [])
             enough = len(window.spans) >= 2
             if enough and (sizing.suffices(window) or window.time_s > hopeless_s):
                 return self._read(window)

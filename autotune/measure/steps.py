@@ -140,7 +140,7 @@ class Steps:
                 self._stated[kind][process].add(at_s, detail if is_size else 1)
             elif kind == "call":
                 self._found[process].add(detail, at_s)
-            elif kind in ("compile", "pause"):
+            elif kind == "compile":
                 self._found[process].spoil()
                 if process in self._stated["step"]:
                     self._stated["step"][process].spoil()

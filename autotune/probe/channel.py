@@ -22,10 +22,11 @@ _MOST_UNSENT = 100_000  # beyond this the oldest events go, so that a stalled tu
 
 
 class Channel:
-    def __init__(self, address: str) -> None:
+    def __init__(self, tuner: str | socket.socket) -> None:
+        """`tuner` is its address, or a socket that leads to it."""
         self.open = True
-        self._socket = socket.socket(socket.AF_UNIX)
-        self._address = address
+        self._address = tuner if isinstance(tuner, str) else None
+        self._socket = socket.socket(socket.AF_UNIX) if isinstance(tuner, str) else tuner
         self._done: deque[tuple[str, float, object]] = deque(maxlen=_MOST_UNSENT)
         self._unfinished: queue.SimpleQueue[tuple[str, object, Callable[[], object] | None]] = queue.SimpleQueue()
         self._queued = self._finished = 0
@@ -55,6 +56,7 @@ class Channel:
         while self._finished < self._queued and time.monotonic() < deadline:
             time.sleep(0.002)
         self._closing.set()
+        self._unfinished.put(("", None, None))
         self._sender.join(0.5)
         atexit.unregister(self.close)
 
@@ -67,6 +69,8 @@ class Channel:
     def _watch(self) -> None:
         while True:
             kind, detail, wait = self._unfinished.get()
+            if not kind:
+                return
             if wait:
                 with suppress(Exception):  # the job meets its own errors on its own thread
                     wait()
@@ -76,7 +80,8 @@ class Channel:
 
     def _send(self) -> None:
         with self._socket, suppress(OSError):
-            self._socket.connect(self._address)
+            if self._address:
+                self._socket.connect(self._address)
             while True:
                 last = self._closing.wait(_FLUSH_S)
                 if events := [self._done.popleft() for _ in range(len(self._done))]:

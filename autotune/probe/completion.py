@@ -56,3 +56,13 @@ def waiter(result: Any) -> Callable[[], object] | None:
         return next(filter(None, map(_waiter, leaves(result))), None)
     except Exception:  # the probe must never be the reason that a job fails
         return None
+
+
+def wait_for(result: Any) -> None:
+    """Blocks until all of `result` is ready, and lets the framework's errors through."""
+    arrays = list(leaves(result))
+    for array in arrays:
+        if hasattr(array, "block_until_ready"):
+            array.block_until_ready()
+    if wait := waiter([array for array in arrays if not hasattr(array, "block_until_ready")]):
+        wait()

@@ -8,10 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from autotune.errors import InputError
 from autotune.measure.reading import Reading
-from autotune.units import one_of
-
-# The exponents of time and of power. Energy is time by power, so EDP is time squared by power.
-OBJECTIVES = {"edp": (2, 1), "ed2p": (3, 1), "energy": (1, 1), "time": (1, 0)}
+from autotune.units import OBJECTIVES, one_of
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ class LiveRig:
     def __init__(self, observer: Observer, controls: Controls, limits: Limits, say: Callable[[str], None]) -> None:
         self.observer, self.limits = observer, limits
         self.whole_runs = False
-        self.launches = self.windows = 0
+        self.launches = self.windows = self._pauses = 0
         self._controls, self._say, self._clock = controls, say, observer.clock
         self._baseline: Reading | None = None
         self._start_up_s = self._measuring_s = 0.0
@@ -71,7 +71,7 @@ class LiveRig:
         return reading
 
     def measure(self, setting: Setting, hopeless_s: float = math.inf) -> Reading:
-        began_s = self._clock.now()
+        began_s, self._pauses = self._clock.now(), 0
         try:
             return self._clean_reading(setting, hopeless_s)
         except _Failure as failure:
@@ -82,7 +82,7 @@ class LiveRig:
             return self._second_chance(setting, hopeless_s)
         finally:
             self.windows += 1
-            self._measuring_s += self._clock.now() - began_s
+            self._measuring_s += self._clock.now() - began_s if not self._pauses else self.window_s
 
     @property
     def window_s(self) -> float:
@@ -164,8 +164,7 @@ class LiveRig:
             return self.observer.window(settle_s, self.limits.sizing, self._patience_s(fresh), hopeless_s)
         except Hung:
             if self.limits.must_survive:
-                self._controls.apply({})
-                raise Exhausted(f"the job stood still under {describe(setting)}") from None
+                return self._after_pause(setting, hopeless_s)
             self.stop()
             raise _Failure("hung") from None
         except Ended as ended:
@@ -173,11 +172,22 @@ class LiveRig:
                 raise _Failure(str(ended.ending)) from None
             if ended.partial and ended.partial.duration_s >= _SHORTEST_PARTIAL_S and fresh:
                 return ended.partial
-            if not self._baseline:
+            if not self._baseline and ended.ending.ended_s > ended.ending.began_s:
                 self.whole_runs = True
                 return self._whole_run()
-            if fresh:
+            if fresh and not self.limits.must_survive:
                 raise Spoiled("the job ended before it had taken enough steps") from None
+        return self._reading(setting, hopeless_s)
+
+    def _after_pause(self, setting: Setting, hopeless_s: float) -> Reading:
+        """A long evaluation looks like a hang. The start is put back until the job steps again."""
+        self._controls.apply({})
+        count, self._pauses = self.observer.steps.count, self._pauses + 1
+        while self.observer.running and self.observer.steps.count == count:
+            self.observer.look()
+            self.observer.forget()
+        if setting and self._pauses > 1:
+            raise Exhausted(f"the job stood still twice under {describe(setting)}")
         return self._reading(setting, hopeless_s)
 
     def _whole_run(self) -> Reading:

@@ -15,7 +15,7 @@ from autotune.search.rig import Exhausted, Rig, SettingFailed
 Phase = Literal["search", "confirm"]
 _CONFIRMATION_WINDOWS = 2 * LOOKS[0]
 _CANDIDATES = 3
-_HOPELESS_SLOWDOWN = 1.6
+_HOPELESS_SLOWDOWN = 0.4  # two steps of such a trial tell enough
 
 
 class Witness:
@@ -44,12 +44,14 @@ class Search:
     def explore(self, most_trials: int | None = None) -> None:
         """Leaves room for the confirmation."""
         most_trials = most_trials or self.explorer.default_trials - len(self.explorer.observations)
+        limit = self.explorer.goal.max_slowdown
+        hopeless = _HOPELESS_SLOWDOWN if limit is None else min(_HOPELESS_SLOWDOWN, 2 * limit + 0.1)
         reserve = min(_CONFIRMATION_WINDOWS, 0.7 * self.rig.windows_left())
         while self.trials < most_trials and (setting := self.explorer.ask(self.witness.taken())) is not None:
             try:
                 if self.rig.windows_left() < reserve + 1:
                     raise Exhausted("what was left was needed for the confirmation")
-                reading = self._measure("search", setting, _HOPELESS_SLOWDOWN * self.explorer.baseline.time_s)
+                reading = self._measure("search", setting, (1 + hopeless) * self.explorer.baseline.time_s)
                 self.explorer.tell(setting, observe(setting, reading, self.explorer.baseline))
             except SettingFailed:
                 self.explorer.tell(setting, None)

@@ -1,10 +1,8 @@
 """One tuning of one job, from its baseline to a stored recommendation."""
 
-import os
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 from autotune.errors import JobError
@@ -16,49 +14,21 @@ from autotune.measure.target import Target
 from autotune.search import verdict
 from autotune.search.confirm import LOOKS, Confirmation, confirm
 from autotune.search.explorer import Explorer, GuidedExplorer
-from autotune.search.goal import Goal
 from autotune.search.ledger import Ledger, measured_of
 from autotune.search.live import Limits, LiveRig
 from autotune.search.loop import Phase, Search, Witness
 from autotune.search.offer import Offer, suspected_locks
+from autotune.search.request import Request
 from autotune.search.rig import Exhausted
 from autotune.search.sampler import Payoff, long_run
 from autotune.search.setup import explorer_for, situation_of
 from autotune.search.site import Say, Site
-from autotune.search.space import Space
 from autotune.store.recommendation import Recommendation
-from autotune.store.records import Identity, Origin, Software, digest_of
+from autotune.store.records import Origin
 from autotune.store.store import Store
 
-_FRAMEWORK_VARIABLES = (
-    "XLA_",
-    "TF_GPU_",
-    "TF_XLA_",
-    "TF_FORCE_GPU",
-    "TF_ENABLE_",
-    "PYTORCH_CUDA_ALLOC",
-    "KERAS_BACKEND",
-)
 _TYPICAL_TRIALS = 7
-
-
-@dataclass(frozen=True)
-class Request:
-    workload: str
-    fingerprint: str
-    command: list[str] = field(default_factory=list)
-    name: str | None = None
-    """The user's name for the job, which stands for its content and shapes."""
-    goal: Goal = field(default_factory=Goal)
-    sampler: str = "surrogate"
-    trials: int | None = None
-    seed: int | None = None
-    payoff: Payoff = long_run
-    prove: Callable[..., Confirmation] = confirm
-
-    @classmethod
-    def of(cls, target: Target, **options: Any) -> "Request":
-        return cls(target.label, target.fingerprint(), target.shown, **options)
+_FRESH_STARTS = 3
 
 
 class Recorder(Witness):
@@ -67,6 +37,7 @@ class Recorder(Witness):
     def __init__(self, ledger: Ledger, baseline: Reading, source: str, say: Say) -> None:
         self._ledger, self._baseline, self._source, self._say = ledger, baseline, source, say
         self._counts = {"search": 1, "confirm": 0}
+        self.windows: list[Reading] = []
 
     def _line(self, phase: Phase, setting: Setting, outcome: str) -> None:
         self._counts[phase] += 1
@@ -76,6 +47,7 @@ class Recorder(Witness):
 
     def measured(self, phase: Phase, setting: Setting, reading: Reading) -> None:
         self._ledger.record(phase, setting, reading)
+        self.windows.append(reading)
         time, energy = reading.time_s / self._baseline.time_s, reading.energy_j / self._baseline.energy_j
         self._line(
             phase,
@@ -91,23 +63,33 @@ class Recorder(Witness):
 class Session:
     def __init__(self, site: Site, rig: LiveRig, offer: Offer, request: Request, store: Store, say: Say) -> None:
         self.site, self.rig, self.request, self.space = site, rig, request, offer.space
-        self._offer, self._store, self._say = offer, store, say
+        self._offer, self.store, self._say = offer, store, say
         self._refusal = offer.refusal
+        self.payoff: Payoff = long_run
+        self.prove: Callable[..., Confirmation] = confirm
+        self.outcome: tuple[Setting, Confirmation | None] = ({}, None)
 
     def run(self) -> Recommendation:
-        for _ in range(3 + len(self.space.knobs)):
+        for _ in range(_FRESH_STARTS):
             try:
                 self.begin()
-                return self.finish(self._advise() if self._refusal else self._search())
+                return self.finish(self.attempt())
             except StepsChanged:
                 self._say(f"The job has moved on to {self.rig.observer.steps.label}; starting over with those.")
-            except Refused as refusal:  # some knobs show that they cannot be set only when they are
+        raise JobError("The job keeps changing what it does. Mark its steps with autotune.step(), or give --progress.")
+
+    def attempt(self) -> dict[str, Any]:
+        """The fields of the recommendation. Some knobs show that they cannot be set only when they are."""
+        while not self._refusal:
+            try:
+                return self._search()
+            except Refused as refusal:
                 self._say(f"{refusal.knob} is left out: {refusal}")
-                if (rest := self.space.without([refusal.knob or ""])).knobs:
+                if refusal.knob and (rest := self.space.without([refusal.knob])).knobs:
                     self.space = rest
                 else:
                     self._refusal = refusal.reason
-        raise JobError("The job keeps changing what it does. Mark its steps with autotune.step(), or give --progress.")
+        return self._advise()
 
     def begin(self, baseline: Reading | None = None) -> None:
         """Measures the baseline, and opens the study."""
@@ -125,44 +107,24 @@ class Session:
                 f"{', '.join(locked)} looks locked already and is left out. Name it in --space to tune it anyway."
             )
             self.space = self.space.without(locked)
+        identity = self.request.identity(self.site, self.rig.observer.steps)
         meters = sorted({meter.method for meter in self.site.found.meters})
-        self.ledger = Ledger(self._store, self._identity(), self.space.start, baseline, self.request.goal, meters)
+        self.ledger = Ledger(self.store, identity, self.space.start, baseline, self.request.goal, meters)
         self.ledger.record("baseline", {}, baseline)
         self.recorder = Recorder(self.ledger, baseline, self.site.source, self._say)
 
-    def _identity(self) -> Identity:
-        request, steps = self.request, self.rig.observer.steps
-        variables = {name: value for name, value in os.environ.items() if name.startswith(_FRAMEWORK_VARIABLES)}
-        software = Software(driver=self.site.found.driver, frameworks=steps.frameworks, variables=variables)
-        return Identity(
-            workload=request.name or request.workload,
-            fingerprint=digest_of(request.name) if request.name else request.fingerprint,
-            shapes=[] if request.name else steps.step_shapes[:50],
-            hardware=self.site.hardware,
-            energy_source=self.site.source,
-            objective=request.goal.label,
-            command=request.command,
-            origin=Origin(software=software),
-        )
-
-    def explorer(self, sampler: str, space: Space | None = None) -> Explorer:
+    def _explorer(self, sampler: str) -> Explorer:
         request, ledger = self.request, self.ledger
-        explorer = explorer_for(
-            sampler,
-            space or self.space,
-            request.goal,
-            self.baseline,
-            ledger.knowledge(),
-            ledger.reused,
-            request.payoff,
-            request.seed,
+        known = ledger.knowledge(), ledger.reused
+        self.explorer = explorer_for(
+            sampler, self.space, request.goal, self.baseline, *known, self.payoff, request.seed
         )
         for setting in ledger.known_failures():
-            explorer.tell(setting, None)
-        return explorer
+            self.explorer.tell(setting, None)
+        return self.explorer
 
     def _advise(self) -> dict[str, Any]:
-        explorer = self.explorer("surrogate")
+        explorer = self._explorer("surrogate")
         assert isinstance(explorer, GuidedExplorer)
         why = f"Nothing could be tried: {self._refusal}"
         if not (setting := explorer.best()):
@@ -175,11 +137,11 @@ class Session:
     def _search(self) -> dict[str, Any]:
         if not self.space.knobs:
             return {"verdict": "keep", "trials": 1, "notes": ["There is no knob to turn. `autotune doctor` shows why."]}
-        search = Search(self.rig, explorer := self.explorer(self.request.sampler), self.recorder)
+        search = Search(self.rig, explorer := self._explorer(self.request.sampler), self.recorder)
         self._announce(explorer)
         try:
             search.explore(self.request.trials)
-            setting, confirmation = search.conclude(self.request.prove)
+            setting, confirmation = self.outcome = search.conclude(self.prove)
         finally:
             self.ledger.summarise(situation_of(self.space, self.baseline))
         fields = verdict.of_confirmation(setting, confirmation, self.request.goal, self.baseline)
@@ -216,7 +178,7 @@ class Session:
             steps=self.rig.observer.steps.settled,
             origin=Origin(software=self.ledger.identity.origin.software),
         )
-        self._store.set_recommendation(recommendation)
+        self.store.set_recommendation(recommendation)
         return recommendation
 
 

@@ -44,6 +44,9 @@ class Site:
         self._say, self._exits = say, ExitStack()
         self.scope, self.cpus = scope or Scope.of_this_process(), cores.given_cpus()
         self.guard: Guard | None = None
+        self.found = Inventory()
+        self._tree: cores.ProcessTree | None = None
+        self._setting: Setting = {}
         with ExitStack() as on_error:
             on_error.push(self)
             if guarded and not read_only():
@@ -54,8 +57,6 @@ class Site:
                 tell_of(replace(repaired, warnings=[]), say)
             self._describe(self._discover(meter))
             on_error.pop_all()
-        self._tree: cores.ProcessTree | None = None
-        self._setting: Setting = {}
 
     def _discover(self, meter: str) -> Inventory:
         found = machine.discover(self.scope)
@@ -80,10 +81,14 @@ class Site:
         finally:
             self._exits.close()
 
-    def release(self) -> None:
+    def release(self, *, quietly: bool = False) -> None:
+        """Puts everything back, for good. Raises if something is left changed, unless `quietly`."""
         guard, self.guard = self.guard, None
+        self.apply({})
         if guard:
             undone = guard.close()
+            if quietly:
+                undone = Undone(warnings=undone.failures)
             if any("reset" in line for line in undone.restored):
                 self._say("Clock locks were reset, not restored: a lock cannot be read back.")
             tell_of(undone, self._say)
@@ -115,9 +120,13 @@ class Site:
         """What this site makes of a window that was measured under its present setting."""
         return reading
 
+    def pin_under(self, pid: int) -> cores.ProcessTree:
+        """Names the root of the job's processes, to which `cpu_cores` applies."""
+        self._tree = cores.ProcessTree(pid)
+        return self._tree
+
     def watch(self, job: Job, pid: int) -> Observer:
-        """`pid` is the root of the job's processes."""
-        self._tree = tree = cores.ProcessTree(pid)
+        tree = self.pin_under(pid)
         self._exits.callback((perf := PerfTotals(pid)).close)
         meters: list[Meter] = self.found.meters or [cores.CpuTimeMeter(tree, len(self.cpus))]
         return Observer(job, meters, [*self.found.gauges, process_gauge(tree, len(self.cpus)), Rates(perf)], Clock())

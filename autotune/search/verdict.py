@@ -9,8 +9,9 @@ from autotune.hardware.knobs import Setting, part_of
 from autotune.measure.reading import Reading
 from autotune.search.confirm import SMALLEST_GAIN, Confirmation
 from autotune.search.explorer import GuidedExplorer
-from autotune.search.goal import OBJECTIVES, Goal
+from autotune.search.goal import Goal
 from autotune.store.recommendation import Candidate, Change, Ratio
+from autotune.units import OBJECTIVES
 
 # Our assumption of what a node draws unseen: fans, board and power supply; and more if its CPU has no meter.
 _REST_OF_NODE_W, _UNMETERED_CPU_W = 100, 200

@@ -42,6 +42,20 @@ class Candidate(Record):
     change: Change
 
 
+class Payback(Record):
+    """Of a search inside a training. The costs are against running the same steps under the result, and estimated."""
+
+    search_steps: int
+    cost_s: float
+    cost_j: float
+    break_even_step: int | None
+    """The step by which the run was ahead of an untuned one. None without a gain."""
+
+    def __str__(self) -> str:
+        even = "" if self.break_even_step is None else f"; broke even by step {self.break_even_step}"
+        return f"{self.search_steps} steps, about {self.cost_s:+.1f} s and {self.cost_j:+.0f} J{even}"
+
+
 class Recommendation(Record):
     """A verdict, the setting, and the evidence for it."""
 
@@ -64,16 +78,23 @@ class Recommendation(Record):
     trials_reused: int = 0
     failed_settings: list[StoredSetting] = []
     robustness: None = None
-    energy_source: EnergySource
+    payback: Payback | None = None
+    energy_source: EnergySource | None
+    """None only when a library call could measure nothing."""
     hardware: dict[str, str]
     start: StoredSetting = {}
-    baseline: Measured
+    baseline: Measured | None
     steps: str | None = None
     """What was counted as a step; None for whole runs."""
     notes: list[str] = []
     commands: list[str] = []
     """With `advice`: what an administrator would run."""
     origin: Origin = Field(default_factory=Origin)
+
+    @classmethod
+    def untuned(cls, workload: str, objective: str) -> "Recommendation":
+        about = {"study": "", "workload": workload, "objective": objective, "notes": ["Tuning failed."]}
+        return cls.model_validate({**about, "verdict": "keep", "energy_source": None, "hardware": {}, "baseline": None})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         try:
@@ -124,9 +145,13 @@ class Recommendation(Record):
         reused = f", and {self.trials_reused} from the store" if self.trials_reused else ""
         return [
             *rows,
-            ("joules", f"{self.energy_source}, for {', '.join(self.baseline.watts)}"),
+            (
+                "joules",
+                f"{self.energy_source}, for {', '.join(self.baseline.watts)}" if self.baseline else "not measured",
+            ),
             ("trials", f"{self.trials}{reused}"),
             *(("failed", describe(setting)) for setting in self.failed_settings),
+            *([("search", str(self.payback))] if self.payback else []),
             ("study", self.study),
         ]
 

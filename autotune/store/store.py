@@ -1,5 +1,6 @@
 """The studies of one storage."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -80,7 +81,7 @@ def _as_optuna(trial: Trial, value: float | None) -> optuna.trial.FrozenTrial:
 
 class Store:
     def __init__(self, url: str | None = None) -> None:
-        self._url = url or default_url()
+        self._url = url or os.environ.get("AUTOTUNE_STORAGE") or default_url()
         self.shown = redact(self._url)
         with self._errors():
             self._storage = connect(self._url)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.optimize import least_squares
 
 from autotune.surrogate import physics
 from autotune.surrogate.data import Array, Observation, Shapes, Situation
@@ -15,6 +14,8 @@ _STARTS = 200
 
 def fit_shapes(situation: Situation, observations: Sequence[Observation]) -> Shapes:
     """The most probable parameters. Those that the trials say nothing about stay at their expected values."""
+    from scipy.optimize import least_squares  # slow to import, and needed only when a search has ended
+
     parts, settings = situation.parts, [seen.setting for seen in observations]
     means, deviations = (np.concatenate(each) for each in zip(*map(physics.expected, parts), strict=True))
     values = np.array([o.log_time for o in observations] + [o.log_power for o in observations])

@@ -29,11 +29,11 @@ def family_weights(experiences: Sequence[Experience]) -> Array:
 
 def proximity(situation: Situation, experiences: Sequence[Experience], curves: Array) -> Array:
     """How much each earlier job counts: its share of the leaves that the new job reaches."""
-    from sklearn.ensemble import ExtraTreesRegressor
-
     weights = family_weights(experiences)
     if len(experiences) < _FEWEST_TO_SPLIT:
         return weights
+    from sklearn.ensemble import ExtraTreesRegressor  # slow to import
+
     new, rows = describe(situation), [describe(experience.situation) for experience in experiences]
     shared = [({n: v for n, v in row.items() if n in new and n != "power_w"}, row["power_w"]) for row in rows]
     # Selection finds what explains power. Time depends most on memory traffic, which gets three draws at each split.

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 from scipy.special import ndtri
-from scipy.stats import qmc
 
 from autotune.hardware.knobs import Setting
 from autotune.surrogate import neighbours, physics, shape_forest
@@ -31,8 +30,12 @@ def shipped_forests() -> Forests:
 
 @cache
 def _noise(part: str) -> Array:
-    points = qmc.Sobol(len(physics.PARAMETERS), seed=int(part == "gpu")).random(_IMAGINED_JOBS)
-    return np.asarray(ndtri(points.clip(0.002, 0.998)))
+    """Evenly spread normal draws, in pairs of opposite sign, so that even the first few are balanced."""
+    quantiles = ndtri((np.arange(_IMAGINED_JOBS // 2) + 0.5) / (_IMAGINED_JOBS // 2))
+    half = np.random.default_rng(int(part == "gpu")).permuted(
+        np.tile(quantiles[:, None], len(physics.PARAMETERS)), axis=0
+    )
+    return np.stack([half, -half], axis=1).reshape(_IMAGINED_JOBS, -1)
 
 
 def _by_physics(situation: Situation, part: str) -> Array:

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import rankdata
 
 from autotune.surrogate.data import Array
 
@@ -36,6 +35,8 @@ class Selection:
 
 def _standard_ranks(samples: Sequence[Sample], names: Sequence[str]) -> Array:
     """One column for each counter, and a last one for power. A constant gives zeros, and so does a missing value."""
+    from scipy.stats import rankdata  # slow to import, and a search with an empty store never gets here
+
     table = np.array([[*(counters.get(name, np.nan) for name in names), watts] for counters, watts in samples])
     ranks = rankdata(table, axis=0, nan_policy="omit")
     ranks = np.nan_to_num(ranks - np.nanmean(ranks, axis=0))

@@ -50,11 +50,11 @@ def features_of(situation: Situation, part: str) -> dict[str, float]:
 
 def grow(experiences: Sequence[Experience], part: str) -> list[Node]:
     """Every machine weighs the same, and so does every family on it."""
-    from sklearn.ensemble import RandomForestRegressor
-
     known = [e for e in experiences if e.shapes.get(part, {}).keys() == physics.PARAMETERS.keys()]
     if not known:
         return []
+    from sklearn.ensemble import RandomForestRegressor  # slow to import, and an empty store does not need it
+
     rows = [features_of(e.situation, part) for e in known]
     names = sorted({name for row in rows for name in row}) or ["load"]
     features = np.array([[row.get(name, np.nan) for name in names] for row in rows], dtype=np.float32)

@@ -12,7 +12,8 @@ from autotune.measure.observer import Observer
 from autotune.search.goal import Goal
 from autotune.search.live import Limits, LiveRig
 from autotune.search.offer import make_offer
-from autotune.search.session import Request, Session
+from autotune.search.request import Request
+from autotune.search.session import Session
 from autotune.search.site import Site
 
 RANGES = {"gpu_clock_mhz": Range(tuple(range(510, 1411, 60)), 1410)}

@@ -4,7 +4,6 @@ import getpass
 import json
 import os
 import subprocess
-import sys
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
@@ -22,8 +21,9 @@ from autotune.hardware.sudo import caller
 
 LEASE_S = 10.0
 ROOT_JOURNAL = Path("/run/autotune/journal")
+_GOODBYE = b"\n"  # closing the pipe is not enough when a forked child still holds it
 _ERRORS = {error.__name__: error for error in (InputError, Refused, Busy)}
-_START = "import runpy, sys; sys.path.append(sys.argv.pop(1)); runpy.run_module(sys.argv.pop(1), run_name='__main__')"
+LAPSED = "the lease lapsed while the tuner stood still"
 
 
 def journal_folder() -> Path:
@@ -31,17 +31,12 @@ def journal_folder() -> Path:
     return ROOT_JOURNAL if caller() else paths.home() / "journal"
 
 
-def module_command(module: str, *args: str) -> list[str]:
-    """Runs one of our modules without the working directory on its path."""
-    return [sys.executable, "-P", "-c", _START, str(paths.PACKAGE.parent), module, *args]
-
-
 class Guard:
     """Starts a guard, in a session of its own so that the terminal's signals do not reach it."""
 
     def __init__(self) -> None:
         require_writable()
-        self._command = module_command("autotune.hardware.guard.server", str(journal_folder()))
+        self._command = paths.module_command("autotune.hardware.guard.server", str(journal_folder()))
         self._process = subprocess.Popen(
             self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
         )
@@ -74,7 +69,7 @@ class Guard:
         answer = self._ask(op="beat")
         if answer["changed"]:
             return f"{', '.join(answer['changed'])} was changed by someone else"
-        return "the lease lapsed while the tuner stood still" if answer["lapsed"] else None
+        return LAPSED if answer["lapsed"] else None
 
     def hold(self) -> None:
         self._ask(op="hold")
@@ -83,7 +78,7 @@ class Guard:
         """Waits until everything is back. If the guard was killed, a new one repairs from the journal."""
         if not self._last_words:
             with suppress(OSError, ValueError):
-                for line in self._process.communicate()[0].splitlines():
+                for line in self._process.communicate(_GOODBYE)[0].splitlines():
                     self._hear(line)
         self._process.wait()
         if not self._last_words:
@@ -121,4 +116,4 @@ def repair_leftovers() -> Undone:
     try:
         return guard.open(Scope(gpus="", cpus=[]))
     finally:
-        guard._process.communicate()
+        guard._process.communicate(_GOODBYE)

@@ -5,6 +5,7 @@ import os
 import select
 import signal
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
@@ -21,6 +22,7 @@ from autotune.hardware.knobs import parse_setting
 
 _LONGEST_REQUEST = 1 << 16
 _LONGEST_LEASE_S = 120.0
+_LOOK_S = 0.2
 
 
 class Server:
@@ -68,22 +70,27 @@ class Server:
 
 
 def _requests(server: Server) -> Iterator[bytes]:
-    """Lines until the pipe closes or a signal asks us to end. A signal never interrupts a write to a device."""
+    """Lines until an empty one, the pipe's or the parent's end, or a signal. None interrupts a write to a device."""
     signalled, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, lambda *_: None)
-    pending = b""
-    while len(pending) < _LONGEST_REQUEST:
-        ready, _, _ = select.select([0, signalled], [], [], server.lease_s)
+    pending, parent, heard_s = b"", os.getppid(), time.monotonic()
+    while len(pending) < _LONGEST_REQUEST and os.getppid() == parent:
+        ready, _, _ = select.select([0, signalled], [], [], _LOOK_S)
         if not ready:
-            server.lapse()
+            if time.monotonic() - heard_s > server.lease_s:
+                server.lapse()
         elif signalled in ready or not (data := os.read(0, 4096)):
             return
         else:
             *lines, pending = (pending + data).split(b"\n")
-            yield from lines
+            for line in lines:
+                if not line:
+                    return
+                yield line
+                heard_s = time.monotonic()
 
 
 def _say(answer: dict[str, Any]) -> bool:

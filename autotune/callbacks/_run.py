@@ -1,0 +1,42 @@
+"""What the callbacks share."""
+
+import atexit
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from autotune.library.tuning import Tuner, tuning
+
+if TYPE_CHECKING:
+    from autotune.store.recommendation import Recommendation
+
+
+class Run:
+    """One `tuning` block, opened and closed from a framework's hooks."""
+
+    def __init__(self, objective: str = "edp", **options: Any) -> None:
+        super().__init__()
+        self._tuning_options = {"objective": objective, **options}
+        self._tuner: Tuner = tuning(**self._tuning_options)  # a wrong option shows now, not in the training
+        self._tuning = False
+
+    @property
+    def recommendation(self) -> "Recommendation | None":
+        return self._tuner.recommendation
+
+    def _begin(self, total_steps: float | None, batch_shape: Sequence[int] | None) -> None:
+        self._end()
+        if os.environ.get("LOCAL_RANK", "0") == "0":  # one tuner for a node's GPUs
+            known: dict[str, Any] = {
+                "total_steps": total_steps if total_steps and total_steps > 0 else None,
+                "batch_shape": batch_shape,
+            }
+            self._tuner = tuning(**known | self._tuning_options).__enter__()
+            atexit.register(self._end)  # not every framework has a hook for a training that raises
+        self._tuning = True
+
+    def _end(self) -> None:
+        if self._tuning:
+            self._tuning = False
+            atexit.unregister(self._end)
+            self._tuner.__exit__(None)

@@ -1,0 +1,37 @@
+"""`autotune.applied`."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from autotune.errors import AutotuneError
+from autotune.library.trouble import Trouble, say
+from autotune.search.hold import holding
+from autotune.search.site import Site
+from autotune.store.recommendation import Recommendation
+
+
+@contextmanager
+def applied(recommendation: Recommendation | str | os.PathLike[str], *, strict: bool = False) -> Iterator[None]:
+    """Holds the setting of a recommendation, or of its file, for the block, and restores the old one after it."""
+    trouble, exits = Trouble(strict), ExitStack()
+    try:
+        if not isinstance(recommendation, Recommendation):
+            recommendation = Recommendation.load(recommendation)
+        if recommendation.setting and os.environ.get("AUTOTUNE_TUNING") != "1":
+            with ExitStack() as entering:
+                entering.enter_context(holding(entering.enter_context(Site(say)), recommendation, trouble.report))
+                exits = entering.pop_all()
+    except AutotuneError as error:
+        trouble.report(error)
+    trouble.raise_pending()
+    pid = os.getpid()
+    try:
+        yield
+    finally:
+        try:
+            if os.getpid() == pid:  # a forked child leaves the block too
+                exits.close()
+        except AutotuneError as error:
+            trouble.report(error)
+    trouble.raise_pending()

@@ -1,0 +1,34 @@
+"""How the library speaks: to the "autotune" logger, and through at most one warning for each call."""
+
+import logging
+import sys
+import warnings
+
+from autotune.errors import AutotuneError, AutotuneWarning, MachineError
+
+say = logging.getLogger("autotune").info
+
+
+class Trouble:
+    def __init__(self, strict: bool) -> None:
+        self._strict, self._reported = strict, False
+        self.pending: AutotuneError | None = None
+        """With `strict`: what the training's own thread has yet to raise."""
+
+    def report(self, cause: object) -> None:
+        """May be called from any thread."""
+        if self._reported:
+            return
+        self._reported = True
+        if self._strict:
+            self.pending = cause if isinstance(cause, AutotuneError) else MachineError(str(cause))
+            return
+        try:
+            warnings.warn(f"autotune is not tuning this run: {cause}", AutotuneWarning, stacklevel=3)
+        except AutotuneWarning as warning:  # a filter that turns warnings into errors must not end the training
+            sys.stderr.write(f"{warning}\n")
+
+    def raise_pending(self) -> None:
+        if error := self.pending:
+            self.pending = None
+            raise error

@@ -1,0 +1,153 @@
+"""Tuning inside a real training: it spends only what the remaining steps repay, and watches to the end."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from autotune.hardware.knobs import Setting, describe
+from autotune.measure.reading import Reading
+from autotune.search import verdict
+from autotune.search.confirm import SMALLEST_GAIN, Confirmation, confirm
+from autotune.search.evidence import observe
+from autotune.search.explorer import GuidedExplorer
+from autotune.search.goal import Goal
+from autotune.search.ledger import agree, reading_of
+from autotune.search.payback import payback_of
+from autotune.search.rig import Exhausted
+from autotune.search.session import Session
+from autotune.search.site import Say
+from autotune.store.recommendation import Recommendation
+
+_LONGEST_HORIZON = 300.0  # windows; beyond it, further trials would chase less than the noise
+_CONFIRMATION_SHARE = 0.1  # of the saving on the remaining steps, the most that windows at the start may forgo
+_SHIFT = 0.1
+_SHIFTED_WINDOWS = 5
+_WINDOWS_BETWEEN_CHECKS = 300
+
+
+class InsideTuner:
+    def __init__(
+        self, session: Session, total_steps: float | None, publish: Callable[[Recommendation], None], say: Say
+    ) -> None:
+        self._session, self._rig, self._goal = session, session.rig, session.request.goal
+        self._total_steps, self._publish, self._say = total_steps or math.inf, publish, say
+        # Expected gains are optimistic, and here a trial is paid for by the user's run: it must return twice its cost.
+        session.payoff, session.prove = lambda: self._windows_left() / 2, self._prove
+
+    def run(self) -> None:
+        """Returns when the job has ended."""
+        patience = _SHIFTED_WINDOWS
+        with suppress(Exhausted):
+            setting = self._recall()
+            while True:
+                setting = self._search() if setting is None else setting
+                self._say(f"{self._watch(setting, patience)}; tuning again.")
+                self._session.begin(self._rig.baseline())
+                setting, patience = None, 2 * patience  # a job that keeps changing is followed ever more slowly
+        self._rig.hold({})
+
+    def _windows_left(self) -> float:
+        steps_left = self._total_steps - self._rig.observer.steps.count
+        if steps_left < -0.05 * self._total_steps:  # the run is longer than we were told
+            return _LONGEST_HORIZON
+        return min(_LONGEST_HORIZON, max(1e-9, steps_left * self._session.baseline.time_s / self._rig.window_s))
+
+    def _recall(self) -> Setting | None:
+        """Measures the baseline. A stored result gets one window, and stands if both agree with what was stored."""
+        session = self._session
+        identity = session.request.identity(session.site, self._rig.observer.steps)
+        study = session.store.open(identity)
+        earlier = study.recommendation
+        session.begin(self._rig.baseline())
+        if not earlier or not session.request.is_answered_by(earlier, identity, session.space):
+            return None
+        finished = earlier.confirmed or (earlier.verdict == "keep" and earlier.trials > 1)
+        known_to_fail = earlier.setting in session.ledger.known_failures()
+        if (
+            not finished
+            or known_to_fail
+            or not earlier.baseline
+            or not agree(session.baseline, reading_of(earlier.baseline))
+        ):
+            return None
+        if earlier.setting:
+            session.recorder.measured("confirm", earlier.setting, reading := self._rig.measure(earlier.setting))
+            seen = observe(earlier.setting, reading, session.baseline)
+            if self._goal.log_cost(session.baseline, seen.log_time, seen.log_power) >= 0 or self._too_slow(reading):
+                return None
+        note = "A stored result, which a short recheck agreed with."
+        self._publish(earlier.model_copy(update={"trials": 0, "payback": None, "notes": [*earlier.notes, note]}))
+        return earlier.setting
+
+    def _search(self) -> Setting:
+        session, first_step = self._session, self._rig.observer.steps.count
+        fields = session.attempt()
+        if fields["verdict"] == "keep" and (unproved := self._unproved()):
+            fields |= unproved
+        steps = first_step, self._rig.observer.steps.count
+        payback = payback_of(
+            session.recorder.windows, self._rig.window_s, session.baseline, fields.get("change"), self._goal, steps
+        )
+        setting: Setting = fields.get("setting", {}) if fields["verdict"] == "change" else {}
+        session.site.apply(setting)
+        self._publish(session.finish(fields | {"payback": payback}))
+        return setting
+
+    def _unproved(self) -> dict[str, Any] | None:
+        """A winner whose confirmation was cut short is still used, if all the evidence is for it."""
+        setting, confirmation = self._session.outcome
+        if not (confirmation and confirmation.cut_short and isinstance(self._session.explorer, GuidedExplorer)):
+            return None
+        change, measured = verdict.predicted(self._session.explorer, setting), confirmation.change
+        if change.objective.high >= 1 or not self._goal.allows(change.time.high):
+            return None
+        if measured and (measured.objective.ratio > 1 - SMALLEST_GAIN or not self._goal.allows(measured.time.ratio)):
+            return None
+        fields = verdict.gain("change", setting, change, self._goal, self._session.baseline)
+        note = f"The confirmation is incomplete, as {confirmation.cut_short}: these figures are the search's estimate."
+        return fields | {"rejected": None, "notes": [note, *fields["notes"]]}
+
+    def _prove(self, measure: Callable[[Setting], Reading], setting: Setting, goal: Goal) -> Confirmation:
+        allowance = _CONFIRMATION_SHARE * self._windows_left()
+
+        def within_means(tried: Setting) -> Reading:
+            nonlocal allowance
+            if not tried and (allowance := allowance - 1) < 0:
+                raise Exhausted("too few steps remained to repay it")
+            return measure(tried)
+
+        return confirm(within_means, setting, goal)
+
+    def _too_slow(self, reading: Reading, baseline: Reading | None = None) -> bool:
+        baseline = baseline or self._session.baseline
+        doubt = 2 * math.hypot(reading.time_error, baseline.time_error)
+        return not self._goal.allows(reading.time_s / baseline.time_s - doubt)
+
+    def _watch(self, setting: Setting, patience: int) -> str:
+        """Holds the setting until something changes for good, and says what."""
+        reference: Reading | None = None
+        shifted = slow = windows = 0
+        while shifted < patience and slow < _SHIFTED_WINDOWS:
+            reading = self._window(setting)
+            reference, windows = reference or reading, windows + 1
+            seen = observe(setting, reading, reference)
+            doubt = 2 * math.hypot(reading.time_error, reference.time_error)
+            shifted = shifted + 1 if max(abs(seen.log_time), abs(seen.log_power)) > _SHIFT + doubt else 0
+            slow = slow + 1 if setting and self._too_slow(reading) else 0
+            # The start may have become faster, which no window under the setting can show.
+            due = setting and self._goal.max_slowdown is not None and not windows % _WINDOWS_BETWEEN_CHECKS
+            if due and self._too_slow(reading, self._window({})):
+                slow = _SHIFTED_WINDOWS
+        return (
+            "Pace or power has shifted" if shifted >= patience else f"{describe(setting)} now breaks the slowdown limit"
+        )
+
+    def _window(self, setting: Setting) -> Reading:
+        """Outlasts any pause of the job."""
+        while True:
+            try:
+                return self._rig.measure(setting)
+            except Exhausted:
+                if not self._rig.observer.running:
+                    raise

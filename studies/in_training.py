@@ -1,0 +1,72 @@
+"""Whole-job EDP of tuning inside a training, beside Zeus: python -m studies.in_training TESTBED SWEEPS ZEUS_PYTHON"""
+
+import json
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import geometric_mean
+
+from autotune.search.goal import Goal
+from autotune.search.replay import Recording
+from autotune.store.sweep_file import read_sweep
+from studies.common import AUTOTUNE, Testbed, markdown, publish
+
+STEPS = "1200"
+CASES = [
+    ("a100-clock-cap", "babelstream-benchmarks"),
+    ("a100-clock-cap", "breeze-benchmarks"),
+    ("a40-training-cap", "imagenet-resnet50-b256-adadelta"),
+    ("a40-training-cap", "squad-bert_base_uncased-b32-adamw"),
+    ("v100-training-cap", "librispeech-deepspeech2-b64-adamw"),
+]
+NOTHING_TO_GAIN = [("cpu-languages-cap", "c-binary-trees"), ("cpu-languages-cap", "go-k-nucleotide")]
+
+
+def whole_job_edp(testbed: Testbed, case: tuple[str, str], command: list[str], home: str | None = None) -> float:
+    report, _ = testbed.play(*case, command, home=home)
+    if (
+        report["exit_code"]
+        or "AutotuneWarning" in report["stderr"]
+        or ("zeus-edp" not in command and report["left_changed"])
+    ):
+        raise RuntimeError(report)
+    return float(report["job_edp_vs_default"])
+
+
+def compare(testbed: Testbed, zeus_python: str, case: tuple[str, str]) -> list[float]:
+    recording = Recording(read_sweep(testbed.sweeps / f"{case[0]}.csv"), case[1])
+    best = min(recording.space.settings, key=lambda setting: recording.regret(setting, Goal()))
+    with tempfile.TemporaryDirectory() as home:
+        ours = [whole_job_edp(testbed, case, [sys.executable, testbed.job, "library", STEPS], home) for _ in range(2)]
+        saved = next(Path(home, "recommendations").iterdir())
+        saved.write_text(json.dumps(json.loads(saved.read_text()) | {"setting": best}))
+        plain = [sys.executable, testbed.job, "plain", STEPS]
+        fixed = whole_job_edp(testbed, case, [*AUTOTUNE, "exec", str(saved), "--", *plain])
+    return [*ours, whole_job_edp(testbed, case, [zeus_python, testbed.job, "zeus-edp", STEPS]), fixed]
+
+
+def main(testbed: Testbed, zeus_python: str) -> None:
+    library = [sys.executable, testbed.job, "library", STEPS]
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(lambda case: compare(testbed, zeus_python, case), CASES))
+        idle = list(pool.map(lambda case: whole_job_edp(testbed, case, library), NOTHING_TO_GAIN))
+    rows = [[*case, *(f"{value:.3f}" for value in values)] for case, values in zip(CASES, results, strict=True)]
+    means = ["", "Geometric mean", *(f"{geometric_mean(column):.3f}" for column in zip(*results, strict=True))]
+    header = ["Sweep", "Workload", "autotune, empty store", "autotune, second run", "Zeus 0.16", "Best fixed setting"]
+    publish(
+        "in_training",
+        "TESTBED SWEEPS ZEUS_PYTHON",
+        "Tuning inside a training",
+        f"Replayed. EDP of the whole {STEPS}-step job (a minute), search included, against the default; one run each, "
+        "three at a time. An untuned job reads about 1.01. Zeus chooses by EDP, and tunes the cap alone.",
+        markdown([header, *rows, means]),
+        "Where the default is best, the search is pure cost:",
+        markdown(
+            [["Sweep", "Workload", "autotune"], *([*c, f"{e:.3f}"] for c, e in zip(NOTHING_TO_GAIN, idle, strict=True))]
+        ),
+    )
+
+
+if __name__ == "__main__":
+    main(Testbed(Path(sys.argv[1]).resolve(), Path(sys.argv[2]).resolve()), sys.argv[3])
