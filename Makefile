@@ -5,7 +5,7 @@ INSTALLED := .venv/requirements.done $(if $(TORCH),.venv/requirements-torch.done
 .PHONY: demo test lint
 
 demo: $(INSTALLED)
-	$(BIN)/autotune run mlp_jax --objective edp
+	$(BIN)/autotune run mlp_jax --objective edp --max-time 110s
 
 test: $(INSTALLED)
 	$(BIN)/pytest -n 3

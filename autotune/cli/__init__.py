@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import autotune
-from autotune.cli import machine, measure, run, sweeps, use
+from autotune.cli import machine, measure, robustness, run, sweeps, use
 from autotune.cli.console import complain
 from autotune.errors import AutotuneError
 
@@ -15,6 +15,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=N
 COMMANDS = (
     *(run.run, measure.measure, machine.doctor, machine.restore),
     *(use.exec_, use.apply, use.recommend),
+    *(robustness.robustness, robustness.techniques, robustness.failures),
     *(sweeps.sweep, sweeps.replay, sweeps.import_, sweeps.export, sweeps.counters),
 )
 for command in COMMANDS:

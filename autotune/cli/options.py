@@ -32,6 +32,11 @@ Progress = Annotated[str | None, Option(metavar="REGEX", help="Count each matchi
 Simulate = Annotated[str | None, Option(metavar="NAME", help="Use a modelled machine: a100, h100, xeon or epyc.")]
 Meter = Annotated[str, Option(help="How to read CPU energy: powercap or pyrapl.")]
 Name = Annotated[str | None, Option(help="Identify the job by this name instead of its content.")]
+Variants = Annotated[
+    list[str] | None, Option("--variant", metavar="NAME=COMMAND", help="A version of the job to compare.")
+]
+ProbeLimits = Annotated[bool, Option("--probe-limits", help="Also try the ends of each range. Jobs may crash.")]
+RequireRobust = Annotated[bool, Option("--require-robust", help="Exit with 1 unless the result is robust.")]
 Storage = Annotated[str | None, Option(metavar="URL", envvar="AUTOTUNE_STORAGE", help="The study store.")]
 
 

@@ -1,15 +1,29 @@
 """`autotune run`."""
 
+import os
 import shlex
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from autotune.cli import options as o
 from autotune.cli.console import result, say
-from autotune.errors import JobError
+from autotune.cli.robustness import require
+from autotune.errors import InputError, JobError
 from autotune.units import one_of
+
+if TYPE_CHECKING:
+    from autotune.store.recommendation import Recommendation
+
+
+def _save(recommendation: "Recommendation", output: Path | None) -> Path:
+    from autotune.store.recommendation import default_path
+
+    for path in filter(None, (default_path(recommendation.study), output)):
+        recommendation.save(path)
+    return path
 
 
 def run(
@@ -26,6 +40,9 @@ def run(
     progress: o.Progress = None,
     to_completion: Annotated[bool, Option("--to-completion", help="Let the job finish under the winner.")] = False,
     no_robustness: Annotated[bool, Option("--no-robustness", help="Skip the check across frameworks.")] = False,
+    variant: o.Variants = None,
+    probe_limits: o.ProbeLimits = False,
+    require_robust: o.RequireRobust = False,
     simulate: o.Simulate = None,
     meter: o.Meter = "powercap",
     name: o.Name = None,
@@ -35,29 +52,44 @@ def run(
 ) -> None:
     """Find the best setting for a script, and prove it."""
     from autotune.measure.target import Target
+    from autotune.search import variants
     from autotune.search.explorer import SAMPLERS
     from autotune.search.offer import make_offer
     from autotune.search.request import Request
+    from autotune.search.robustness import Check
     from autotune.search.session import launched
-    from autotune.store.recommendation import default_path
 
     goal, sampler = o.goal_of(objective, max_slowdown, static_power), one_of(sampler, SAMPLERS, "sampler")
     limits = o.limits_of(max_time, max_restarts, hang_timeout, must_survive=to_completion)
     with o.site_of(simulate, meter) as site:
-        target = Target.parse(words or [], progress)
+        if output and (output.is_dir() or not os.access(output.parent, os.W_OK)):
+            raise InputError(f"--output {output} cannot be written. Name a file in a folder that exists.")
+        target, lineup = Target.parse(words or [], progress), variants.given(variant or [], progress)
         offer, store = make_offer(site, goal, space, say, cautious=to_completion), o.store_of(storage)
         request = Request.of(target, name=name, goal=goal, sampler=sampler, trials=trials)
         with launched(site, target, offer, request, store, limits, say) as session:
             recommendation, observer = session.run(), session.rig.observer
-            recommendation.save(saved := default_path(recommendation.study))
+            saved = _save(recommendation, output)
             if to_completion:
                 say("Letting the job finish.")
                 session.rig.hold(recommendation.setting if recommendation.verdict == "change" else {})
-    if output:
-        recommendation.save(saved := output)
+        if not no_robustness:
+            say(f"The verdict is {recommendation.verdict}, saved as {saved}")
+            # A script that was to run once is not started again on another back end.
+            lineup = lineup or (None if to_completion else variants.keras_back_ends(target))
+            check = Check(site, replace(offer, space=session.space), goal, store, limits, say)
+            found = check.run(
+                lineup or variants.nearest_pair(recommendation.baseline),
+                recommendation.setting,
+                probe_limits=probe_limits,
+            )
+            store.set_recommendation(recommendation := recommendation.model_copy(update={"robustness": found}))
+            _save(recommendation, output)
     text = f"{recommendation}\nSaved as {saved}"
     if recommendation.verdict == "change" and not simulate:
         text += f"\nUse it with:\n  autotune exec {shlex.quote(str(saved))} -- {target.typed}"
     result(text, recommendation.as_json(), as_json)
     if to_completion and observer.ending and observer.ending.status:
         raise JobError(f"The job {observer.ending}. {observer.job.last_words}")
+    if require_robust:
+        require(recommendation.robustness)

@@ -22,6 +22,7 @@ from autotune.secrets import secrets_in
 
 GRACE_S = 5.0
 _BOOT = Path(probe.__file__).parent / "boot"
+_NAN = re.compile(r"loss\w*\W{1,4}nan\b|^NaN in the result", re.IGNORECASE)
 _STATED_INTENSITY = re.compile(r"arithmetic intensity: (\d+\.?\d*)")
 
 
@@ -30,11 +31,12 @@ class Ending:
     status: int
     began_s: float
     ended_s: float
+    last_line: str = ""
 
     def __str__(self) -> str:
         if self.status < 0:
             return f"was killed by signal {-self.status} ({signal.strsignal(-self.status)})"
-        return f"ended with status {self.status}"
+        return f"ended with status {self.status}" + (f" ({self.last_line})" if self.last_line else "")
 
 
 class Job(Protocol):
@@ -118,12 +120,14 @@ class ChildJob:
         self._running = False
         if not line:
             raise MachineError("The job's parent process was killed, and the job with it. Run the command again.")
-        self._ending = Ending(**json.loads(line))
         self._output.flush()
+        self._ending = Ending(**json.loads(line), last_line="".join(list(self._output.tail)[-1:])[:100].strip())
         self._feed.wait_for_last_words()
 
     def _on_line(self, line: str) -> None:
         if self._target.progress and self._target.progress.search(line):
             self._feed.events.append(Event(0, "line", time.monotonic(), 1))
+        if _NAN.search(line):
+            self._feed.events.append(Event(0, "nan", time.monotonic(), None))
         elif stated := _STATED_INTENSITY.match(line):
             self._feed.events.append(Event(0, "intensity", time.monotonic(), float(stated[1])))

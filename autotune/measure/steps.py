@@ -123,6 +123,7 @@ class Steps:
         self.restart()
 
     def restart(self) -> None:
+        self.saw_nan = False
         self._stated: dict[str, dict[int, StatedSteps]] = {kind: {} for kind in ("line", "step")}
         self._found: dict[int, FoundSteps] = defaultdict(lambda: FoundSteps(self._pattern))
 
@@ -148,6 +149,8 @@ class Steps:
                 self.frameworks[detail[0]] = detail[1]
             elif kind == "shapes":
                 self.shapes.setdefault(*detail)
+            elif kind == "nan":
+                self.saw_nan = True
             elif kind == "intensity":
                 self.intensity = detail
         for found in self._found.values():

@@ -143,7 +143,7 @@ _HOOKS: dict[str, Callable[[Any], None]] = {
     "jax": _hook_jax,
     "tensorflow": _hook_tensorflow,
     "torch": _hook_torch,
-    "keras": lambda _: None,
+    "keras": lambda keras: _emit("framework", ["keras_backend", keras.config.backend()]),
 }
 
 

@@ -12,7 +12,7 @@ from autotune.hardware.knobs import Setting
 from autotune.measure.reading import Reading
 from autotune.search.goal import Goal
 from autotune.search.rig import Exhausted
-from autotune.store.recommendation import Change, Ratio
+from autotune.store.results import Change, Ratio
 
 SMALLEST_GAIN = 0.01
 LOOKS = (4, 8)

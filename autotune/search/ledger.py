@@ -10,7 +10,7 @@ from autotune.measure.reading import Reading
 from autotune.search.evidence import observe
 from autotune.search.goal import Goal
 from autotune.search.space import Key, key_of
-from autotune.store.records import Curve, Failure, Identity, Measured, Origin, Point, Trial, digest_of
+from autotune.store.records import Curve, Failure, Identity, Measured, Origin, Point, Software, Trial, digest_of
 from autotune.store.store import Store, Study
 from autotune.surrogate.data import Experience, Observation, Situation
 from autotune.surrogate.fitting import fit_shapes
@@ -142,12 +142,14 @@ class Ledger:
     def known_failures(self) -> list[Setting]:
         """Of this job, and of any job with the same frameworks; on this hardware and driver."""
         software = self.identity.origin.software
+
+        def applies(study: Study, then: Software) -> bool:
+            related = study.name in self._own or bool(then.frameworks)
+            same_versions = then.driver == software.driver and then.frameworks.items() <= software.frameworks.items()
+            return related and same_versions and study.identity.hardware == self.identity.hardware
+
         return [
-            failure.setting
-            for study in self._studies
-            if study.identity.hardware == self.identity.hardware and (study.name in self._own or software.frameworks)
-            for failure in study.failures
-            if (failure.software.driver, failure.software.frameworks) == (software.driver, software.frameworks)
+            failure.setting for study in self._studies for failure in study.failures if applies(study, failure.software)
         ]
 
     def record(self, phase: str, setting: Setting, outcome: Reading | str) -> None:

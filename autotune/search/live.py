@@ -55,7 +55,7 @@ class LiveRig:
         self._beaten_s = self._clock.now()
         self._lost: str | None = None
         self._told_of_wait = False
-        self._holding = False
+        self._holding = self._nan_is_failure = False
         observer.on_look.append(self._keep_up)
 
     def baseline(self) -> Reading:
@@ -66,6 +66,7 @@ class LiveRig:
         except _Failure as failure:
             raise self._own_fault(failure) from None
         self.observer.steps.settle()
+        self._nan_is_failure = not (self.observer.steps.saw_nan or self.limits.must_survive)
         self._baseline, self.windows, self._measuring_s = reading, 0, 0.0
         self._start_up_s = self._clock.now() - (self.observer.started_s or 0)
         return reading
@@ -142,6 +143,9 @@ class LiveRig:
                 reading = self._reading(setting, hopeless_s)
                 if lost := self._lost or self._controls.beat():
                     raise Spoiled(lost)
+                if self._nan_is_failure and self.observer.steps.saw_nan:
+                    self.stop()
+                    raise _Failure("gave a NaN")
                 return self._controls.translate(reading, self.observer)
             except Spoiled as spoiled:
                 if attempt == _ATTEMPTS:

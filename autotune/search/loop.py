@@ -51,7 +51,7 @@ class Search:
             try:
                 if self.rig.windows_left() < reserve + 1:
                     raise Exhausted("what was left was needed for the confirmation")
-                reading = self._measure("search", setting, (1 + hopeless) * self.explorer.baseline.time_s)
+                reading = self.measure("search", setting, (1 + hopeless) * self.explorer.baseline.time_s)
                 self.explorer.tell(setting, observe(setting, reading, self.explorer.baseline))
             except SettingFailed:
                 self.explorer.tell(setting, None)
@@ -68,7 +68,7 @@ class Search:
             if not (setting := self.explorer.best()):
                 break
             try:
-                confirmation = prove(lambda tried: self._measure("confirm", tried), setting, goal)
+                confirmation = prove(lambda tried: self.measure("confirm", tried), setting, goal)
             except SettingFailed:
                 self.explorer.tell(setting, None)
                 continue
@@ -81,7 +81,7 @@ class Search:
             self.explorer.bar(setting)
         return outcome
 
-    def _measure(self, phase: Phase, setting: Setting, hopeless_s: float = math.inf) -> Reading:
+    def measure(self, phase: Phase, setting: Setting, hopeless_s: float = math.inf) -> Reading:
         self.witness.trying(phase, setting)
         try:
             reading = self.rig.measure(setting, hopeless_s)

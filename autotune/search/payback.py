@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from autotune.measure.reading import Reading
 from autotune.search.goal import Goal
-from autotune.store.recommendation import Change, Payback
+from autotune.store.results import Change, Payback
 from autotune.units import OBJECTIVES
 
 

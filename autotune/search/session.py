@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from autotune.errors import JobError
@@ -123,6 +124,12 @@ class Session:
             self.explorer.tell(setting, None)
         return self.explorer
 
+    def search(self, sampler: str) -> Search:
+        return Search(self.rig, self._explorer(sampler), self.recorder)
+
+    def summarise(self) -> None:
+        self.ledger.summarise(situation_of(self.space, self.baseline))
+
     def _advise(self) -> dict[str, Any]:
         explorer = self._explorer("surrogate")
         assert isinstance(explorer, GuidedExplorer)
@@ -137,16 +144,16 @@ class Session:
     def _search(self) -> dict[str, Any]:
         if not self.space.knobs:
             return {"verdict": "keep", "trials": 1, "notes": ["There is no knob to turn. `autotune doctor` shows why."]}
-        search = Search(self.rig, explorer := self._explorer(self.request.sampler), self.recorder)
-        self._announce(explorer)
+        search = self.search(self.request.sampler)
+        self._announce(search.explorer)
         try:
             search.explore(self.request.trials)
             setting, confirmation = self.outcome = search.conclude(self.prove)
         finally:
-            self.ledger.summarise(situation_of(self.space, self.baseline))
+            self.summarise()
         fields = verdict.of_confirmation(setting, confirmation, self.request.goal, self.baseline)
         fields["notes"] = [*search.notes, *fields["notes"]]
-        return fields | {"trials": search.trials, "failed_settings": explorer.failed}
+        return fields | {"trials": search.trials, "failed_settings": search.explorer.failed}
 
     def _announce(self, explorer: Explorer) -> None:
         usual = (
@@ -191,6 +198,6 @@ def launched(
     fate = "It runs once, to its end" if limits.must_survive else f"{fate}: mind its checkpoints"
     say(f"Starting {shlex.join(target.shown)}. {fate}.")
     with site.launch(target) as observer:
-        rig = LiveRig(observer, site, limits, say)
+        rig = LiveRig(observer, site, replace(limits, sizing=site.sizing or limits.sizing), say)
         yield Session(site, rig, offer, request, store, say)
         rig.stop()

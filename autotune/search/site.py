@@ -21,6 +21,7 @@ from autotune.measure.job import ChildJob, Job
 from autotune.measure.observer import Observer
 from autotune.measure.reading import Reading
 from autotune.measure.target import Target
+from autotune.measure.window import Sizing
 
 Say = Callable[[str], None]
 _READ_ONLY = "AUTOTUNE_READ_ONLY is set, so nothing may be changed. Unset it to tune."
@@ -38,6 +39,7 @@ class Site:
     """This machine. Use it in a `with` block: leaving the block puts everything back."""
 
     source: EnergySource
+    sizing: Sizing | None = None
 
     def __init__(self, say: Say, *, meter: str = "powercap", guarded: bool = True, scope: Scope | None = None) -> None:
         machine.require_linux()
@@ -154,6 +156,8 @@ class Site:
 
 class SimulatedSite(Site):
     """The job runs for real and untouched. A model turns its pace into what the setting would give."""
+
+    sizing = Sizing(shortest_s=0.3, longest_s=0.8, time_error=0.01)  # there is no energy counter to wait for
 
     def __init__(self, say: Say, name: str) -> None:
         self._model = simulated.model_named(name)

@@ -6,7 +6,6 @@ from autotune.hardware.knobs import Setting
 from autotune.search.evidence import ruled_out
 from autotune.search.rig import Exhausted, SettingFailed
 from autotune.search.session import Session
-from autotune.search.setup import situation_of
 from autotune.search.site import Say
 from autotune.search.space import key_of
 
@@ -32,4 +31,4 @@ def sweep(session: Session, repeats: int, say: Say) -> None:
     except Exhausted as reason:
         say(f"The sweep is incomplete: {reason}. The same command goes on from here.")
     finally:
-        ledger.summarise(situation_of(space, session.baseline))
+        session.summarise()

@@ -10,7 +10,7 @@ from autotune.measure.reading import Reading
 from autotune.search.confirm import SMALLEST_GAIN, Confirmation
 from autotune.search.explorer import GuidedExplorer
 from autotune.search.goal import Goal
-from autotune.store.recommendation import Candidate, Change, Ratio
+from autotune.store.results import Candidate, Change, Ratio
 from autotune.units import OBJECTIVES
 
 # Our assumption of what a node draws unseen: fans, board and power supply; and more if its CPU has no meter.

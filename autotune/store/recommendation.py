@@ -13,47 +13,10 @@ from autotune.errors import InputError, MachineError
 from autotune.hardware.knobs import describe
 from autotune.hardware.meters import EnergySource
 from autotune.store.records import Measured, Origin, Record, StoredSetting
+from autotune.store.results import Candidate, Change, Payback, Robustness
 
 SCHEMA = 1
 _LARGEST_FILE = 4 << 20
-
-
-class Ratio(Record):
-    """Against the starting setting, with its 95% interval."""
-
-    ratio: float = 1.0
-    low: float = 1.0
-    high: float = 1.0
-
-    def __str__(self) -> str:
-        return f"{self.ratio - 1:+.1%} ({self.low - 1:+.1%} to {self.high - 1:+.1%})"
-
-
-class Change(Record):
-    edp: Ratio = Ratio()
-    time: Ratio = Ratio()
-    energy: Ratio = Ratio()
-    objective: Ratio = Ratio()
-    """What was minimised, with any static power counted."""
-
-
-class Candidate(Record):
-    setting: StoredSetting
-    change: Change
-
-
-class Payback(Record):
-    """Of a search inside a training. The costs are against running the same steps under the result, and estimated."""
-
-    search_steps: int
-    cost_s: float
-    cost_j: float
-    break_even_step: int | None
-    """The step by which the run was ahead of an untuned one. None without a gain."""
-
-    def __str__(self) -> str:
-        even = "" if self.break_even_step is None else f"; broke even by step {self.break_even_step}"
-        return f"{self.search_steps} steps, about {self.cost_s:+.1f} s and {self.cost_j:+.0f} J{even}"
 
 
 class Recommendation(Record):
@@ -77,7 +40,7 @@ class Recommendation(Record):
     trials: int = 0
     trials_reused: int = 0
     failed_settings: list[StoredSetting] = []
-    robustness: None = None
+    robustness: Robustness | None = None
     payback: Payback | None = None
     energy_source: EnergySource | None
     """None only when a library call could measure nothing."""
@@ -155,13 +118,16 @@ class Recommendation(Record):
             ("study", self.study),
         ]
 
+    def _remarks(self) -> list[str]:
+        return [*self.notes, *(f"  {line}" for line in self.commands), *str(self.robustness or "").splitlines()]
+
     def __str__(self) -> str:
         table = (f"  {name:<11}{value}" for name, value in self._rows())
-        return "\n".join([self._headline(), *table, *self.notes, *(f"  {command}" for command in self.commands)])
+        return "\n".join([self._headline(), *table, *self._remarks()])
 
     def _repr_html_(self) -> str:
         rows = "".join(f"<tr><th>{name}</th><td>{html.escape(value)}</td></tr>" for name, value in self._rows())
-        notes = "".join(f"<p>{html.escape(note)}</p>" for note in (*self.notes, *self.commands))
+        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._remarks())
         return f"<p><b>{html.escape(self._headline())}</b></p><table>{rows}</table>{notes}"
 
 

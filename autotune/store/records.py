@@ -111,7 +111,7 @@ class Trial(Record):
     """Absolute figures with the baseline of the same run, so that only comparable ratios are pooled."""
 
     id: str = Field(default_factory=lambda: uuid.uuid4().hex)
-    phase: Literal["baseline", "search", "confirm", "sweep", "robustness"]
+    phase: Literal["baseline", "search", "confirm", "sweep"]
     setting: StoredSetting
     start: StoredSetting
     measured: Measured | None = None

@@ -21,8 +21,9 @@ from autotune.secrets import redact
 from autotune.store.connect import connect, default_url
 from autotune.store.recommendation import Recommendation
 from autotune.store.records import FORMAT, Curve, Failure, Identity, Record, Trial
+from autotune.store.results import TechniqueResult
 
-_RECORD = "autotune"
+_RECORD, _TECHNIQUE = "autotune", "autotune:technique:"
 _CURVE, _RECOMMENDATION, _FAILURE = "autotune:curve", "autotune:recommendation", "autotune:failure:"
 # Optuna fixes a parameter's choices at its first trial, so they are all the words that a kernel knows.
 _WORDS = {
@@ -56,6 +57,13 @@ class Study:
     def failures(self) -> list[Failure]:
         stored = (value for name, value in self.attributes.items() if name.startswith(_FAILURE))
         return [failure for value in stored if (failure := _valid(Failure, value))]
+
+    @property
+    def techniques(self) -> dict[str, TechniqueResult]:
+        stored = (
+            (name, _valid(TechniqueResult, v)) for name, v in self.attributes.items() if name.startswith(_TECHNIQUE)
+        )
+        return {name.removeprefix(_TECHNIQUE): result for name, result in stored if result}
 
     @cached_property
     def recommendation(self) -> Recommendation | None:
@@ -153,6 +161,9 @@ class Store:
 
     def set_curve(self, study: str, curve: Curve) -> None:
         self._set(study, _CURVE, curve)
+
+    def set_technique(self, study: str, technique: str, result: TechniqueResult) -> None:
+        self._set(study, _TECHNIQUE + technique, result)
 
     def set_recommendation(self, recommendation: Recommendation) -> None:
         self._set(recommendation.study, _RECOMMENDATION, recommendation)

@@ -82,6 +82,7 @@ class _Parser:
             raise InputError(f"No column is a knob. Add one of: {', '.join(UNITS)}.")
         self._comma_delimited = delimiter == ","
         self._decimal_mark: str | None = None
+        self._width = 0
 
     def _plain(self, name: str, cell: str) -> str:
         """With a decimal point. One file has one decimal mark, so that a thousands separator is never misread."""
@@ -102,7 +103,8 @@ class _Parser:
         return number
 
     def row(self, cells: Sequence[str]) -> Row:
-        if any(cell.strip() for cell in cells[len(self._names) :]) or len(cells) < len(self._names):
+        self._width = self._width or max(len(cells), len(self._names))  # every row may end in a separator
+        if any(cell.strip() for cell in cells[len(self._names) :]) or len(cells) != self._width:
             raise InputError(
                 f"It has {len(cells)} cells under {len(self._names)} columns. Check its separators and quotes."
             )

@@ -8,9 +8,11 @@ from autotune.suite.problem import CHECKED_ROWS, Floats, Problem
 
 
 class Gemm(Problem):
+    flops_per_byte = 128
+
     def prepare(self) -> None:
         n = self.size(cpu=768, gpu=8192)
-        self.a, self.b, self.flops_per_byte = self.random(n, n), self.random(n, n), n / 6
+        self.a, self.b = self.random(n, n), self.random(n, n)
 
     def reference(self) -> Floats:
         return np.asarray(self.a[:CHECKED_ROWS] @ self.b)

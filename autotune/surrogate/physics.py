@@ -21,8 +21,8 @@ PARAMETERS = {
     "static_share": (-0.6, 0.7),  # of the power
     "memory_power": (-0.5, 0.8),  # of the static power, what follows the memory clock
     "clocked_power": (-0.5, 1.0),  # of the dynamic power, what follows the clock even in a stall
-    "bend": (0.7, 0.6),  # the share of the top clock where voltage starts to rise
-    "voltage_rise": (-1.3, 0.5),
+    "bend": (0.5, 1.0),  # the share of the top clock where voltage starts to rise
+    "voltage_rise": (-1.1, 0.7),
     "curvature": (0.3, 0.4),
     "burst": (-2.3, 1.0),  # peak over mean dynamic power: a cap bites the peaks
     "held_back": (-4.2, 1.3),  # how far under its nominal clock the device already runs

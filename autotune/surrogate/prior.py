@@ -18,7 +18,7 @@ SHIPPED = Path(__file__).with_name("prior.json")
 MOST_RELATIVES = 70
 Forests = Mapping[str, Sequence[shape_forest.Node]]
 _IMAGINED_JOBS = 256
-_PHYSICS_BLURS = ((0.4, 0.01, 0.003), (0.35, 0.015, 0.012), (0.2, 0.02, 0.03), (0.05, 0.15, 0.03))
+_PHYSICS_BLURS = ((0.35, 0.015, 0.003), (0.3, 0.03, 0.012), (0.25, 0.03, 0.03), (0.1, 0.12, 0.015))
 _RELATIVES_BLURS = ((0.6, 0.005, 0.003), (0.3, 0.015, 0.01), (0.1, 0.02, 0.025))
 _FOREST_SAY = 0.85  # the rest of the weight is spread over all relatives, in case the forest is wrong
 

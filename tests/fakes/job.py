@@ -14,6 +14,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("mode", choices=["marked", "plain", "library"])
 parser.add_argument("--steps", type=int, default=100_000)
 parser.add_argument("--crash-below", type=float, default=0, help="a share of full speed")
+parser.add_argument("--nan-below", type=float, default=0)
 parser.add_argument("--pid-file", type=Path)
 parser.add_argument("--strict", action="store_true")
 parser.add_argument("--fork", action="store_true", help="leave a child running, as a data loader does")
@@ -31,6 +32,8 @@ with autotune.tuning(total_steps=args.steps, strict=args.strict) if library else
     for n in range(args.steps):
         if card.speed < args.crash_below:
             os.abort()
+        if card.speed < args.nan_below:
+            print("loss: nan")
         due += 0.02 * card.slowdown  # against a schedule, so that a busy test machine does not slow the pace
         time.sleep(max(0, due - time.monotonic()))
         if args.mode == "plain":

@@ -3,20 +3,46 @@
 import math
 import random
 
+import numpy as np
+
 from autotune.hardware.inventory import Inventory
 from autotune.hardware.knobs import Range
 from autotune.hardware.meters import CounterMeter
 from autotune.measure.feed import Event
 from autotune.measure.job import Ending
 from autotune.measure.observer import Observer
+from autotune.measure.reading import Reading
 from autotune.search.goal import Goal
 from autotune.search.live import Limits, LiveRig
 from autotune.search.offer import make_offer
 from autotune.search.request import Request
 from autotune.search.session import Session
 from autotune.search.site import Site
+from autotune.search.space import Space
 
 RANGES = {"gpu_clock_mhz": Range(tuple(range(510, 1411, 60)), 1410)}
+
+
+SPACE = Space.grid(RANGES, {name: known.values for name, known in RANGES.items()})
+
+
+class NoisyRig:
+    def __init__(self, respond, seed, noise=0.02, drift_a_window=0.0):
+        self.respond, self.rng, self.noise, self.drift, self.windows = (
+            respond,
+            np.random.default_rng(seed),
+            noise,
+            drift_a_window,
+            0,
+        )
+
+    def measure(self, setting, hopeless_s=math.inf):
+        self.windows += 1
+        time, watts = self.respond(setting) * self.rng.lognormal(self.drift * self.windows, self.noise, 2)
+        return Reading(time, {"gpu-0": watts}, self.noise, self.noise)
+
+    def windows_left(self):
+        return math.inf
 
 
 def typical(setting):
@@ -81,8 +107,8 @@ class World:
         events, self._events = self._events, []
         return events, self._ending
 
-    def observer(self):
-        return Observer(self, [CounterMeter("gpu-0", "virtual", lambda: self.ticked_j, 0.1)], [], self)
+    def observer(self, domain="gpu-0"):
+        return Observer(self, [CounterMeter(domain, "virtual", lambda: self.ticked_j, 0.1)], [], self)
 
 
 class VirtualSite(Site):

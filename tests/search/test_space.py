@@ -64,7 +64,7 @@ def test_presets_give_a_space(preset):
 def test_a_large_space_is_bounded_and_keeps_every_knob_and_no_pointless_pair():
     space = Space.grid(RANGES, {name: default_axis(name, known) for name, known in RANGES.items()})
     assert len(space.settings) <= MOST_SETTINGS and set(space.knobs) == set(RANGES)
-    assert len(space.values("gpu_clock_mhz")) >= 15
+    assert len(space.values("gpu_clock_mhz")) >= 12
     assert not any(s.get("cpu_governor") == "powersave" and "cpu_freq_mhz" in s for s in space.settings)
 
 

@@ -1,38 +1,13 @@
 """The error rates of the verdict."""
 
-import math
 
-import numpy as np
 import pytest
 
-from autotune.measure.reading import Reading
 from autotune.search.goal import Goal
 from autotune.search.loop import Search
 from autotune.search.setup import explorer_for
-from autotune.search.space import Space
 from autotune.surrogate.prior import Knowledge
-from tests.fakes.virtual import RANGES, edp, typical
-
-SPACE = Space.grid(RANGES, {name: known.values for name, known in RANGES.items()})
-
-
-class NoisyRig:
-    def __init__(self, respond, seed, noise=0.02, drift_a_window=0.0):
-        self.respond, self.rng, self.noise, self.drift, self.windows = (
-            respond,
-            np.random.default_rng(seed),
-            noise,
-            drift_a_window,
-            0,
-        )
-
-    def measure(self, setting, hopeless_s=math.inf):
-        self.windows += 1
-        time, watts = self.respond(setting) * self.rng.lognormal(self.drift * self.windows, self.noise, 2)
-        return Reading(time, {"gpu-0": watts}, self.noise, self.noise)
-
-    def windows_left(self):
-        return math.inf
+from tests.fakes.virtual import SPACE, NoisyRig, edp, typical
 
 
 def conclude(rig, sampler):

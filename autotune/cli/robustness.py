@@ -1,0 +1,137 @@
+"""`autotune robustness`, `techniques` and `failures`."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from autotune import paths
+from autotune.cli import options as o
+from autotune.cli.console import result, say, table
+from autotune.errors import JobError, MachineError
+
+if TYPE_CHECKING:
+    from autotune.store.results import Robustness, TechniqueResult
+
+
+def require(robustness: "Robustness | None") -> None:
+    if not robustness or robustness.result != "robust":
+        raise JobError(
+            f"The result is {robustness.result if robustness else 'not checked'}, and --require-robust was given."
+        )
+
+
+def robustness(
+    words: o.Words = None,
+    variant: o.Variants = None,
+    recommendation: Annotated[
+        str | None, Option(help="A file or a study. [default: the first variant's best; for a proxy, the latest]")
+    ] = None,
+    probe_limits: o.ProbeLimits = False,
+    require_robust: o.RequireRobust = False,
+    objective: o.Objective = "edp",
+    max_slowdown: o.MaxSlowdown = None,
+    static_power: o.StaticPower = "0",
+    space: o.SpaceName = None,
+    max_time: o.MaxTime = None,
+    max_restarts: o.MaxRestarts = 30,
+    hang_timeout: o.HangTimeout = "30s",
+    progress: o.Progress = None,
+    simulate: o.Simulate = None,
+    storage: o.Storage = None,
+    as_json: o.Json = False,
+) -> None:
+    """Check whether a setting holds across frameworks, or other variants of a job."""
+    from autotune.cli.use import recommendation_of
+    from autotune.measure.target import Target
+    from autotune.search import variants
+    from autotune.search.hold import claim_for
+    from autotune.search.offer import make_offer
+    from autotune.search.robustness import Check
+
+    goal, limits = o.goal_of(objective, max_slowdown, static_power), o.limits_of(max_time, max_restarts, hang_timeout)
+    with o.site_of(simulate) as site:
+        lineup = variants.given(variant or [], progress)
+        lineup = lineup or (variants.keras_back_ends(Target.parse(words, progress)) if words else None)
+        earlier = recommendation_of(recommendation, storage) if recommendation or not lineup else None
+        offer, store = make_offer(site, goal, space, say), o.store_of(storage)
+        if earlier and not offer.refusal:
+            claim_for(site, earlier)
+        lineup = lineup or variants.nearest_pair(earlier.baseline if earlier else None)
+        setting = earlier.setting if earlier else None
+        found = Check(site, offer, goal, store, limits, say).run(lineup, setting, probe_limits=probe_limits)
+    document = {"schema": 1, "energy_source": site.source, **found.as_json()}
+    result(f"{found}\n  joules: {site.source}", document, as_json)
+    if require_robust:
+        require(found)
+
+
+def _cell(found: "TechniqueResult | None") -> str:
+    if not found:
+        return "no knob"
+    change = found.change
+    return f"{change.edp.ratio - 1:+.1%} / {change.time.ratio - 1:+.1%}" if found.verdict == "change" else "no gain"
+
+
+def techniques(
+    scripts: Annotated[
+        list[str] | None, Argument(metavar="[SCRIPT.py | WORKLOAD]...", help="[default: the suite]")
+    ] = None,
+    fresh: Annotated[bool, Option("--fresh", help="Search again, instead of going on from stored results.")] = False,
+    objective: o.Objective = "edp",
+    simulate: o.Simulate = None,
+    storage: o.Storage = None,
+    as_json: o.Json = False,
+) -> None:
+    """Compare frequency scaling, capping, governors and all together, for each workload."""
+    from autotune.measure.target import Target
+    from autotune.search.live import Limits
+    from autotune.search.offer import make_offer
+    from autotune.search.techniques import TECHNIQUES, Comparison
+    from autotune.search.variants import FRAMEWORKS, Variant, bundled_variant
+
+    goal, bundled = o.goal_of(objective, None), paths.bundled("workloads", ".py")
+    rows: list[tuple[str, ...]] = [("workload", "framework", *TECHNIQUES)]
+    documents: list[dict[str, Any]] = []
+    with o.site_of(simulate) as site:
+        jobs = [
+            bundled_variant(name) if name in bundled else Variant(name, Target.parse([name]))
+            for name in scripts or bundled
+        ]
+        offer = make_offer(site, goal, None, say)
+        if offer.refusal:
+            raise MachineError(f"The comparison must change settings. {offer.refusal}")
+        comparison = Comparison(site, offer, goal, o.store_of(storage), Limits(), say)
+        for job in jobs:
+            workload, _, suffix = job.name.rpartition("_")
+            workload, framework = (workload, FRAMEWORKS[suffix]) if job.name in bundled else (job.name, "")
+            try:
+                reason = job.missing
+                found = {} if reason else comparison.run(job.target, {} if fresh else comparison.stored(job.target))
+            except JobError as error:
+                reason, found = str(error), {}
+            if reason:
+                say(f"{job.name} is not checked: {reason}")
+            rows.append((workload, framework, *("not checked" if reason else _cell(found.get(t)) for t in TECHNIQUES)))
+            cells = {technique: each.as_json() for technique, each in found.items()}
+            documents.append({"workload": workload, "framework": framework, "techniques": cells, "not_checked": reason})
+    text = f"EDP / time against the start, where a gain was proved ({site.source})\n{table(rows)}"
+    result(text, {"schema": 1, "energy_source": site.source, "results": documents}, as_json)
+
+
+def failures(
+    study: Annotated[str | None, Argument(help="[default: every study]")] = None,
+    clear: Annotated[bool, Option("--clear", help="Forget them, so that searches try there again.")] = False,
+    storage: o.Storage = None,
+    as_json: o.Json = False,
+) -> None:
+    """List, or clear, the settings at which jobs have failed."""
+    from autotune.hardware.knobs import describe
+
+    store = o.store_of(storage)
+    studies = [store.study(study)] if study else store.studies()
+    found = [(each.name, failure) for each in studies for failure in each.failures]
+    for each in studies if clear else []:
+        store.clear_failures(each)
+    text = table((name, describe(failure.setting), failure.reason) for name, failure in found)
+    document = {"schema": 1, "cleared": clear, "failures": [{"study": name, **f.as_json()} for name, f in found]}
+    result(f"{text}\n{len(found)} failures{', now cleared' * clear}.".strip(), document, as_json)

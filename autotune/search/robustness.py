@@ -1,0 +1,123 @@
+"""Whether a recommendation holds across frameworks, or across any variants of a job."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from autotune.errors import JobError
+from autotune.hardware.knobs import UNITS, Setting, Value
+from autotune.measure.observer import Spoiled, StepsChanged
+from autotune.measure.window import Sizing
+from autotune.search.examine import LARGEST_LOSS, Examination, Examined
+from autotune.search.goal import Goal
+from autotune.search.live import Limits
+from autotune.search.offer import Offer
+from autotune.search.request import Request
+from autotune.search.session import launched
+from autotune.search.site import Say, Site
+from autotune.search.space import Space
+from autotune.search.variants import Lineup, Variant
+from autotune.store.results import Robustness, VariantResult
+from autotune.store.store import Store
+
+_SHORT_WINDOWS = Sizing(shortest_s=0.6, longest_s=1.0)  # the rounds, not the windows, average the noise out
+
+
+def _safe_range(space: Space, examined: Sequence[Examined]) -> dict[str, list[Value]]:
+    """Only what every variant survived: between a value that worked and one that failed, nothing is known."""
+    safe: dict[str, list[Value]] = {}
+    for name in space.knobs:
+        each = [{space.start[name], *(setting[name] for setting in one.worked if name in setting)} for one in examined]
+        if UNITS[name] is None:
+            safe[name] = sorted(set.intersection(*each))
+        else:
+            safe[name] = [max(min(values) for values in each), min(max(values) for values in each)]
+    return safe
+
+
+def _common_setting(space: Space, examined: Sequence[Examined], safe: Mapping[str, list[Value]]) -> Setting:
+    def is_safe(name: str, value: Value) -> bool:
+        return value in safe[name] if isinstance(value, str) else float(safe[name][0]) <= value <= float(safe[name][1])
+
+    worst_loss = np.max([one.costs - one.costs.min() for one in examined], axis=0)
+    inside = [all(is_safe(*item) for item in setting.items()) for setting in space.settings]
+    return space.settings[int(np.where(inside, worst_loss, np.inf).argmin())]
+
+
+def judge(space: Space, outcomes: Mapping[str, Examined | str]) -> Robustness:
+    """An outcome that is a sentence says why the variant was not checked."""
+    examined = [outcome for outcome in outcomes.values() if isinstance(outcome, Examined)]
+    variants = {
+        name: outcome.result if isinstance(outcome, Examined) else VariantResult(status="not checked", reason=outcome)
+        for name, outcome in outcomes.items()
+    }
+    losses = [variant.loss for variant in variants.values()]
+    result = "inconclusive"
+    if any(variant.unstable for variant in variants.values()):
+        result = "unstable"
+    elif any(loss and loss.low > 1 + LARGEST_LOSS for loss in losses):
+        result = "framework-specific"
+    elif all(loss and loss.high < 1 + LARGEST_LOSS for loss in losses):
+        result = "robust"
+    fields: dict[str, object] = {"result": result, "variants": variants}
+    if examined:
+        safe = _safe_range(space, examined)
+        fields |= {
+            "recommended": examined[0].recommended,
+            "safe_range": safe,
+            "setting": _common_setting(space, examined, safe),
+        }
+    return Robustness.model_validate(fields)
+
+
+class Check:
+    def __init__(self, site: Site, offer: Offer, goal: Goal, store: Store, limits: Limits, say: Say) -> None:
+        self._site, self._offer, self._goal, self._store, self._say = site, offer, goal, store, say
+        self._limits = replace(limits, must_survive=False, sizing=_SHORT_WINDOWS)
+
+    def run(self, lineup: Lineup, recommended: Setting | None, *, probe_limits: bool = False) -> Robustness:
+        """Each variant has its own process, and an equal share of the time that is left."""
+        space = self._offer.space
+        if self._offer.refusal or not space.knobs:
+            return Robustness(result="inconclusive", reason="not checked, as no setting can be tried here")
+        self._offer = replace(
+            self._offer, space=Space.of(space.start, space.ranges, [*space.settings, recommended or {}])
+        )
+        outcomes: dict[str, Examined | str] = {}
+        for position, variant in enumerate(lineup.variants):
+            share_s = (self._limits.deadline_s - time.monotonic()) / (len(lineup.variants) - position)
+            reason = variant.missing or ("--max-time was reached" if share_s < 5 else None)
+            self._say(f"Robustness: {variant.name}" + (", a proxy for your job." if lineup.basis == "proxy" else "."))
+            outcomes[variant.name] = outcome = reason or self._examine(variant, recommended, share_s, probe_limits)
+            recommended = outcome.recommended if isinstance(outcome, Examined) else recommended
+        return judge(self._offer.space, outcomes).model_copy(update={"basis": lineup.basis})
+
+    def _examine(
+        self, variant: Variant, recommended: Setting | None, share_s: float, probe_limits: bool
+    ) -> Examined | str:
+        limits, request = (
+            replace(self._limits, deadline_s=time.monotonic() + share_s),
+            Request.of(variant.target, goal=self._goal),
+        )
+        try:
+            with launched(self._site, variant.target, self._offer, request, self._store, limits, self._say) as session:
+                session.begin()
+                software = session.ledger.identity.origin.software
+                if (backend := variant.target.env.get("KERAS_BACKEND")) and software.frameworks.get(
+                    "keras_backend"
+                ) != backend:
+                    return "the script chooses its own Keras back end"
+                if session.space != self._offer.space:
+                    return "a clock looks locked already; narrow the knobs with --space"
+                try:
+                    examined = Examination(session.search("surrogate")).run(recommended, probe_limits=probe_limits)
+                finally:
+                    session.summarise()
+        except StepsChanged:
+            return "it moved on to another kind of step; mark its steps with autotune.step()"
+        except (JobError, Spoiled) as error:
+            self._say(str(error))
+            return str(error).partition(" Its output ends")[0]
+        return replace(examined, result=examined.result.model_copy(update={"software": software}))

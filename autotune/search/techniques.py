@@ -1,0 +1,67 @@
+"""Which technique wins on this machine: frequency scaling, capping, governors, or all together."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from autotune.errors import InputError
+from autotune.measure.target import Target
+from autotune.search.goal import Goal
+from autotune.search.live import Limits
+from autotune.search.offer import Offer
+from autotune.search.request import Request
+from autotune.search.session import launched
+from autotune.search.site import Say, Site
+from autotune.search.space import Space
+from autotune.search.space_file import read_axes
+from autotune.store.results import Change, TechniqueResult
+from autotune.store.store import Store
+
+TECHNIQUES = ("frequency", "cap", "governor", "all")
+
+
+def spaces_of(offer: Offer) -> dict[str, Space]:
+    """The presets of those names, as far as their knobs can be set here."""
+    usable = {name: known for name, known in offer.space.ranges.items() if name in offer.space.knobs}
+    spaces = {}
+    for technique in TECHNIQUES[:-1]:
+        with suppress(InputError):
+            spaces[technique] = Space.grid(offer.space.ranges, read_axes(technique, usable, {}))
+    return spaces | {"all": offer.space}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    site: Site
+    offer: Offer
+    goal: Goal
+    store: Store
+    limits: Limits
+    say: Say
+
+    def stored(self, target: Target) -> dict[str, TechniqueResult]:
+        wanted = (target.fingerprint(), self.site.hardware, self.site.source, self.goal.label)
+        return {
+            technique: result
+            for study in self.store.studies()
+            if (about := study.identity)
+            and (about.fingerprint, about.hardware, about.energy_source, about.objective) == wanted
+            for technique, result in study.techniques.items()
+        }
+
+    def run(self, target: Target, done: Mapping[str, TechniqueResult]) -> dict[str, TechniqueResult]:
+        """Each result is stored when it is in, so that an interrupted comparison goes on from there."""
+        results, todo = dict(done), {name: space for name, space in spaces_of(self.offer).items() if name not in done}
+        if not todo:
+            return results
+        request = Request.of(target, goal=self.goal)
+        with launched(self.site, target, self.offer, request, self.store, self.limits, self.say) as session:
+            for technique, session.space in todo.items():
+                session.begin()
+                fields = session.attempt()
+                found = TechniqueResult(
+                    verdict=fields["verdict"], setting=fields.get("setting", {}), change=fields.get("change", Change())
+                )
+                self.store.set_technique(session.ledger.study, technique, found)
+                results[technique] = found
+        return results

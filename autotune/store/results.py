@@ -1,0 +1,108 @@
+"""The parts of a recommendation."""
+
+from typing import Literal
+
+from autotune.hardware.knobs import Value, describe
+from autotune.store.records import Record, Software, StoredSetting
+
+
+class Ratio(Record):
+    """Against the starting setting, with its 95% interval."""
+
+    ratio: float = 1.0
+    low: float = 1.0
+    high: float = 1.0
+
+    def __str__(self) -> str:
+        return f"{self.ratio - 1:+.1%} ({self.low - 1:+.1%} to {self.high - 1:+.1%})"
+
+
+class Change(Record):
+    edp: Ratio = Ratio()
+    time: Ratio = Ratio()
+    energy: Ratio = Ratio()
+    objective: Ratio = Ratio()
+    """What was minimised, with any static power counted."""
+
+
+class Candidate(Record):
+    setting: StoredSetting
+    change: Change
+
+
+class Payback(Record):
+    """Of a search inside a training. The costs are against running the same steps under the result, and estimated."""
+
+    search_steps: int
+    cost_s: float
+    cost_j: float
+    break_even_step: int | None
+    """The step by which the run was ahead of an untuned one. None without a gain."""
+
+    def __str__(self) -> str:
+        even = "" if self.break_even_step is None else f"; broke even by step {self.break_even_step}"
+        return f"{self.search_steps} steps, about {self.cost_s:+.1f} s and {self.cost_j:+.0f} J{even}"
+
+
+class VariantResult(Record):
+    status: Literal["checked", "not checked"] = "checked"
+    reason: str | None = None
+    """Why it was not checked, or is unstable."""
+    software: Software = Software()
+    change: Change | None = None
+    """At the recommended setting."""
+    own_best: StoredSetting = {}
+    loss: Ratio | None = None
+    """The objective at the recommended setting over that at `own_best`."""
+    spread: float | None = None
+    spread_at_start: float | None = None
+    """The standard deviation of step times over their mean."""
+    neighbours: list[Candidate] = []
+    failed_settings: list[StoredSetting] = []
+    unstable: bool = False
+
+    def __str__(self) -> str:
+        if self.status != "checked":
+            return f"not checked: {self.reason}"
+        parts = [self.reason] if self.reason else []
+        if self.change and self.loss:
+            parts += [f"objective {self.change.objective}", f"loss against its own best {self.loss}"]
+        if self.spread is not None:
+            parts.append(f"step spread {self.spread:.0%}")
+        return "; ".join([*parts, *(f"fails at {describe(setting)}" for setting in self.failed_settings)])
+
+
+class Robustness(Record):
+    result: Literal["robust", "framework-specific", "unstable", "inconclusive"]
+    basis: Literal["variants", "keras", "proxy"] | None = None
+    """What was compared. A proxy is a pair of bundled workloads, not the user's job."""
+    recommended: StoredSetting = {}
+    setting: StoredSetting = {}
+    """Of the settings that are safe for all variants, the one whose worst loss is smallest."""
+    safe_range: dict[str, list[int | Value]] = {}
+    """For each knob, the lowest and highest value, or the words, that every variant ran at."""
+    variants: dict[str, VariantResult] = {}
+    reason: str | None = None
+
+    def __str__(self) -> str:
+        basis = {
+            "keras": "the script on each Keras back end",
+            "proxy": "a proxy, not your job",
+            "variants": "your variants",
+        }
+        lines = [f"Robustness: {self.result} ({basis[self.basis] if self.basis else self.reason})"]
+        lines += [f"  {name}: {variant}" for name, variant in self.variants.items()]
+        if self.safe_range:
+            safe = (
+                f"{n} {(', ' if isinstance(v[0], str) else ' to ').join(map(str, v))}"
+                for n, v in self.safe_range.items()
+                if v
+            )
+            lines += [f"  safe for all: {'; '.join(safe)}", f"  best for all: {describe(self.setting)}"]
+        return "\n".join(lines)
+
+
+class TechniqueResult(Record):
+    verdict: str
+    setting: StoredSetting
+    change: Change

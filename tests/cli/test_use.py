@@ -1,0 +1,96 @@
+import json
+import os
+import signal
+import sys
+
+import pytest
+
+from autotune.hardware import machine
+from autotune.hardware.commands import sbatch_lines
+from autotune.hardware.inventory import Scope
+from autotune.store.recommendation import Recommendation
+from tests.conftest import cli, cli_json, wait_until
+
+UNTOUCHED, HELD = (500_000, 0, 0), (250_000, 1005, 0)
+
+
+@pytest.fixture
+def save(card):
+    def save(**fields):
+        document = Recommendation.untuned("job", "edp").as_json() | {
+            "verdict": "change",
+            "setting": {"gpu_cap_w": 250, "gpu_clock_mhz": 1005},
+            "start": {"gpu_cap_w": 500, "gpu_clock_mhz": 1410},
+            "hardware": machine.hardware_of(machine.discover(Scope())),
+        }
+        with open("best.json", "w") as file:
+            json.dump(document | fields, file)
+        return "best.json"
+
+    return save
+
+
+def test_exec_holds_the_setting_and_passes_signals_and_status(card, save, spawn):
+    script = "trap 'exit 7' USR1; echo up; while :; do sleep 0.05; done"
+    process = spawn("-m", "autotune", "exec", save(), "--", "sh", "-c", script)
+    assert (process.stdout.readline(), card.state) == ("up\n", HELD)
+    process.send_signal(signal.SIGUSR1)
+    assert (process.wait(), card.state) == (7, UNTOUCHED)
+
+
+def test_exec_pins_the_command(save):
+    command = [sys.executable, "-c", "import os; print(len(os.sched_getaffinity(0)))"]
+    assert cli("exec", save(setting={"cpu_cores": 1}), "--", *command).stdout == "1\n"
+
+
+def test_apply_lasts_until_restore_and_blocks_a_tuner(card, save):
+    cli("apply", save())
+    cli("doctor")
+    assert card.state == HELD
+    assert "autotune restore" in cli("run", "--", "true", status=1).stderr
+    assert len(cli_json("restore")["restored"]) == 2
+    assert card.state == UNTOUCHED
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"hardware": {"gpu": "1 x H100"}}, "its gpu is 1 x H100, and here it is 1 x A100"),
+        ({"setting": {"gpu_cap_w": 9000}}, "takes 100 to 500"),
+        ({"setting": {"cpu_governor": "x; touch y"}}, "one word"),
+        ({"schema": 2}, "Upgrade"),
+    ],
+)
+def test_a_foreign_or_tampered_recommendation_is_refused(card, save, fields, message):
+    assert message in cli("exec", save(**fields), "--", "touch", "ran", status=2).stderr
+    assert card.writes == 0 and not os.path.exists("ran")
+
+
+def test_exec_yields_to_another_writer_and_the_command_goes_on(card, save, spawn):
+    process = spawn("-m", "autotune", "exec", save(), "--", "sleep", "3")
+    wait_until(lambda: card.state == HELD)
+    card.limit_mw = 300_000
+    assert "given up" in process.communicate()[1]
+    assert (process.returncode, card.state) == (0, (300_000, 0, 0))
+
+
+def test_commands_come_with_their_undo_and_names_stay_comments(save):
+    lines = cli("recommend", save(workload="a\nrm x"), "--format", "shell").stdout.splitlines()
+    assert [line for line in lines if not line.startswith("#")] == [
+        "sudo nvidia-smi -lgc 1005,1005",
+        "sudo nvidia-smi -pl 250",
+    ]
+    assert lines[-2:] == ["#   sudo nvidia-smi -rgc", "#   sudo nvidia-smi -pl 500"]
+
+
+def test_sbatch_options():
+    setting = {
+        "gpu_clock_mhz": 1005,
+        "gpu_mem_clock_mhz": 877,
+        "cpu_freq_mhz": 2000,
+        "cpu_governor": "ondemand",
+        "gpu_cap_w": 250,
+    }
+    options, comment = sbatch_lines(setting)[:2], sbatch_lines(setting)[2]
+    assert options == ["#SBATCH --gpu-freq=1005,memory=877", "#SBATCH --cpu-freq=low-2000000:OnDemand"]
+    assert "gpu_cap_w=250" in comment

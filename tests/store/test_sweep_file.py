@@ -1,0 +1,98 @@
+import contextlib
+import csv
+from dataclasses import replace
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from autotune.errors import InputError
+from autotune.search.sweep import sweep
+from autotune.store.sweep_file import Row, format_sweep, read_sweep
+from tests.conftest import cli, cli_json
+from tests.fakes.sweeps import invented_sweep
+from tests.fakes.virtual import World, session_in
+
+PLAIN = "workload,is_default,gpu_cap_w,time_s,energy_j,counter_ipc\na,1,,1.5,300.25,0.5\na,0,200,2,280,\n"
+ROWS = [Row("a", "a", True, {}, 1.5, 300.25, {"ipc": 0.5}), Row("a", "a", False, {"gpu_cap_w": 200}, 2, 280)]
+reusing_tmp_path = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+
+
+def read(tmp_path, text):
+    (tmp_path / "sweep.csv").write_bytes(text.encode())
+    return read_sweep(tmp_path / "sweep.csv").rows
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        PLAIN,
+        "\ufeff" + PLAIN.replace("\n", "\r\n"),
+        PLAIN.replace(",", ";").replace(".", ","),
+        PLAIN.replace(",", "\t"),
+        PLAIN.replace("workload,is_default", " Workload , Is Default").replace("time_s", "TIME_S"),
+        "My sweep,,,,,\n\n" + PLAIN.replace("\na,0", "\n,,,,,\n\na,FALSE").replace(",200,", ",200 W,"),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, text):
+    assert read(tmp_path, text) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (",280,", ",lots,", "line 3: energy_j is 'lots'"),
+        (",280,", ",0,", "line 3: time_s and energy_j must be above zero"),
+        (",280,", ',"1,280",', "line 3: .* ambiguous"),
+        (",280,", ",2,8,", "line 3: It has 7 cells"),
+        ("a,1,", "a,0,", "line 2: a has no row with is_default"),
+        ("a,0,", "a,1,", "line 3: a has two different default"),
+        ("gpu_cap_w", "gpu_cap", "line 1: .* Did you mean gpu_cap_w"),
+    ],
+)
+def test_a_bad_file_names_the_line_and_the_cause(tmp_path, old, new, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, PLAIN.replace(old, new))
+
+
+@reusing_tmp_path
+@given(st.text("=+-@'\",; aé", min_size=1).map(str.strip).filter(bool), st.floats(1e-9, 1e9))
+def test_any_name_and_number_survive_the_round_trip_and_no_cell_is_a_formula(tmp_path, name, time_s):
+    rows = [replace(row, workload=name, family=name, time_s=time_s) for row in ROWS]
+    assert read(tmp_path, text := format_sweep(rows)) == rows
+    assert not list(csv.reader(text.splitlines()))[1][0].startswith(("=", "+", "-", "@"))
+
+
+@reusing_tmp_path
+@given(st.integers(0, len(PLAIN)), st.text(max_size=4))
+def test_any_damage_gives_rows_or_a_clear_error(tmp_path, at, junk):
+    with contextlib.suppress(InputError):
+        assert read(tmp_path, PLAIN[:at] + junk + PLAIN[at + 1 :])
+
+
+def test_import_is_whole_or_nothing_and_twice_adds_nothing(tmp_path, store):
+    text = format_sweep(rows := invented_sweep(2).rows)
+    (tmp_path / "in.csv").write_text(text + "job9,x\n")
+    assert "line 20" in cli("import", "in.csv", status=2).stderr
+    assert store.studies() == []
+    (tmp_path / "in.csv").write_text(text)
+    assert [cli_json("import", "in.csv")["trials"] for _ in range(2)] == [18, 0]
+    for ours, theirs in zip(read(tmp_path, cli("export", "--all").stdout), rows, strict=True):
+        assert replace(ours, energy_j=pytest.approx(ours.energy_j)) == theirs
+    assert "warp_size" in cli_json("counters")["dropped"]
+
+
+def test_replay_keeps_to_its_trials(tmp_path):
+    (tmp_path / "in.csv").write_text(format_sweep(invented_sweep(3).rows))
+    results = cli_json("replay", "in.csv", "--trials", 2, "--seeds", 2, "--noise", 0.01, "--cold")["results"]
+    assert [(each["workload"], each["seed"]) for each in results] == [
+        (f"job{n}", s) for n in range(3) for s in range(2)
+    ]
+    assert all(each["trials"] <= 2 and "gpu_clock_mhz" in each["setting"] for each in results)
+
+
+def test_a_sweep_measures_each_setting_as_often_as_asked_also_over_two_runs(store):
+    for repeats in (1, 2):
+        sweep(session := session_in(World(), store), repeats, print)
+    settings = [trial.setting for trial in store.trials(session.ledger.study)]
+    assert {settings.count(setting) for setting in session.space.settings} == {2}
