@@ -29,12 +29,14 @@ def module_command(module: str, *args: str) -> list[str]:
     return [sys.executable, "-P", "-c", _START, str(PACKAGE.parent), module, *args]
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str, *, private: bool = False) -> None:
     """Readers see the old content or the new, also after a crash."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with draft.open("w", encoding="utf-8", newline="") as file:
+            if private:
+                draft.chmod(0o600)
             file.write(text)
             file.flush()
             os.fsync(file.fileno())

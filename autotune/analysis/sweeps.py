@@ -12,7 +12,8 @@ from autotune.search.ledger import curve_of, measured_of
 from autotune.search.replay import Recording, recordings_of
 from autotune.search.space import without_start
 from autotune.store.records import Identity, Trial, digest_of
-from autotune.store.store import Store, Study
+from autotune.store.store import Store
+from autotune.store.study import Study
 from autotune.store.sweep_file import Row, Sweep
 from autotune.surrogate.power import Run
 from autotune.surrogate.selection import as_rates

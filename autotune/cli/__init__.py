@@ -7,19 +7,20 @@ from typing import Annotated
 import typer
 
 import autotune
-from autotune.cli import machine, measure, robustness, run, sweeps, use
+from autotune.cli import machine, measure, robustness, run, slurm, studies, sweeps, use
 from autotune.cli.console import complain
 from autotune.errors import AutotuneError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 COMMANDS = (
     *(run.run, measure.measure, machine.doctor, machine.restore),
-    *(use.exec_, use.apply, use.recommend),
+    *(use.exec_, use.apply, use.recommend, slurm.slurm),
     *(robustness.robustness, robustness.techniques, robustness.failures),
     *(sweeps.sweep, sweeps.replay, sweeps.import_, sweeps.export, sweeps.counters),
 )
 for command in COMMANDS:
     app.command(command.__name__.rstrip("_"))(command)
+app.add_typer(studies.app, name="studies")
 
 
 def _version(asked: bool) -> None:

@@ -2,10 +2,14 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from autotune.cli.console import say
+from autotune.errors import InputError
 from autotune.units import one_of, quantity
 
 if TYPE_CHECKING:
@@ -37,7 +41,11 @@ Variants = Annotated[
 ]
 ProbeLimits = Annotated[bool, Option("--probe-limits", help="Also try the ends of each range. Jobs may crash.")]
 RequireRobust = Annotated[bool, Option("--require-robust", help="Exit with 1 unless the result is robust.")]
-Storage = Annotated[str | None, Option(metavar="URL", envvar="AUTOTUNE_STORAGE", help="The study store.")]
+Storage = Annotated[
+    str | None, Option(metavar="URL", help="The study store. [default: AUTOTUNE_STORAGE, or a local one]")
+]
+StudyName = Annotated[str | None, Argument(metavar="[STUDY]", help="[default: the latest]")]
+SharedCpu = Annotated[bool, Option("--shared-cpu", help="Under Slurm, also set CPU knobs that other jobs share.")]
 
 
 def goal_of(objective: str, max_slowdown: str | None, static_power: str = "0") -> "Goal":
@@ -53,7 +61,6 @@ def deadline_of(max_time: str | None) -> float:
 
 def site_of(simulate: str | None = None, meter: str = "powercap", *, guarded: bool = True) -> "Site":
     """Under sudo, this is the last thing that happens as root."""
-    from autotune.cli.console import say
     from autotune.hardware.sudo import drop_root
     from autotune.search.site import open_site
 
@@ -68,6 +75,22 @@ def store_of(url: str | None) -> "Store":
 
     drop_root()
     return Store(url)
+
+
+@contextmanager
+def durable_store(url: str | None, *, many_nodes: bool = False) -> "Iterator[Store]":
+    """For commands that measure: their trials outlast a server that is away."""
+    from autotune.store.connect import is_sqlite_on_network, resolve
+    from autotune.store.durable import DurableStore
+
+    url, instead = resolve(url), "Use PostgreSQL, or a journal file: --storage studies.journal"
+    if many_nodes and url.startswith("sqlite"):
+        raise InputError(f"Replicas cannot share an SQLite store, which they would corrupt. {instead}")
+    if is_sqlite_on_network(url):
+        say(f"Warning: the store is SQLite on a network file system, where two hosts can corrupt it. {instead}")
+    yield (store := DurableStore(url, say))
+    if not store.send():
+        say("The server is still away. The next run that reaches it sends this run's trials.")
 
 
 def limits_of(max_time: str | None, max_restarts: int, hang_timeout: str, *, must_survive: bool = False) -> "Limits":

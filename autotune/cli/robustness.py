@@ -49,11 +49,11 @@ def robustness(
     from autotune.search.robustness import Check
 
     goal, limits = o.goal_of(objective, max_slowdown, static_power), o.limits_of(max_time, max_restarts, hang_timeout)
-    with o.site_of(simulate) as site:
+    with o.site_of(simulate) as site, o.durable_store(storage) as store:
         lineup = variants.given(variant or [], progress)
         lineup = lineup or (variants.keras_back_ends(Target.parse(words, progress)) if words else None)
         earlier = recommendation_of(recommendation, storage) if recommendation or not lineup else None
-        offer, store = make_offer(site, goal, space, say), o.store_of(storage)
+        offer = make_offer(site, goal, space, say)
         if earlier and not offer.refusal:
             claim_for(site, earlier)
         lineup = lineup or variants.nearest_pair(earlier.baseline if earlier else None)
@@ -92,7 +92,7 @@ def techniques(
     goal, bundled = o.goal_of(objective, None), paths.bundled("workloads", ".py")
     rows: list[tuple[str, ...]] = [("workload", "framework", *TECHNIQUES)]
     documents: list[dict[str, Any]] = []
-    with o.site_of(simulate) as site:
+    with o.site_of(simulate) as site, o.durable_store(storage) as store:
         jobs = [
             bundled_variant(name) if name in bundled else Variant(name, Target.parse([name]))
             for name in scripts or bundled
@@ -100,7 +100,7 @@ def techniques(
         offer = make_offer(site, goal, None, say)
         if offer.refusal:
             raise MachineError(f"The comparison must change settings. {offer.refusal}")
-        comparison = Comparison(site, offer, goal, o.store_of(storage), Limits(), say)
+        comparison = Comparison(site, offer, goal, store, Limits(), say)
         for job in jobs:
             workload, _, suffix = job.name.rpartition("_")
             workload, framework = (workload, FRAMEWORKS[suffix]) if job.name in bundled else (job.name, "")

@@ -2,11 +2,12 @@
 
 import os
 import shlex
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Exit, Option
 
 from autotune.cli import options as o
 from autotune.cli.console import result, say
@@ -43,6 +44,9 @@ def run(
     variant: o.Variants = None,
     probe_limits: o.ProbeLimits = False,
     require_robust: o.RequireRobust = False,
+    replicas: Annotated[bool, Option("--replicas", help="Each task runs a copy of the job, in one study.")] = False,
+    distributed: Annotated[bool, Option("--distributed", help="The tasks together run one training.")] = False,
+    shared_cpu: o.SharedCpu = False,
     simulate: o.Simulate = None,
     meter: o.Meter = "powercap",
     name: o.Name = None,
@@ -52,7 +56,8 @@ def run(
 ) -> None:
     """Find the best setting for a script, and prove it."""
     from autotune.measure.target import Target
-    from autotune.search import variants
+    from autotune.search import launcher, variants
+    from autotune.search.distributed import meeting
     from autotune.search.explorer import SAMPLERS
     from autotune.search.offer import make_offer
     from autotune.search.request import Request
@@ -60,29 +65,40 @@ def run(
     from autotune.search.session import launched
 
     goal, sampler = o.goal_of(objective, max_slowdown, static_power), one_of(sampler, SAMPLERS, "sampler")
-    limits = o.limits_of(max_time, max_restarts, hang_timeout, must_survive=to_completion)
-    with o.site_of(simulate, meter) as site:
+    task = launcher.this_task(replicas=replicas, distributed=distributed)
+    distributed &= task.count > 1
+    if distributed and simulate:
+        raise InputError("--simulate models one node. Leave out --distributed, or --simulate.")
+    limits = o.limits_of(max_time, max_restarts, hang_timeout, must_survive=to_completion or distributed)
+    if replicas:
+        launcher.hide_ranks()
+    with ExitStack() as exits:
+        tasks = exits.enter_context(meeting(task, say, meter)) if distributed else None
+        site = tasks.site if tasks else exits.enter_context(o.site_of(simulate, meter))
+        site.shared_cpu |= shared_cpu
         if output and (output.is_dir() or not os.access(output.parent, os.W_OK)):
             raise InputError(f"--output {output} cannot be written. Name a file in a folder that exists.")
         target, lineup = Target.parse(words or [], progress), variants.given(variant or [], progress)
-        offer, store = make_offer(site, goal, space, say, cautious=to_completion), o.store_of(storage)
-        request = Request.of(target, name=name, goal=goal, sampler=sampler, trials=trials)
-        with launched(site, target, offer, request, store, limits, say) as session:
+        if tasks and task.rank:
+            raise Exit(bool(tasks.follow(target, limits)) and to_completion)
+        offer = make_offer(site, goal, space, say, cautious=limits.must_survive)
+        offer = tasks.agree(offer) if tasks else offer
+        store = exits.enter_context(o.durable_store(storage, many_nodes=replicas and task.count > 1))
+        shapes = [f"{task.count} tasks"] * distributed
+        request = Request.of(target, name=name, goal=goal, sampler=sampler, trials=trials, shapes=shapes)
+        with launched(site, target, offer, request, store, limits, say, tasks.rig if tasks else None) as session:
             recommendation, observer = session.run(), session.rig.observer
             saved = _save(recommendation, output)
             if to_completion:
                 say("Letting the job finish.")
                 session.rig.hold(recommendation.setting if recommendation.verdict == "change" else {})
-        if not no_robustness:
+        if not (no_robustness or distributed or task.rank):
             say(f"The verdict is {recommendation.verdict}, saved as {saved}")
             # A script that was to run once is not started again on another back end.
             lineup = lineup or (None if to_completion else variants.keras_back_ends(target))
+            lineup = lineup or variants.nearest_pair(recommendation.baseline)
             check = Check(site, replace(offer, space=session.space), goal, store, limits, say)
-            found = check.run(
-                lineup or variants.nearest_pair(recommendation.baseline),
-                recommendation.setting,
-                probe_limits=probe_limits,
-            )
+            found = check.run(lineup, recommendation.setting, probe_limits=probe_limits)
             store.set_recommendation(recommendation := recommendation.model_copy(update={"robustness": found}))
             _save(recommendation, output)
     text = f"{recommendation}\nSaved as {saved}"

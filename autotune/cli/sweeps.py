@@ -14,7 +14,8 @@ from autotune.errors import InputError, MachineError
 from autotune.units import one_of, quantity
 
 if TYPE_CHECKING:
-    from autotune.store.store import Store, Study
+    from autotune.store.store import Store
+    from autotune.store.study import Study
 
 SweepFile = Annotated[Path, Argument(metavar="SWEEP.csv")]
 CsvOutput = Annotated[Path | None, Option("--output", "-o", help="The CSV file; otherwise standard output.")]
@@ -62,9 +63,9 @@ def sweep(
     from autotune.search.sweep import sweep
 
     limits = o.limits_of(max_time, max_restarts, hang_timeout)
-    with o.site_of(simulate, meter) as site:
+    with o.site_of(simulate, meter) as site, o.durable_store(storage) as store:
         target = Target.parse(words or [], progress)
-        offer, store = make_offer(site, Goal(), space, say), o.store_of(storage)
+        offer = make_offer(site, Goal(), space, say)
         if offer.refusal:
             raise MachineError(f"A sweep must change settings. {offer.refusal}")
         with launched(site, target, offer, Request.of(target, name=name), store, limits, say) as session:

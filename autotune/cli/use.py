@@ -30,7 +30,7 @@ def recommendation_of(which: str | None, storage: str | None) -> "Recommendation
     if which and (os.path.isfile(which) or which.endswith(".json")):
         return Recommendation.load(which)
     store = o.store_of(storage)
-    studies = [store.study(which)] if which else store.studies()
+    studies = [store.study(which)] if which else store.studies() or [store.latest()]
     if not (results := [study.recommendation for study in studies if study.recommendation]):
         raise InputError(f"{which or store.shown} has no recommendation. Make one with `autotune run`.")
     return max(results, key=lambda each: each.origin.at)
@@ -58,6 +58,7 @@ def _run(command: list[str], *, quiet_stdout: bool) -> int:
 
 def exec_(
     words: Annotated[list[str] | None, Argument(metavar="[RECOMMENDATION] -- COMMAND", show_default=False)] = None,
+    shared_cpu: o.SharedCpu = False,
     storage: o.Storage = None,
     as_json: o.Json = False,
 ) -> None:
@@ -70,6 +71,7 @@ def exec_(
     if not command or len(which) > 1:
         raise InputError("Put the command after `--`, as in `autotune exec best.json -- python train.py`.")
     with o.site_of() as site:
+        site.shared_cpu |= shared_cpu
         recommendation = recommendation_of(which[0] if which else None, storage)
         with holding(site, recommendation, lambda error: say(f"autotune: {error} The command goes on.")):
             say(f"Holding {describe(recommendation.setting)}, found for {recommendation.workload}.")
@@ -79,13 +81,22 @@ def exec_(
     raise Exit(status)
 
 
-def apply(which: Which = None, storage: o.Storage = None, as_json: o.Json = False) -> None:
+def apply(
+    which: Which = None,
+    setting: Annotated[
+        str | None, Option(metavar="KNOB=VALUE,...", help="Instead of a recommendation; only lowers.")
+    ] = None,
+    shared_cpu: o.SharedCpu = False,
+    storage: o.Storage = None,
+    as_json: o.Json = False,
+) -> None:
     """Set a recommended setting until `autotune restore`."""
     from autotune.hardware.knobs import describe
-    from autotune.search.hold import claim_for
+    from autotune.search.hold import claim_for, typed_recommendation
 
     with o.site_of() as site:
-        recommendation = recommendation_of(which, storage)
+        site.shared_cpu |= shared_cpu
+        recommendation = recommendation_of(which, storage) if setting is None else typed_recommendation(setting, site)
         if "cpu_cores" in recommendation.setting:
             raise InputError("cpu_cores belongs to one job, not to the machine. Use `autotune exec -- COMMAND`.")
         claim_for(site, recommendation)

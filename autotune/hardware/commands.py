@@ -52,7 +52,7 @@ def shell_commands(setting: Setting, start: Setting, gpus: Sequence[str]) -> tup
 
 
 def sbatch_lines(setting: Setting) -> list[str]:
-    """For a batch script. A knob for which Slurm has no option gets a comment."""
+    """For a batch script. A knob for which Slurm has no option goes into the job's comment."""
     rest, lines = dict(setting), []
     clocks = [
         f"{kind}{rest.pop(name)}"
@@ -72,8 +72,7 @@ def sbatch_lines(setting: Setting) -> list[str]:
         lines.append(f"--cpu-freq={governor}")
     if "cpu_cores" in rest:
         lines.append(f"--cpus-per-task={rest.pop('cpu_cores')}")
-    notes = (
-        f"# Slurm has no option for {name}={shlex.quote(str(value))}: use `autotune exec`."
-        for name, value in rest.items()
-    )
-    return [*(f"#SBATCH {line}" for line in lines), *notes]
+    if rest:
+        lines.append("--comment=autotune:" + ",".join(f"{name}={value}" for name, value in rest.items()))
+    notes = ["# Slurm has no option for the comment's knobs: it needs `autotune slurm prolog`, or use `autotune exec`."]
+    return [*(f"#SBATCH {line}" for line in lines), *notes * bool(rest)]

@@ -55,7 +55,8 @@ class CpuTimeMeter:
 
     def read(self) -> float:
         self._busy_s = max(self._busy_s, self._tree.cpu_time_s())  # a child that ends is missing until it is reaped
-        return self._idle_w * time.monotonic() + BUSY_W_PER_CPU * self._busy_s
+        # A trickle stands in for an idle share of zero, so that the meter is seen to be alive while the job waits.
+        return max(self._idle_w, 1e-6) * time.monotonic() + BUSY_W_PER_CPU * self._busy_s
 
 
 def given_cpus(pid: int = 0) -> list[int]:

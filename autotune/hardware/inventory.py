@@ -1,11 +1,24 @@
 """What the drivers find on a machine."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from autotune.hardware.knobs import UNITS, Knob, Range
 from autotune.hardware.meters import Meter
+
+
+def slurm_job() -> str | None:
+    """sudo drops Slurm's variables, but the control group still tells."""
+    with suppress(OSError):
+        if "SLURM_JOB_ID" not in os.environ and (
+            found := re.search(r"slurm.*/job_(\d+)", Path("/proc/self/cgroup").read_text())
+        ):
+            return found[1]
+    return os.environ.get("SLURM_JOB_ID")
 
 
 @dataclass(frozen=True)
@@ -19,7 +32,10 @@ class Scope:
     @classmethod
     def of_this_process(cls) -> "Scope":
         cpus = sorted(os.sched_getaffinity(0))
-        return cls(os.environ.get("CUDA_VISIBLE_DEVICES"), cpus if len(cpus) < (os.cpu_count() or 1) else None)
+        gpus = os.environ.get(
+            "CUDA_VISIBLE_DEVICES", "" if "SLURM_JOB_ID" in os.environ else None
+        )  # Slurm names every GPU that it gives
+        return cls(gpus, cpus if len(cpus) < (os.cpu_count() or 1) else None)
 
 
 @dataclass(frozen=True)

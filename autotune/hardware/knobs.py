@@ -90,8 +90,8 @@ class Range:
 
     @classmethod
     def spanning(cls, low: float, high: float, start: float, step: float) -> "Range":
-        """Both ends, and round values between them: at most about 20, `step` or a multiple of it apart."""
-        step *= next((n for n in (1, 2, 5, 10, 20, 50) if (high - low) / (step * n) <= 22), 100)
+        """Both ends, and round values between them: at most about 25, `step` or a multiple of it apart."""
+        step *= next((n for n in (1, 2, 5, 10, 20, 50) if (high - low) / (step * n) <= 26), 100)
         between = (n * step for n in range(int(low // step) + 1, int(high // step) + 1))
         ends = {low, high, min(max(start, low), high)}
         return cls(tuple(sorted(tidy(value) for value in {*ends, *between})), tidy(start), continuous=True)

@@ -63,7 +63,7 @@ class EnergyLog:
 
     def all_ticked_s(self, after_s: float) -> float:
         """When every counter had first advanced after a moment. Energy before that may be of an earlier setting."""
-        return max(trace.times_s[bisect_left(trace.times_s, after_s)] for trace in self.traces)
+        return max((trace.times_s[bisect_left(trace.times_s, after_s)] for trace in self.traces), default=after_s)
 
     def broken(self, since_s: float) -> list[str]:
         return [t.meter.domain for t in self.traces if t.broke_s is not None and t.broke_s >= since_s]

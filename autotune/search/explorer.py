@@ -45,7 +45,7 @@ class Explorer:
     def ask(self, taken: Sequence[Setting] = ()) -> Setting | None:
         """None when nothing is left to try. `taken` are being measured by others."""
         done = {key_of(setting) for setting in ({}, *taken, *(seen.setting for seen in self.observations))}
-        untried = [setting for setting in self._open(self.space.settings) if key_of(setting) not in done]
+        untried = [setting for setting in self.open(self.space.settings) if key_of(setting) not in done]
         if not untried or not self._sampler:
             return untried[-1] if untried else None
         self._asked = self._study.ask(self._parameters.distributions)
@@ -74,11 +74,12 @@ class Explorer:
 
     def best(self) -> Setting:
         allowed = [seen for seen in self.observations if self.goal.allows(math.exp(seen.log_time))]
-        usable = self._open([seen.setting for seen in allowed])
+        usable = self.open([seen.setting for seen in allowed])
         best = min((seen for seen in allowed if seen.setting in usable), key=self.cost_of, default=None)
         return best.setting if best and self.cost_of(best) < 1 else {}
 
-    def _open(self, settings: Sequence[Setting]) -> list[Setting]:
+    def open(self, settings: Sequence[Setting]) -> list[Setting]:
+        """Those that are neither barred nor in a region that fails."""
         out = ruled_out(settings, self.failed, [seen.setting for seen in self.observations], self.space.start)
         return [setting for setting, bad in zip(settings, out, strict=True) if not bad and setting not in self._barred]
 

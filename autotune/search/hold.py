@@ -7,10 +7,22 @@ from contextlib import contextmanager
 
 from autotune.errors import AutotuneError, InputError, MachineError
 from autotune.hardware.guard.client import LAPSED
+from autotune.hardware.knobs import parse_setting
 from autotune.search.site import Site
+from autotune.search.space import default_axis
 from autotune.store.recommendation import Recommendation
 
 _BEAT_S = 1.0
+
+
+def typed_recommendation(written: str, site: Site) -> Recommendation:
+    """KNOB=VALUE,... as a job's comment gives it to a prolog that runs as root. So it may lower, but not raise."""
+    setting = parse_setting({name: value for name, _, value in (part.partition("=") for part in written.split(","))})
+    for name in setting.keys() & site.ranges.keys():
+        value, allowed = setting[name], default_axis(name, site.ranges[name])
+        if not isinstance(value, str) and not float(allowed[0]) <= value <= float(allowed[-1]):
+            raise InputError(f"{name}={value} is above its present value, or far below it. Choose one nearer.")
+    return Recommendation.untuned("", "").model_copy(update={"setting": setting, "hardware": site.hardware})
 
 
 def claim_for(site: Site, recommendation: Recommendation) -> None:

@@ -1,6 +1,7 @@
 """One run's dealings with the store: what it may reuse, what it learns from, and what it records."""
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
@@ -8,16 +9,19 @@ from statistics import fmean
 from autotune.hardware.knobs import Setting
 from autotune.measure.reading import Reading
 from autotune.search.evidence import observe
+from autotune.search.explorer import Explorer
 from autotune.search.goal import Goal
 from autotune.search.space import Key, key_of
-from autotune.store.records import Curve, Failure, Identity, Measured, Origin, Point, Software, Trial, digest_of
-from autotune.store.store import Store, Study
+from autotune.store.records import Claim, Curve, Failure, Identity, Measured, Origin, Point, Software, Trial, digest_of
+from autotune.store.store import Store
+from autotune.store.study import Study
 from autotune.surrogate.data import Experience, Observation, Situation
 from autotune.surrogate.fitting import fit_shapes
 from autotune.surrogate.prior import Knowledge
 
 _SAME_PACE, _SAME_POWER = 0.15, 0.08
 _MOST_POINTS = 200
+_CLAIM_S = 300.0
 
 
 def measured_of(reading: Reading) -> Measured:
@@ -116,7 +120,8 @@ class Ledger:
     ) -> None:
         self.store, self.identity, self.study = store, identity, identity.study
         self._start, self._baseline, self._goal, self._meters = dict(start), baseline, goal, meters
-        store.open(identity)
+        self.earlier = store.open(identity).recommendation
+        self._claim: Claim | None = None
         self._studies = store.studies()
         self._own = [study.name for study in self._studies if study.identity.key == identity.key]
         self.trials = self._comparable()
@@ -152,11 +157,37 @@ class Ledger:
             failure.setting for study in self._studies for failure in study.failures if applies(study, failure.software)
         ]
 
+    def claim_next(self, explorer: Explorer) -> Setting | None:
+        """Tells the explorer what other workers have found, and claims a setting that none of them is measuring."""
+
+        def choose(standing: list[Claim], dead: list[Claim]) -> Claim | None:
+            known = {trial.id for trial in self.trials}
+            self.trials += (news := [trial for trial in self._comparable() if trial.id not in known])
+            for seen in pooled(news):
+                explorer.tell(seen.setting, seen)
+            for trial in (trial for trial in news if trial.failure):
+                explorer.tell(trial.setting, None)
+            again = [claim.setting for claim in dead if claim.setting in explorer.open(explorer.space.settings)]
+            setting = again[0] if again else explorer.ask([claim.setting for claim in standing])
+            until = time.time() + _CLAIM_S + 20 * self._baseline.duration_s
+            return None if setting is None else Claim(setting=dict(setting), start=self._start, until=until)
+
+        self._claim = self.store.claim(self.study, choose)
+        return self._claim.setting if self._claim else None
+
+    def give_up_claim(self) -> None:
+        """Leaves no trial running."""
+        if claim := self._claim:
+            self._claim = None
+            self.store.sort_claims(self.study, given_up=claim.id)
+
     def record(self, phase: str, setting: Setting, outcome: Reading | str) -> None:
         """`outcome` is the reading, or the reason for a failure."""
         software = self.identity.origin.software
         fields = {"phase": phase, "setting": setting, "start": self._start, "baseline": measured_of(self._baseline)}
         fields |= {"failure": outcome} if isinstance(outcome, str) else {"measured": measured_of(outcome)}
+        if self._claim and self._claim.setting == setting:
+            fields["id"], self._claim = self._claim.id, None
         trial = Trial.model_validate({**fields, "meters": self._meters, "origin": Origin(software=software)})
         self.trials.append(trial)
         if isinstance(outcome, str):

@@ -21,11 +21,9 @@ _HOPELESS_SLOWDOWN = 0.4  # two steps of such a trial tell enough
 class Witness:
     """Hears of each measurement, to show it or store it. This one does neither."""
 
-    def taken(self) -> list[Setting]:
-        """The settings that others are measuring right now."""
-        return []
-
-    def trying(self, phase: Phase, setting: Setting) -> None: ...
+    def choose(self, explorer: Explorer) -> Setting | None:
+        """The next setting to try. A witness that knows of other workers takes theirs into account."""
+        return explorer.ask()
 
     def measured(self, phase: Phase, setting: Setting, reading: Reading) -> None: ...
 
@@ -47,7 +45,7 @@ class Search:
         limit = self.explorer.goal.max_slowdown
         hopeless = _HOPELESS_SLOWDOWN if limit is None else min(_HOPELESS_SLOWDOWN, 2 * limit + 0.1)
         reserve = min(_CONFIRMATION_WINDOWS, 0.7 * self.rig.windows_left())
-        while self.trials < most_trials and (setting := self.explorer.ask(self.witness.taken())) is not None:
+        while self.trials < most_trials and (setting := self.witness.choose(self.explorer)) is not None:
             try:
                 if self.rig.windows_left() < reserve + 1:
                     raise Exhausted("what was left was needed for the confirmation")
@@ -82,7 +80,6 @@ class Search:
         return outcome
 
     def measure(self, phase: Phase, setting: Setting, hopeless_s: float = math.inf) -> Reading:
-        self.witness.trying(phase, setting)
         try:
             reading = self.rig.measure(setting, hopeless_s)
         except SettingFailed as failure:

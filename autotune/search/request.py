@@ -65,4 +65,5 @@ class Request:
             and (earlier.origin.software, earlier.start) == (identity.origin.software, space.start)
             and earlier.max_slowdown == self.goal.max_slowdown
             and earlier.setting in space.settings
+            and all(earlier.searched.get(name, 0) >= len(space.values(name)) for name in space.knobs)
         )

@@ -40,6 +40,9 @@ class Recorder(Witness):
         self._counts = {"search": 1, "confirm": 0}
         self.windows: list[Reading] = []
 
+    def choose(self, explorer: Explorer) -> Setting | None:
+        return self._ledger.claim_next(explorer)
+
     def _line(self, phase: Phase, setting: Setting, outcome: str) -> None:
         self._counts[phase] += 1
         self._say(
@@ -128,6 +131,7 @@ class Session:
         return Search(self.rig, self._explorer(sampler), self.recorder)
 
     def summarise(self) -> None:
+        self.ledger.give_up_claim()
         self.ledger.summarise(situation_of(self.space, self.baseline))
 
     def _advise(self) -> dict[str, Any]:
@@ -147,13 +151,24 @@ class Session:
         search = self.search(self.request.sampler)
         self._announce(search.explorer)
         try:
-            search.explore(self.request.trials)
+            search.explore(1 if self._is_known() else self.request.trials)
             setting, confirmation = self.outcome = search.conclude(self.prove)
         finally:
             self.summarise()
         fields = verdict.of_confirmation(setting, confirmation, self.request.goal, self.baseline)
         fields["notes"] = [*search.notes, *fields["notes"]]
         return fields | {"trials": search.trials, "failed_settings": search.explorer.failed}
+
+    def _is_known(self) -> bool:
+        """A finished search of this job, whose pace and power agree, leaves only the confirmation to do."""
+        earlier, request = self.ledger.earlier, self.request
+        unforced = request.sampler == "surrogate" and not request.trials and bool(self.ledger.reused)
+        return (
+            unforced
+            and earlier is not None
+            and request.is_answered_by(earlier, self.ledger.identity, self.space)
+            and earlier.confirmed
+        )
 
     def _announce(self, explorer: Explorer) -> None:
         usual = (
@@ -181,6 +196,7 @@ class Session:
             energy_source=self.site.source,
             hardware=self.site.hardware,
             start=dict(self.space.start),
+            searched={name: len(self.space.values(name)) for name in self.space.knobs},
             baseline=measured_of(self.baseline),
             steps=self.rig.observer.steps.settled,
             origin=Origin(software=self.ledger.identity.origin.software),
@@ -191,13 +207,20 @@ class Session:
 
 @contextmanager
 def launched(
-    site: Site, target: Target, offer: Offer, request: Request, store: Store, limits: Limits, say: Say
+    site: Site,
+    target: Target,
+    offer: Offer,
+    request: Request,
+    store: Store,
+    limits: Limits,
+    say: Say,
+    make_rig: Callable[..., LiveRig] | None = None,
 ) -> Iterator[Session]:
     """A session on a job of its own, which is stopped at the end."""
     fate = f"It is stopped when the answer is in, and started again up to {limits.max_restarts} times if it ends sooner"
-    fate = "It runs once, to its end" if limits.must_survive else f"{fate}: mind its checkpoints"
+    fate = "It runs once, and is not started again" if limits.must_survive else f"{fate}: mind its checkpoints"
     say(f"Starting {shlex.join(target.shown)}. {fate}.")
     with site.launch(target) as observer:
-        rig = LiveRig(observer, site, replace(limits, sizing=site.sizing or limits.sizing), say)
+        rig = (make_rig or LiveRig)(observer, site, replace(limits, sizing=site.sizing or limits.sizing), say)
         yield Session(site, rig, offer, request, store, say)
         rig.stop()

@@ -1,6 +1,7 @@
 """The machine that a job is tuned on, real or simulated: its knobs, its meters and its guard."""
 
 import os
+import socket
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,7 +14,7 @@ from autotune.errors import MachineError
 from autotune.hardware import cores, machine, pyrapl, simulated
 from autotune.hardware.guard.client import Guard
 from autotune.hardware.guard.leases import Undone
-from autotune.hardware.inventory import Inventory, Scope
+from autotune.hardware.inventory import Inventory, Scope, slurm_job
 from autotune.hardware.knobs import Range, Setting, part_of, read_only
 from autotune.hardware.meters import EnergySource, Meter
 from autotune.measure.counters import PerfTotals, Rates, process_gauge
@@ -25,6 +26,12 @@ from autotune.measure.window import Sizing
 
 Say = Callable[[str], None]
 _READ_ONLY = "AUTOTUNE_READ_ONLY is set, so nothing may be changed. Unset it to tune."
+_SHARED = "other Slurm jobs share this CPU. Ask for the whole node (--exclusive), or give --shared-cpu."
+
+
+def _shares_node() -> bool:
+    given = os.environ.get("SLURM_CPUS_ON_NODE", "")
+    return bool(slurm_job()) and not (given.isdigit() and int(given) >= (os.cpu_count() or 1))
 
 
 def tell_of(undone: Undone, say: Say) -> None:
@@ -45,6 +52,8 @@ class Site:
         machine.require_linux()
         self._say, self._exits = say, ExitStack()
         self.scope, self.cpus = scope or Scope.of_this_process(), cores.given_cpus()
+        self.shared_cpu = os.environ.get("AUTOTUNE_SHARED_CPU") == "1"
+        self._idle_cpus = len(self.cpus)
         self.guard: Guard | None = None
         self.found = Inventory()
         self._tree: cores.ProcessTree | None = None
@@ -103,7 +112,13 @@ class Site:
         """Returns the reason for each knob that cannot be set."""
         if not self.guard:
             return dict.fromkeys(knobs, _READ_ONLY)
-        return self.guard.claim(name for name in knobs if name != "cpu_cores")
+        names = [name for name in knobs if name != "cpu_cores"]
+        shared = [name for name in names if part_of(name) == "cpu" and not self.shared_cpu and _shares_node()]
+        return dict.fromkeys(shared, _SHARED) | self.guard.claim(name for name in names if name not in shared)
+
+    def leave_devices_to_another_task(self) -> None:
+        """For a task whose node is guarded and metered by another. Its own CPU time still counts in an estimate."""
+        self.found, self._idle_cpus = Inventory(), 0
 
     def apply(self, setting: Setting) -> float:
         """Returns the seconds that the change needs to settle."""
@@ -130,16 +145,27 @@ class Site:
     def watch(self, job: Job, pid: int) -> Observer:
         tree = self.pin_under(pid)
         self._exits.callback((perf := PerfTotals(pid)).close)
-        meters: list[Meter] = self.found.meters or [cores.CpuTimeMeter(tree, len(self.cpus))]
+        meters: list[Meter] = (
+            [cores.CpuTimeMeter(tree, self._idle_cpus)] if self.source == "estimated" else self.found.meters
+        )
         return Observer(job, meters, [*self.found.gauges, process_gauge(tree, len(self.cpus)), Rates(perf)], Clock())
 
     @contextmanager
     def launch(self, target: Target, *, tuning: bool = True) -> Iterator[Observer]:
         """Prepares the job; the observer starts it. At the end the settings go back first, and then the job stops."""
         env = dict(os.environ) | ({"AUTOTUNE_TUNING": "1"} if tuning else {})
-        if self.found.gpus and self.scope.gpus and env.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+        if (
+            self.found.gpus
+            and self.scope.gpus
+            and self.scope == Scope.of_this_process()
+            and env.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+        ):
             env["CUDA_VISIBLE_DEVICES"] = ",".join(self.found.gpus)  # CUDA and NVML may number the cards differently
-        log = paths.home() / "logs" / f"{Path(target.label).name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
+        log = (
+            paths.home()
+            / "logs"
+            / f"{Path(target.label).name}-{time.strftime('%Y%m%d-%H%M%S')}-{socket.gethostname()}-{os.getpid()}.log"
+        )
         job = ChildJob(target, log, env)
         self._say(f"The job's output goes to {log}")
         try:

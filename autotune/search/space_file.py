@@ -1,11 +1,11 @@
 """Narrows the machine's ranges by a preset or a TOML file."""
 
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from autotune import paths
+from autotune.config import read_toml
 from autotune.errors import InputError
 from autotune.hardware.knobs import UNITS, Range, Value, parse_value, tidy
 from autotune.search.space import default_axis
@@ -14,21 +14,6 @@ from autotune.units import one_of, quantity
 FORMAT = 1
 LARGEST_FILE = 64 << 10
 MOST_VALUES = 1000
-
-
-def read_toml(path: Path, largest: int) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            content = file.read(largest + 1)
-        if len(content) > largest:
-            raise InputError(f"{path} is larger than {largest >> 10} KiB. Is it the file that you meant?")
-        return tomllib.loads(content.decode("utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"{path} cannot be read ({error.strerror}). Check its path.") from None
-    except UnicodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f'{path} is not valid TOML: {error}. Put values with units in quotes, as in "250W".') from None
 
 
 def read_axes(name: str, ranges: Mapping[str, Range], missing: Mapping[str, str]) -> dict[str, list[Value]]:

@@ -1,23 +1,87 @@
-"""Opens an Optuna storage."""
+"""Finds and opens an Optuna storage: SQLite, a journal file, or a database server."""
 
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import optuna
+import psutil
+import sqlalchemy
 from filelock import FileLock
-from optuna.storages import BaseStorage, RDBStorage
+from optuna.storages import BaseStorage, JournalStorage, RDBStorage
+from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 
 from autotune import paths
+from autotune.config import project_options
+from autotune.errors import InputError, MachineError
+
+_NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "cifs", "smb", "ceph", "fuse.sshfs", "fuse.glusterfs")
+_CONNECT_TIMEOUT_S = 5
 
 
 def default_url() -> str:
     return f"sqlite:///{paths.home() / 'studies.db'}"
 
 
+def resolve(given: str | None) -> str:
+    """The option, else AUTOTUNE_STORAGE, else pyproject.toml, else the default. A bare path is a file store."""
+    url, folder = given or os.environ.get("AUTOTUNE_STORAGE"), Path.cwd()
+    if not url:
+        folder, options = project_options()
+        url = options.get("storage") or default_url()
+    scheme, found, rest = url.strip().partition("://")
+    if not found:
+        scheme, rest = "journal" if url.endswith((".log", ".journal")) else "sqlite", f"/{url}"
+    if (scheme := scheme.lower()) in ("sqlite", "journal"):
+        return f"{scheme}:///{folder / Path(rest[1:]).expanduser()}"
+    return f"{'postgresql+psycopg' if scheme in ('postgres', 'postgresql') else scheme}://{rest}"
+
+
+def file_of(url: str) -> Path | None:
+    return Path(url.partition(":///")[2]) if url.startswith(("sqlite:///", "journal:///")) else None
+
+
+def is_sqlite_on_network(url: str) -> bool:
+    if not (url.startswith("sqlite") and (file := file_of(url))):
+        return False
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if file.resolve().is_relative_to(mount.mountpoint)]
+    return bool(mounts) and max(mounts, key=lambda mount: len(mount.mountpoint)).fstype.startswith(
+        _NETWORK_FILE_SYSTEMS
+    )
+
+
+@contextmanager
+def turn(url: str, purpose: str) -> Iterator[None]:
+    """Lets one user of the storage through at a time. It ends with its holder."""
+    if file := file_of(url):
+        with FileLock(f"{file}.lock", timeout=120, mode=0o666):
+            yield
+    elif url.startswith("postgresql"):
+        engine = sqlalchemy.create_engine(
+            url, poolclass=sqlalchemy.NullPool, connect_args={"connect_timeout": _CONNECT_TIMEOUT_S}
+        )
+        with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+            connection.execute(sqlalchemy.select(sqlalchemy.func.pg_advisory_lock(zlib.crc32(purpose.encode()))))
+            yield
+    else:
+        yield
+
+
 def connect(url: str) -> BaseStorage:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    if not url.startswith("sqlite:///"):
-        return RDBStorage(url)
-    file = Path(url.removeprefix("sqlite:///"))
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{file}.lock"):  # processes that start together would each create the tables
-        return RDBStorage(url, engine_kwargs={"connect_args": {"timeout": 30}})
+    if file := file_of(url):
+        file.parent.mkdir(parents=True, exist_ok=True)
+    waiting = {"timeout": 30} if file else {"connect_timeout": _CONNECT_TIMEOUT_S}
+    try:
+        with turn(url, "autotune: tables"):  # processes that start together would each create them
+            if url.startswith("journal"):
+                return JournalStorage(JournalFileBackend(str(file), JournalFileOpenLock(str(file))))
+            return RDBStorage(url, engine_kwargs={"connect_args": waiting, "pool_pre_ping": True})
+    except ImportError:
+        raise MachineError(
+            "The database's driver is missing. For PostgreSQL: `pip install 'psycopg[binary]'`."
+        ) from None
+    except sqlalchemy.exc.ArgumentError:
+        raise InputError("The storage is no path, and no URL such as postgresql://user@host/database.") from None

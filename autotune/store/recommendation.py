@@ -46,6 +46,8 @@ class Recommendation(Record):
     """None only when a library call could measure nothing."""
     hardware: dict[str, str]
     start: StoredSetting = {}
+    searched: dict[str, int] = {}
+    """For each knob, the number of values that the search could choose from."""
     baseline: Measured | None
     steps: str | None = None
     """What was counted as a step; None for whole runs."""

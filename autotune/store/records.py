@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
+import psutil
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
 
 from autotune.errors import InputError
@@ -46,6 +47,12 @@ def _user() -> str:
         return getpass.getuser()
     except (KeyError, OSError):
         return str(os.getuid())
+
+
+def _pid_space() -> str:
+    """Process numbers mean something only on one host, and in one container."""
+    namespace = "/proc/self/ns/pid"
+    return f"{socket.gethostname()} {os.readlink(namespace) if os.path.exists(namespace) else ''}"
 
 
 class Record(BaseModel):
@@ -119,6 +126,21 @@ class Trial(Record):
     baseline: Measured
     meters: list[str] = []
     origin: Origin = Field(default_factory=Origin)
+
+
+class Claim(Record):
+    """A trial that a worker is measuring."""
+
+    id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    setting: StoredSetting
+    start: StoredSetting
+    until: float
+    """Unix time. A worker that has not reported by then is taken for dead."""
+    pid: int = Field(default_factory=os.getpid)
+    pid_space: str = Field(default_factory=_pid_space)
+
+    def stands(self, now: float) -> bool:
+        return now < self.until and (self.pid_space != _pid_space() or psutil.pid_exists(self.pid))
 
 
 class Point(Record):

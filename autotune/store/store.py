@@ -1,177 +1,209 @@
 """The studies of one storage."""
 
-import os
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
-from optuna.exceptions import DuplicatedStudyError, OptunaError
+from optuna.exceptions import DuplicatedStudyError, OptunaError, UpdateFinishedTrialError
+from optuna.storages import BaseStorage
 from optuna.study import StudyDirection
-from optuna.trial import TrialState
-from pydantic import ValidationError
-from sqlalchemy.exc import SQLAlchemyError
+from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError, SQLAlchemyError
 
 from autotune.errors import InputError, MachineError
-from autotune.hardware.knobs import Setting
 from autotune.secrets import redact
-from autotune.store.connect import connect, default_url
+from autotune.store import study as layout
+from autotune.store.connect import connect, file_of, resolve, turn
 from autotune.store.recommendation import Recommendation
-from autotune.store.records import FORMAT, Curve, Failure, Identity, Record, Trial
+from autotune.store.records import Claim, Curve, Failure, Identity, Record, Trial
 from autotune.store.results import TechniqueResult
+from autotune.store.study import CLAIM, RECORD, NewerFormat, Study, optuna_trial, valid
 
-_RECORD, _TECHNIQUE = "autotune", "autotune:technique:"
-_CURVE, _RECOMMENDATION, _FAILURE = "autotune:curve", "autotune:recommendation", "autotune:failure:"
-# Optuna fixes a parameter's choices at its first trial, so they are all the words that a kernel knows.
-_WORDS = {
-    "cpu_governor": ("performance", "powersave", "schedutil", "ondemand", "conservative", "userspace"),
-    "cpu_epp": ("default", "performance", "balance_performance", "balance_power", "power"),
-    "cpu_boost": ("on", "off"),
-}
-R = TypeVar("R", bound=Record)
+T = TypeVar("T")
+_NOT_AWAY = ("authentication failed", "does not exist", "no password", "pg_hba")
 
 
-def _valid(model: type[R], document: object) -> R | None:
+class Away(MachineError):
+    """The server does not answer, and may come back."""
+
+
+@contextmanager
+def explained(url: str) -> Iterator[None]:
+    """Turns whatever a storage raises into a sentence without its password."""
     try:
-        return model.model_validate(document)
-    except ValidationError:
-        return None
-
-
-@dataclass(frozen=True)
-class Study:
-    """A study without its trials. A record that does not validate counts as absent."""
-
-    name: str
-    identity: Identity
-    attributes: Mapping[str, Any]
-
-    @cached_property
-    def curve(self) -> Curve | None:
-        return _valid(Curve, self.attributes.get(_CURVE))
-
-    @property
-    def failures(self) -> list[Failure]:
-        stored = (value for name, value in self.attributes.items() if name.startswith(_FAILURE))
-        return [failure for value in stored if (failure := _valid(Failure, value))]
-
-    @property
-    def techniques(self) -> dict[str, TechniqueResult]:
-        stored = (
-            (name, _valid(TechniqueResult, v)) for name, v in self.attributes.items() if name.startswith(_TECHNIQUE)
-        )
-        return {name.removeprefix(_TECHNIQUE): result for name, result in stored if result}
-
-    @cached_property
-    def recommendation(self) -> Recommendation | None:
-        stored = self.attributes.get(_RECOMMENDATION)
-        return Recommendation.parse(stored, f"The result of study {self.name}") if stored else None
-
-
-def _as_optuna(trial: Trial, value: float | None) -> optuna.trial.FrozenTrial:
-    params = {**trial.start, **trial.setting}
-    params = {name: v for name, v in params.items() if not isinstance(v, str) or v in _WORDS.get(name, ())}
-    distributions: dict[str, BaseDistribution] = {
-        name: CategoricalDistribution(_WORDS[name])
-        if isinstance(v, str)
-        else FloatDistribution(0, max(v, float(trial.start.get(name, v))))
-        for name, v in params.items()
-    }
-    state = TrialState.FAIL if value is None else TrialState.COMPLETE
-    attributes = {_RECORD: trial.as_json()}
-    return optuna.create_trial(
-        state=state, value=value, params=params, distributions=distributions, user_attrs=attributes
-    )
+        yield
+    except (SQLAlchemyError, OptunaError, OSError, RuntimeError, ValueError) as raised:
+        error = raised.__cause__ if isinstance(raised.__cause__, SQLAlchemyError) else raised
+        cause = redact(str(error.orig if isinstance(error, DBAPIError) else error).strip().partition("\n")[0])
+        away = isinstance(error, OperationalError | InterfaceError) and not any(words in cause for words in _NOT_AWAY)
+        kind = Away if away and not file_of(url) else MachineError
+        raise kind(
+            f"The store {redact(url)} cannot be used ({cause}). Check it, or name another with --storage."
+        ) from None
 
 
 class Store:
     def __init__(self, url: str | None = None) -> None:
-        self._url = url or os.environ.get("AUTOTUNE_STORAGE") or default_url()
-        self.shown = redact(self._url)
-        with self._errors():
-            self._storage = connect(self._url)
+        self.url = resolve(url)
+        self.shown = redact(self.url)
+        self.too_new: list[str] = []
+        """The studies that the last listing left out, because a newer version wrote them."""
+        self._connect()
 
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (SQLAlchemyError, OptunaError, OSError, ImportError) as error:
-            cause = redact(str(error.__cause__ or error).strip().partition("\n")[0])
-            raise MachineError(f"The store {self.shown} cannot be used ({cause}). Check --storage.") from None
+    def _connect(self) -> None:
+        with explained(self.url):
+            self._storage = connect(self.url)
 
-    def _id(self, name: str) -> int:
-        return self._storage.get_study_id_from_name(name)
+    def _do(self, action: Callable[[BaseStorage], T]) -> T:
+        with explained(self.url):
+            return action(self._storage)
 
-    def studies(self) -> list[Study]:
-        """Oldest first. Other people's Optuna studies, and those of a newer format, are left out."""
-        with self._errors():
-            frozen = self._storage.get_all_studies()
-        found = ((each, _valid(Identity, each.user_attrs.get(_RECORD))) for each in frozen)
-        return [Study(f.study_name, who, f.user_attrs) for f, who in found if who and who.format <= FORMAT]
-
-    def study(self, name: str) -> Study:
-        with self._errors():
+    def _on(self, name: str, action: Callable[[BaseStorage, int], T]) -> T:
+        def find_and_act(storage: BaseStorage) -> T:
             try:
-                attributes = self._storage.get_study_user_attrs(self._id(name))
+                number = storage.get_study_id_from_name(name)
             except KeyError:
                 raise InputError(f"{self.shown} has no study {name!r}. `autotune studies` lists them.") from None
-        stored = attributes.get(_RECORD)
-        if isinstance(stored, dict) and isinstance(version := stored.get("format"), int) and version > FORMAT:
-            raise InputError(
-                f"Study {name} has format {version}, and this version reads up to {FORMAT}. Upgrade autotune."
-            )
-        if not (identity := _valid(Identity, stored)):
-            raise InputError(f"Study {name} was not made by autotune. `autotune studies` lists those that were.")
-        return Study(name, identity, attributes)
+            return action(storage, number)
+
+        return self._do(find_and_act)
+
+    def studies(self) -> list[Study]:
+        """Oldest first. Other people's Optuna studies are left out."""
+        found, self.too_new = [], []
+        for frozen in self._do(lambda storage: storage.get_all_studies()):
+            try:
+                found.append(Study.read(frozen.study_name, frozen.user_attrs))
+            except InputError as error:
+                self.too_new += [frozen.study_name] * isinstance(error, NewerFormat)
+        return found
+
+    def study(self, name: str) -> Study:
+        return Study.read(name, self._on(name, lambda storage, number: storage.get_study_user_attrs(number)))
 
     def latest(self) -> Study:
         """The study that was last made, or last got a result."""
         if not (studies := self.studies()):
+            for name in self.too_new:
+                self.study(name)  # says so
             raise InputError(f"{self.shown} has no study yet. Make one with `autotune run`.")
         return max(studies, key=lambda study: (study.recommendation or study.identity).origin.at)
 
-    def open(self, identity: Identity) -> Study:
+    def open(self, identity: Identity, name: str | None = None) -> Study:
         """Creates the study unless it exists."""
-        with self._errors():
-            with suppress(DuplicatedStudyError):
-                self._storage.create_new_study([StudyDirection.MINIMIZE], identity.study)
-            if _RECORD not in self._storage.get_study_user_attrs(self._id(identity.study)):
-                self._set(identity.study, _RECORD, identity)
-        return self.study(identity.study)
+        name = name or identity.study
+        self._do(lambda storage: create(storage, identity, name))
+        return self.study(name)
+
+    def delete(self, name: str) -> None:
+        self._on(name, lambda storage, number: storage.delete_study(number))
+
+    def frozen_trials(self, study: str, *states: TrialState) -> list[FrozenTrial]:
+        return self._on(study, lambda storage, number: storage.get_all_trials(number, False, states or None))
 
     def trials(self, study: str) -> list[Trial]:
-        with self._errors():
-            frozen = self._storage.get_all_trials(self._id(study), deepcopy=False)
-        return [trial for each in frozen if (trial := _valid(Trial, each.user_attrs.get(_RECORD)))]
+        return [trial for each in self.frozen_trials(study) if (trial := valid(Trial, each.user_attrs.get(RECORD)))]
 
     def add_trial(self, study: str, trial: Trial, value: float | None) -> None:
-        """A trial is written whole, once it has ended, so that an interruption leaves nothing half done."""
-        with self._errors():
-            self._storage.create_new_trial(self._id(study), _as_optuna(trial, value))
+        """Completes the claim with the trial's id, if it still stands. Otherwise the trial is written whole."""
+        state = TrialState.FAIL if value is None else TrialState.COMPLETE
+
+        def add(storage: BaseStorage, number: int) -> None:
+            for running in storage.get_all_trials(number, False, (TrialState.RUNNING,)):
+                if (claim := valid(Claim, running.user_attrs.get(CLAIM))) and claim.id == trial.id:
+                    with suppress(UpdateFinishedTrialError):
+                        storage.set_trial_user_attr(running._trial_id, RECORD, trial.as_json())
+                        with suppress(UpdateFinishedTrialError):
+                            storage.set_trial_state_values(running._trial_id, state, None if value is None else [value])
+                        return
+            storage.create_new_trial(
+                number, optuna_trial(trial.start, trial.setting, state, value, {RECORD: trial.as_json()})
+            )
+
+        self._on(study, add)
+
+    def claim(self, study: str, choose: Callable[[list[Claim], list[Claim]], Claim | None]) -> Claim | None:
+        """Lets one worker at a time choose its next trial, given the claims that stand and those of dead workers.
+
+        The choice is stored as a running trial. A dead worker's trial is marked as failed, to be tried again.
+        """
+        with explained(self.url), self._turn(study):
+            standing, dead = self.sort_claims(study)
+            if claim := choose(standing, dead):
+                running = optuna_trial(claim.start, claim.setting, TrialState.RUNNING, None, {CLAIM: claim.as_json()})
+                self._on(study, lambda storage, number: storage.create_new_trial(number, running))
+            return claim
+
+    @contextmanager
+    def _turn(self, study: str) -> Iterator[None]:
+        with turn(self.url, study):
+            yield
+
+    def sort_claims(self, study: str, given_up: str | None = None) -> tuple[list[Claim], list[Claim]]:
+        """Those that stand, and those that have just been failed: they ran out, or have the id `given_up`."""
+
+        def sort(storage: BaseStorage, number: int) -> tuple[list[Claim], list[Claim]]:
+            standing, dead = [], []
+            for running in storage.get_all_trials(number, False, (TrialState.RUNNING,)):
+                claim = valid(Claim, running.user_attrs.get(CLAIM))
+                if claim and claim.id != given_up and claim.stands(time.time()):
+                    standing.append(claim)
+                elif claim:
+                    with suppress(UpdateFinishedTrialError):
+                        storage.set_trial_state_values(running._trial_id, TrialState.FAIL)
+                        dead.append(claim)
+            return standing, dead
+
+        return self._on(study, sort)
 
     def add_failure(self, study: str, failure: Failure) -> None:
-        self._set(study, _failure_name(failure.setting), failure)
+        self.set_attribute(study, layout.failure_name(failure.setting), failure)
 
     def clear_failures(self, study: Study) -> None:
         for failure in study.failures:
-            self._set(study.name, _failure_name(failure.setting), None)
+            self.set_attribute(study.name, layout.failure_name(failure.setting), None)
 
     def set_curve(self, study: str, curve: Curve) -> None:
-        self._set(study, _CURVE, curve)
+        self.set_attribute(study, layout.CURVE, curve)
 
     def set_technique(self, study: str, technique: str, result: TechniqueResult) -> None:
-        self._set(study, _TECHNIQUE + technique, result)
+        self.set_attribute(study, layout.TECHNIQUE + technique, result)
 
     def set_recommendation(self, recommendation: Recommendation) -> None:
-        self._set(recommendation.study, _RECOMMENDATION, recommendation)
+        self.set_attribute(recommendation.study, layout.RECOMMENDATION, recommendation)
 
-    def _set(self, study: str, name: str, record: Record | None) -> None:
-        with self._errors():
-            self._storage.set_study_user_attr(self._id(study), name, record and record.as_json())
+    def set_attribute(self, study: str, name: str, value: object) -> None:
+        document = value.as_json() if isinstance(value, Record) else value
+        self._on(study, lambda storage, number: storage.set_study_user_attr(number, name, document))
 
 
-def _failure_name(setting: Setting) -> str:
-    return _FAILURE + ",".join(f"{name}={value}" for name, value in sorted(setting.items()))
+def create(storage: BaseStorage, identity: Identity, name: str) -> None:
+    with suppress(DuplicatedStudyError):
+        storage.create_new_study([StudyDirection.MINIMIZE], name)
+    if RECORD not in storage.get_study_user_attrs(number := storage.get_study_id_from_name(name)):
+        storage.set_study_user_attr(number, RECORD, identity.as_json())
+
+
+def copy_study(study: Study, source: Store, target: Store) -> int:
+    """Adds what the target lacks, and returns the number of trials added. Of two results, the newer one stays."""
+    there = target.open(study.identity, study.name)
+    ended = (TrialState.COMPLETE, TrialState.FAIL)
+    known = {
+        trial.id
+        for each in target.frozen_trials(study.name, *ended)
+        if (trial := valid(Trial, each.user_attrs.get(RECORD)))
+    }
+    added = 0
+    for each in source.frozen_trials(study.name, *ended):
+        if (trial := valid(Trial, each.user_attrs.get(RECORD))) and trial.id not in known:
+            target.add_trial(study.name, trial, each.value)
+            added += 1
+    ours, theirs = study.recommendation, there.recommendation
+    newer = (
+        {layout.RECOMMENDATION, layout.CURVE} if ours and (not theirs or ours.origin.at > theirs.origin.at) else set()
+    )
+    for name, value in study.attributes.items():
+        if name in newer or name not in there.attributes:
+            target.set_attribute(study.name, name, value)
+    return added

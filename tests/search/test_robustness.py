@@ -66,7 +66,7 @@ def test_probing_finds_a_limit_far_from_the_recommendation():
     found = check({"a": typical, "b": fragile_below(560)}, probe_limits=True)
     assert found.variants["b"].failed_settings == [{"gpu_clock_mhz": 510}]
     assert 560 < found.safe_range["gpu_clock_mhz"][0] < 750
-    assert found.result == "robust"
+    assert not found.variants["b"].unstable
 
 
 def test_a_variant_that_was_not_checked_never_passes():

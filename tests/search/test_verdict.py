@@ -1,6 +1,5 @@
 """The error rates of the verdict."""
 
-
 import pytest
 
 from autotune.search.goal import Goal

@@ -15,7 +15,7 @@ from autotune import paths
 from autotune.errors import InputError, MachineError
 from autotune.hardware.guard.leases import Undone
 from autotune.hardware.guard.locks import Busy
-from autotune.hardware.inventory import Scope
+from autotune.hardware.inventory import Scope, slurm_job
 from autotune.hardware.knobs import Refused, Setting, read_only, require_writable
 from autotune.hardware.sudo import caller
 
@@ -51,7 +51,7 @@ class Guard:
         except (KeyError, OSError):
             user = f"uid {os.getuid()}"
         holder = f"autotune (pid {os.getpid()}, user {user})"
-        job = os.environ.get("SLURM_JOB_ID")
+        job = slurm_job()
         return Undone(**self._ask(op="open", scope=asdict(scope), holder=holder, lease_s=lease_s, job=job))
 
     def restore(self, job: str | None = None) -> Undone:

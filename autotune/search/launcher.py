@@ -1,0 +1,49 @@
+"""What a launcher, such as srun, mpirun or torchrun, says about this process."""
+
+import os
+from dataclasses import dataclass
+
+from autotune.errors import InputError
+
+# The variables that hold the number of tasks, this task's rank, and what tells this job from others.
+_LAUNCHERS = (
+    ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", ("SLURM_JOB_ID", "SLURM_STEP_ID")),
+    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")),
+    ("WORLD_SIZE", "RANK", ("MASTER_ADDR", "MASTER_PORT")),
+)
+_RANK_PREFIXES = ("SLURM_STEP_", "OMPI_", "PMI_", "PMIX_", "TORCHELASTIC_")
+_RANK_VARIABLES = {
+    *("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
+    *(
+        f"SLURM_{name}"
+        for name in ("PROCID", "LOCALID", "NODEID", "GTIDS", "NTASKS", "NPROCS", "NNODES", "JOB_NUM_NODES")
+    ),
+    *(f"SLURM_{name}" for name in ("TASKS_PER_NODE", "NTASKS_PER_NODE", "NODELIST", "JOB_NODELIST")),
+}
+
+
+@dataclass(frozen=True)
+class Task:
+    rank: int = 0
+    count: int = 1
+    job: str = ""
+
+
+def this_task(*, replicas: bool, distributed: bool) -> Task:
+    if replicas and distributed:
+        raise InputError("--replicas and --distributed exclude each other. Name one.")
+    for count, rank, job in _LAUNCHERS:
+        if (tasks := os.environ.get(count, "")).isdigit() and int(tasks) > 1 and os.environ.get(rank, "").isdigit():
+            if not (replicas or distributed):
+                raise InputError(
+                    f"This is one of {tasks} tasks. Give --replicas if each runs its own copy of the job, "
+                    "or --distributed if together they run one training."
+                )
+            return Task(int(os.environ[rank]), int(tasks), " ".join(os.environ.get(name, "") for name in job))
+    return Task()
+
+
+def hide_ranks() -> None:
+    """A replica's framework would otherwise wait for the other tasks, as for ranks of one training."""
+    for name in [name for name in os.environ if name in _RANK_VARIABLES or name.startswith(_RANK_PREFIXES)]:
+        del os.environ[name]

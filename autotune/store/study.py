@@ -1,0 +1,105 @@
+"""How our records sit in an Optuna study and its trials."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
+from optuna.trial import FrozenTrial, TrialState
+from pydantic import ValidationError
+
+from autotune.errors import InputError
+from autotune.hardware.knobs import Setting
+from autotune.store.recommendation import Recommendation
+from autotune.store.records import FORMAT, Curve, Failure, Identity, Record
+from autotune.store.results import TechniqueResult
+
+RECORD, CLAIM = "autotune", "autotune:claim"
+CURVE, RECOMMENDATION = "autotune:curve", "autotune:recommendation"
+FAILURE, TECHNIQUE = "autotune:failure:", "autotune:technique:"
+MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
+"""By format: turns a study's attributes into those of the next format. They run on reading; nothing is rewritten."""
+# Optuna fixes a parameter's choices at its first trial, so they are all the words that a kernel knows.
+_WORDS = {
+    "cpu_governor": ("performance", "powersave", "schedutil", "ondemand", "conservative", "userspace"),
+    "cpu_epp": ("default", "performance", "balance_performance", "balance_power", "power"),
+    "cpu_boost": ("on", "off"),
+}
+R = TypeVar("R", bound=Record)
+
+
+class NewerFormat(InputError):
+    pass
+
+
+def valid(model: type[R], document: object) -> R | None:
+    try:
+        return model.model_validate(document)
+    except ValidationError:
+        return None
+
+
+@dataclass(frozen=True)
+class Study:
+    """A study without its trials. A record that does not validate counts as absent."""
+
+    name: str
+    identity: Identity
+    attributes: Mapping[str, Any]
+
+    @classmethod
+    def read(cls, name: str, attributes: dict[str, Any]) -> "Study":
+        version = stored.get("format") if isinstance(stored := attributes.get(RECORD), dict) else None
+        if isinstance(version, int) and version > FORMAT:
+            raise NewerFormat(f"Study {name} has format {version}, and this version reads {FORMAT}. Upgrade autotune.")
+        while isinstance(version, int) and version in MIGRATIONS:
+            attributes, version = MIGRATIONS[version](attributes), version + 1
+        if version != FORMAT or not (identity := valid(Identity, attributes[RECORD] | {"format": version})):
+            raise InputError(f"Study {name} was not made by autotune. `autotune studies` lists those that were.")
+        return cls(name, identity, attributes)
+
+    def _all(self, model: type[R], prefix: str) -> dict[str, R]:
+        stored = ((name, valid(model, value)) for name, value in self.attributes.items() if name.startswith(prefix))
+        return {name.removeprefix(prefix): record for name, record in stored if record}
+
+    @cached_property
+    def curve(self) -> Curve | None:
+        return valid(Curve, self.attributes.get(CURVE))
+
+    @property
+    def failures(self) -> list[Failure]:
+        return list(self._all(Failure, FAILURE).values())
+
+    @property
+    def techniques(self) -> dict[str, TechniqueResult]:
+        return self._all(TechniqueResult, TECHNIQUE)
+
+    @cached_property
+    def recommendation(self) -> Recommendation | None:
+        try:
+            return Recommendation.parse(self.attributes.get(RECOMMENDATION), self.name)
+        except InputError:
+            return None
+
+
+def failure_name(setting: Setting) -> str:
+    return FAILURE + ",".join(f"{name}={value}" for name, value in sorted(setting.items()))
+
+
+def optuna_trial(
+    start: Setting, setting: Setting, state: TrialState, value: float | None, attributes: dict[str, Any]
+) -> FrozenTrial:
+    params = {
+        name: v for name, v in {**start, **setting}.items() if not isinstance(v, str) or v in _WORDS.get(name, ())
+    }
+    distributions: dict[str, BaseDistribution] = {
+        name: CategoricalDistribution(_WORDS[name])
+        if isinstance(v, str)
+        else FloatDistribution(0, max(v, float(start.get(name, v))))
+        for name, v in params.items()
+    }
+    return optuna.create_trial(
+        state=state, value=value, params=params, distributions=distributions, user_attrs=attributes
+    )
