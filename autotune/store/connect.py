@@ -56,7 +56,7 @@ def is_sqlite_on_network(url: str) -> bool:
 def turn(url: str, purpose: str) -> Iterator[None]:
     """Lets one user of the storage through at a time. It ends with its holder."""
     if file := file_of(url):
-        with FileLock(f"{file}.lock", timeout=120, mode=0o666):
+        with FileLock(f"{file}.turn", timeout=120, mode=0o666):
             yield
     elif url.startswith("postgresql"):
         engine = sqlalchemy.create_engine(
