@@ -8,12 +8,14 @@ if TYPE_CHECKING:
     from autotune.library.applied import applied
     from autotune.library.tune import tune
     from autotune.library.tuning import tuning
+    from autotune.probe.regions import region
     from autotune.store.recommendation import Recommendation
 
 __version__ = "0.1.0"
-__all__ = ["AutotuneError", "AutotuneWarning", "Recommendation", "applied", "step", "tune", "tuning"]
+__all__ = ["AutotuneError", "AutotuneWarning", "Recommendation", "applied", "region", "step", "tune", "tuning"]
 _LAZY = {
     "applied": "library.applied",
+    "region": "probe.regions",
     "tune": "library.tune",
     "tuning": "library.tuning",
     "Recommendation": "store.recommendation",

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import autotune
-from autotune.cli import machine, measure, robustness, run, slurm, studies, sweeps, use
+from autotune.cli import analysis, budget, machine, measure, robustness, run, slurm, studies, sweeps, use
 from autotune.cli.console import complain
 from autotune.errors import AutotuneError
 
@@ -16,6 +16,7 @@ COMMANDS = (
     *(run.run, measure.measure, machine.doctor, machine.restore),
     *(use.exec_, use.apply, use.recommend, slurm.slurm),
     *(robustness.robustness, robustness.techniques, robustness.failures),
+    *(analysis.report, analysis.explain, analysis.compare, budget.budget, budget.calibrate),
     *(sweeps.sweep, sweeps.replay, sweeps.import_, sweeps.export, sweeps.counters),
 )
 for command in COMMANDS:

@@ -5,6 +5,10 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from pathlib import Path
+
+from autotune import paths
+from autotune.errors import MachineError
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -27,6 +31,13 @@ def result(text: object, document: object, as_json: bool) -> None:
     if as_json:
         say(str(text))
     print(json.dumps(document, indent=2) if as_json else _plain(text))
+
+
+def write_file(path: Path, text: str) -> None:
+    try:
+        paths.write_atomically(path, text)
+    except OSError as error:
+        raise MachineError(f"{path} cannot be written ({error.strerror}). Choose another path.") from None
 
 
 def table(rows: Iterable[Sequence[object]]) -> str:

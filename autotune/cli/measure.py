@@ -1,5 +1,7 @@
 """`autotune measure`."""
 
+from typing import Any
+
 from autotune.cli import options as o
 from autotune.cli.console import result, table
 from autotune.errors import JobError
@@ -41,8 +43,22 @@ def measure(
         ("steps", f"{steps.count}, counting {steps.label}" if steps.label else "none found"),
         *((name, f"{value:.4g}") for name, value in reading.counters.items()),
     ]
+    regions: dict[str, dict[str, Any]] = {
+        name: {
+            "visits": own.visits,
+            "time_s": own.time_s,
+            "energy_j": sum(own.joules.values()),
+            "counters": own.counters,
+        }
+        for name, own in observer.regions.totals.items()
+        if own.visits and not simulate
+    }
+    rows += [
+        (f"region {n}", "{visits} visits, {time_s:.3f} s, {energy_j:.1f} J".format(**own)) for n, own in regions.items()
+    ]
     document = {
         "schema": 1,
+        "regions": regions,
         "time_s": reading.time_s,
         "energy_j": reading.energy_j,
         "energy_source": site.source,

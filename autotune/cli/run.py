@@ -13,7 +13,7 @@ from autotune.cli import options as o
 from autotune.cli.console import result, say
 from autotune.cli.robustness import require
 from autotune.errors import InputError, JobError
-from autotune.units import one_of
+from autotune.units import one_of, quantity
 
 if TYPE_CHECKING:
     from autotune.store.recommendation import Recommendation
@@ -29,9 +29,12 @@ def _save(recommendation: "Recommendation", output: Path | None) -> Path:
 
 def run(
     words: o.Words = None,
-    objective: o.Objective = "edp",
+    objective: Annotated[
+        str | None, Option(help="edp, ed2p, energy or time. [default: edp; under a budget, time]")
+    ] = None,
     max_slowdown: o.MaxSlowdown = None,
     static_power: o.StaticPower = "0",
+    power_budget: Annotated[str | None, Option(metavar="WATTS", help="Share this total among the caps.")] = None,
     space: o.SpaceName = None,
     sampler: o.Sampler = "surrogate",
     trials: o.Trials = None,
@@ -57,6 +60,7 @@ def run(
     """Find the best setting for a script, and prove it."""
     from autotune.measure.target import Target
     from autotune.search import launcher, variants
+    from autotune.search.budget import offer_under
     from autotune.search.distributed import meeting
     from autotune.search.explorer import SAMPLERS
     from autotune.search.offer import make_offer
@@ -64,11 +68,13 @@ def run(
     from autotune.search.robustness import Check
     from autotune.search.session import launched
 
+    budget_w = None if power_budget is None else quantity(power_budget, "W", "--power-budget")
+    objective = objective or ("edp" if budget_w is None else "time")
     goal, sampler = o.goal_of(objective, max_slowdown, static_power), one_of(sampler, SAMPLERS, "sampler")
     task = launcher.this_task(replicas=replicas, distributed=distributed)
     distributed &= task.count > 1
-    if distributed and simulate:
-        raise InputError("--simulate models one node. Leave out --distributed, or --simulate.")
+    if distributed and (simulate or power_budget):
+        raise InputError("--simulate and --power-budget are for one node. Leave them out, or --distributed.")
     limits = o.limits_of(max_time, max_restarts, hang_timeout, must_survive=to_completion or distributed)
     if replicas:
         launcher.hide_ranks()
@@ -83,16 +89,20 @@ def run(
             raise Exit(bool(tasks.follow(target, limits)) and to_completion)
         offer = make_offer(site, goal, space, say, cautious=limits.must_survive)
         offer = tasks.agree(offer) if tasks else offer
+        offer = offer if budget_w is None else offer_under(budget_w, site, offer)
         store = exits.enter_context(o.durable_store(storage, many_nodes=replicas and task.count > 1))
         shapes = [f"{task.count} tasks"] * distributed
-        request = Request.of(target, name=name, goal=goal, sampler=sampler, trials=trials, shapes=shapes)
+        request = Request.of(
+            target, name=name, goal=goal, sampler=sampler, trials=trials, shapes=shapes, power_budget_w=budget_w
+        )
         with launched(site, target, offer, request, store, limits, say, tasks.rig if tasks else None) as session:
             recommendation, observer = session.run(), session.rig.observer
             saved = _save(recommendation, output)
             if to_completion:
                 say("Letting the job finish.")
+                session.rig.by_region = recommendation.regions
                 session.rig.hold(recommendation.setting if recommendation.verdict == "change" else {})
-        if not (no_robustness or distributed or task.rank):
+        if not (no_robustness or distributed or task.rank or budget_w):
             say(f"The verdict is {recommendation.verdict}, saved as {saved}")
             # A script that was to run once is not started again on another back end.
             lineup = lineup or (None if to_completion else variants.keras_back_ends(target))

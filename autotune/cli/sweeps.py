@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from autotune import paths
 from autotune.cli import options as o
-from autotune.cli.console import result, say, table
+from autotune.cli.console import result, say, table, write_file
 from autotune.errors import InputError, MachineError
 from autotune.units import one_of, quantity
 
@@ -28,10 +27,7 @@ def _write(studies: "list[Study]", store: "Store", output: Path | None, as_json:
     text = format_sweep(rows := rows_of(studies, store))
     document = {"schema": 1, "studies": [study.name for study in studies], "rows": len(rows)}
     if output:
-        try:
-            paths.write_atomically(output, text)
-        except OSError as error:
-            raise MachineError(f"{output} cannot be written ({error.strerror}). Export to another path.") from None
+        write_file(output, text)
         result(f"Wrote {len(rows)} rows to {output}", document | {"file": str(output)}, as_json)
     elif as_json:
         result(f"{len(rows)} rows", document | {"csv": text}, as_json)

@@ -18,7 +18,7 @@ def applied(recommendation: Recommendation | str | os.PathLike[str], *, strict: 
     try:
         if not isinstance(recommendation, Recommendation):
             recommendation = Recommendation.load(recommendation)
-        if recommendation.setting and os.environ.get("AUTOTUNE_TUNING") != "1":
+        if (recommendation.setting or recommendation.regions) and os.environ.get("AUTOTUNE_TUNING") != "1":
             with ExitStack() as entering:
                 entering.enter_context(holding(entering.enter_context(Site(say)), recommendation, trouble.report))
                 exits = entering.pop_all()

@@ -85,9 +85,10 @@ class CounterMeans:
         self.poll()  # rates begin here
         self._sums = {}
 
-    def poll(self) -> None:
+    def poll(self, also: Callable[[Mapping[str, float]], None] = lambda _: None) -> None:
         for gauge in self._gauges:
-            for name, value in gauge().items():
+            also(counters := gauge())
+            for name, value in counters.items():
                 total = self._sums.setdefault(name, [0.0, 0])
                 total[0] += value
                 total[1] += 1

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from autotune.clock import Clock
 from autotune.errors import MachineError
@@ -10,6 +11,7 @@ from autotune.measure.counters import CounterMeans, Gauge
 from autotune.measure.energy import EnergyLog
 from autotune.measure.job import Ending, Job
 from autotune.measure.reading import Reading
+from autotune.measure.regions import Regions
 from autotune.measure.steps import Steps
 from autotune.measure.window import Sizing, Window
 
@@ -47,6 +49,7 @@ class Observer:
     def __init__(self, job: Job, meters: Sequence[Meter], gauges: Sequence[Gauge], clock: Clock) -> None:
         self.job, self.clock = job, clock
         self.steps, self.energy = Steps(), EnergyLog(meters)
+        self.regions = Regions()
         self.ending: Ending | None = None
         self.started_s: float | None = None
         self.on_look: list[Callable[[], None]] = []
@@ -61,6 +64,7 @@ class Observer:
     def start(self) -> None:
         self._await_tick(self.clock.now())
         self.steps.restart()
+        self.regions = Regions()
         self._counters.reset()
         self.ending, self.started_s = None, self.clock.now()
         self._counted_s = self.started_s
@@ -78,9 +82,10 @@ class Observer:
         if self.running:
             events, self.ending = self.job.poll()
             self.steps.add(events, final=self.ending is not None)
+            self.regions.add(events, self.energy)
         if self.clock.now() - self._counted_s >= _COUNTERS_S:
             self._counted_s = self.clock.now()
-            self._counters.poll()
+            self._counters.poll(self.regions.count)
         for callback in self.on_look:
             callback()
 
@@ -88,7 +93,7 @@ class Observer:
         """Measures the steps that begin after `settle_s`. Gives up early on steps that take over `hopeless_s`."""
         asked_s = self.clock.now()
         start_s = math.inf
-        self.energy.thin(self.started_s or 0, asked_s)
+        self.energy.thin(self.started_s or 0, asked_s - 1)
         warm = False
         while True:
             self.look()
@@ -134,7 +139,8 @@ class Observer:
 
     def _read(self, window: Window) -> Reading:
         self._check_energy(window.spans[0].start_s, window.spans[-1].end_s)
-        return window.reading(self.energy, self._counters.means())
+        regions = self.regions.between(window.spans[0].start_s, window.spans[-1].end_s, window.time_s)
+        return replace(window.reading(self.energy, self._counters.means()), regions=regions)
 
     def _poll_energy(self) -> None:
         self.clock.sleep(_POLL_S)
@@ -149,5 +155,6 @@ class Observer:
 
     def _check_energy(self, start_s: float, end_s: float) -> None:
         self._await_tick(end_s)
+        self.regions.add([], self.energy)
         if broken := self.energy.broken(start_s):
             raise Spoiled(f"the energy counter of {broken[0]} jumped")

@@ -18,6 +18,7 @@ class Reading:
     duration_s: float = 0.0
     spread: float | None = None
     """The standard deviation of step times over their mean."""
+    regions: Mapping[str, "Reading"] = field(default_factory=dict)
 
     @property
     def power_w(self) -> float:

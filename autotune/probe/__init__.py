@@ -36,6 +36,15 @@ def step(result: object = None, work: float = 1) -> None:
         to_tuner.step(result, work)
 
 
+def report_to(address: str | None) -> None:
+    """Makes this process, and those that it starts from now on, report to a listener; or to none."""
+    global _address, _channel
+    if _channel:
+        _channel.close()
+    _address, _channel = address, None
+    os.environ[ADDRESS_VARIABLE] = address or ""
+
+
 def _after_fork() -> None:
     global _channel
     if _channel:

@@ -19,7 +19,7 @@ def combined(readings: Sequence[Reading]) -> Reading:
     """The pace is the slowest task's. Each device is metered by one task only, so the watts add up."""
     watts = {f"{domain}@{rank}": w for rank, reading in enumerate(readings) for domain, w in reading.watts.items()}
     slowest = max(readings, key=lambda reading: reading.time_s)
-    return replace(slowest, watts=watts, counters=readings[0].counters, power_error=readings[0].power_error)
+    return replace(slowest, watts=watts, counters=readings[0].counters, power_error=readings[0].power_error, regions={})
 
 
 def _await(link: Link, observer: Observer) -> dict[str, Any]:
@@ -99,7 +99,7 @@ def follow(rig: LiveRig, leader: Link) -> None:
         answer: dict[str, Any]
         try:
             reading = rig.baseline() if order["op"] == "baseline" else rig.measure(parse_setting(order["setting"]))
-            answer = {"reading": asdict(reading)}
+            answer = {"reading": asdict(replace(reading, regions={}))}
         except Exhausted as reason:
             answer = {"exhausted": str(reason)}
         except AutotuneError as error:

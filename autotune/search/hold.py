@@ -5,14 +5,17 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from autotune import probe
 from autotune.errors import AutotuneError, InputError, MachineError
 from autotune.hardware.guard.client import LAPSED
 from autotune.hardware.knobs import parse_setting
+from autotune.measure.feed import Feed
+from autotune.measure.regions import Position
 from autotune.search.site import Site
 from autotune.search.space import default_axis
 from autotune.store.recommendation import Recommendation
 
-_BEAT_S = 1.0
+_BEAT_S, _FOLLOW_S = 1.0, 0.05
 
 
 def typed_recommendation(written: str, site: Site) -> Recommendation:
@@ -32,11 +35,14 @@ def claim_for(site: Site, recommendation: Recommendation) -> None:
         if theirs.get(part) != ours.get(part):
             difference = f"its {part} is {theirs.get(part, 'absent')}, and here it is {ours.get(part, 'absent')}"
             raise InputError(f"The recommendation is for other hardware: {difference}. Tune on this machine.")
-    for name, value in recommendation.setting.items():
+    values = [
+        item for setting in (recommendation.setting, *recommendation.regions.values()) for item in setting.items()
+    ]
+    for name, value in values:
         if name not in site.ranges:
             raise MachineError(f"{name} is not available: {site.missing.get(name, 'see `autotune doctor`.')}")
         site.ranges[name].check(name, value)
-    for name, reason in site.claim(recommendation.setting).items():
+    for name, reason in site.claim(dict(values)).items():
         raise MachineError(f"{name} cannot be set: {reason}")
 
 
@@ -46,13 +52,19 @@ def holding(site: Site, recommendation: Recommendation, on_loss: Callable[[objec
     claim_for(site, recommendation)
     site.pin_under(os.getpid())
     site.apply(recommendation.setting)
-    leaving = threading.Event()
+    leaving, feed, position = threading.Event(), Feed(), Position()
+    if recommendation.regions:
+        probe.report_to(feed.listen())
 
     def keep() -> None:
+        in_force = recommendation.setting
         try:
-            while not leaving.wait(_BEAT_S):
-                if (lost := site.beat()) == LAPSED:  # the process was suspended
-                    site.apply(recommendation.setting)
+            while not leaving.wait(_FOLLOW_S if recommendation.regions else _BEAT_S):
+                position.follow(feed.drain())
+                wanted = recommendation.regions.get(position.outermost, recommendation.setting)
+                lost = site.beat()
+                if lost == LAPSED or (not lost and wanted != in_force):  # a lease lapses while the process is suspended
+                    site.apply(in_force := wanted)
                 elif lost:
                     site.apply({})
                     raise MachineError(f"The setting is given up: {lost}.")
@@ -67,3 +79,6 @@ def holding(site: Site, recommendation: Recommendation, on_loss: Callable[[objec
     finally:
         leaving.set()
         keeper.join()
+        if recommendation.regions:
+            probe.report_to(None)
+            feed.close()

@@ -87,7 +87,12 @@ class InsideTuner:
             fields |= unproved
         steps = first_step, self._rig.observer.steps.count
         payback = payback_of(
-            session.recorder.windows, self._rig.window_s, session.baseline, fields.get("change"), self._goal, steps
+            [reading for _, reading in session.recorder.windows],
+            self._rig.window_s,
+            session.baseline,
+            fields.get("change"),
+            self._goal,
+            steps,
         )
         setting: Setting = fields.get("setting", {}) if fields["verdict"] == "change" else {}
         session.site.apply(setting)

@@ -1,7 +1,7 @@
 """A real job on a machine: settling, restarts, and deciding whether a setting is to blame for a failure."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -48,6 +48,10 @@ class LiveRig:
     def __init__(self, observer: Observer, controls: Controls, limits: Limits, say: Callable[[str], None]) -> None:
         self.observer, self.limits = observer, limits
         self.whole_runs = False
+        self.by_region: Mapping[str, Setting] = {}
+        """Settings that take over while the job is in these regions."""
+        self._wanted: Setting = {}
+        self._in_force: Setting = {}
         self.launches = self.windows = self._pauses = 0
         self._controls, self._say, self._clock = controls, say, observer.clock
         self._baseline: Reading | None = None
@@ -102,17 +106,17 @@ class LiveRig:
     def hold(self, setting: Setting) -> None:
         """Lets the job finish under this setting, however long that takes."""
         self._holding, self._lost = True, None
-        self._controls.apply(setting)
+        self._apply(setting)
         while self.observer.running:
             self.observer.look()
             self.observer.forget()
             if self._lost:
                 self._say(f"The setting is given up: {self._lost}.")
-                self._controls.apply({})
-                self._lost = None
+                self._apply({})
+                self._lost, self.by_region = None, {}
 
     def stop(self) -> None:
-        self._controls.apply({})
+        self._apply({})
         self.observer.stop(min(self.limits.grace_s, max(0.5, self.limits.deadline_s - self._clock.now())))
 
     def _second_chance(self, setting: Setting, hopeless_s: float) -> Reading:
@@ -157,7 +161,7 @@ class LiveRig:
         fresh = not self.observer.running
         if fresh and self.launches > (0 if self.limits.must_survive else self.limits.max_restarts):
             raise Exhausted("the job ended" + ("" if self.limits.must_survive else ", and --max-restarts was reached"))
-        settle_s, self._lost = self._controls.apply(setting), None
+        settle_s, self._lost = self._apply(setting), None
         try:
             if fresh:
                 self.launches += 1
@@ -185,7 +189,7 @@ class LiveRig:
 
     def _after_pause(self, setting: Setting, hopeless_s: float) -> Reading:
         """A long evaluation looks like a hang. The start is put back until the job steps again."""
-        self._controls.apply({})
+        self._apply({})
         count, self._pauses = self.observer.steps.count, self._pauses + 1
         while self.observer.running and self.observer.steps.count == count:
             self.observer.look()
@@ -207,7 +211,14 @@ class LiveRig:
             return math.inf
         return self.limits.hang_s + 10 * self._baseline.time_s + (2 * self._start_up_s if fresh else 0)
 
+    def _apply(self, setting: Setting) -> float:
+        self._wanted = self._in_force = setting
+        return self._controls.apply(setting)
+
     def _keep_up(self) -> None:
+        if (setting := self.by_region.get(self.observer.regions.position.outermost, self._wanted)) != self._in_force:
+            self._controls.apply(setting)
+            self._in_force = setting
         now_s = self._clock.now()
         if now_s - self._beaten_s >= _BEAT_S:
             self._beaten_s, self._lost = now_s, self._controls.beat() or self._lost

@@ -33,7 +33,7 @@ def _default_axes(site: Site, goal: Goal, say: Say) -> dict[str, Sequence[Value]
         if goal.name != "time" or len(site.claim(knobs)) == len(knobs):
             say("No power knob and no energy sensor can be used here. Tuning cpu_cores, with estimated energy.")
             knobs = ["cpu_cores"]
-    elif goal.name != "time" and (blind := [name for name in knobs if part_of(name) not in site.metered_parts]):
+    elif goal.name != "time" and (blind := [name for name in knobs if part_of(name) not in map(part_of, site.domains)]):
         say(f"Left out, because their energy cannot be measured: {', '.join(blind)}.")
         knobs = [name for name in knobs if name not in blind]
     if os.environ.get("SLURM_GPU_FREQ") and _SEEN.keys() & knobs:

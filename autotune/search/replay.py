@@ -35,23 +35,27 @@ class Recording:
             self.runs.setdefault(key_of(without_start(row.setting, self.start)), []).append(row)
         self.space = Space.of(self.start, sweep.ranges(self.start), (row.setting for row in rows))
         self.domain = sweep.domain
+        self._means = {key: self._mean_of(runs) for key, runs in self.runs.items()}
         self.source = next((row.energy_source for row in rows if row.energy_source != "measured"), "measured")
 
     def mean(self, setting: Setting) -> Reading:
-        runs = self.runs[key_of(setting)]
+        return self._means[key_of(setting)]
+
+    def _mean_of(self, runs: Sequence[Row]) -> Reading:
         time_s, energy_j = fmean(run.time_s for run in runs), fmean(run.energy_j for run in runs)
         names = {name for run in runs for name in run.counters}
         counters = {name: fmean(run.counters[name] for run in runs if name in run.counters) for name in sorted(names)}
         return Reading(time_s, {self.domain: energy_j / time_s}, _RECORDING_ERROR, _RECORDING_ERROR, counters=counters)
 
+    def cost(self, setting: Setting, goal: Goal) -> float:
+        """The logarithm of the recorded objective, against the start."""
+        seen = observe(setting, self.mean(setting), baseline := self.mean({}))
+        return float(goal.log_cost(baseline, seen.log_time, seen.log_power))
+
     def regret(self, setting: Setting, goal: Goal) -> float:
         """How far the setting's recorded cost lies above the lowest one that keeps the slowdown limit."""
-        baseline = self.mean({})
-        seen = [observe(each, self.mean(each), baseline) for each in (setting, *self.space.settings)]
-        costs = goal.log_cost(baseline, [o.log_time for o in seen], [o.log_power for o in seen])
-        return math.expm1(
-            costs[0] - min(c for c, o in zip(costs, seen, strict=True) if goal.allows(math.exp(o.log_time)))
-        )
+        allowed = (s for s in self.space.settings if goal.allows(self.mean(s).time_s / self.mean({}).time_s))
+        return math.expm1(self.cost(setting, goal) - min(self.cost(each, goal) for each in allowed))
 
     @cached_property
     def experience(self) -> Experience:

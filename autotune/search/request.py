@@ -36,6 +36,7 @@ class Request:
     sampler: str = "surrogate"
     trials: int | None = None
     seed: int | None = None
+    power_budget_w: float | None = None
     shapes: Sequence[str] = ()
     """Those that the job states."""
 
@@ -51,7 +52,7 @@ class Request:
             shapes=[*self.shapes, *([] if self.name else steps.step_shapes[:50])],
             hardware=site.hardware,
             energy_source=site.source,
-            objective=self.goal.label,
+            objective=self.goal.label + (f"-under-{self.power_budget_w:g}W" if self.power_budget_w else ""),
             command=self.command,
             origin=Origin(
                 software=Software(driver=site.found.driver, frameworks=steps.frameworks, variables=variables)

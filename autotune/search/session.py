@@ -19,6 +19,7 @@ from autotune.search.ledger import Ledger, measured_of
 from autotune.search.live import Limits, LiveRig
 from autotune.search.loop import Phase, Search, Witness
 from autotune.search.offer import Offer, suspected_locks
+from autotune.search.regions import RegionSearch
 from autotune.search.request import Request
 from autotune.search.rig import Exhausted
 from autotune.search.sampler import Payoff, long_run
@@ -38,7 +39,7 @@ class Recorder(Witness):
     def __init__(self, ledger: Ledger, baseline: Reading, source: str, say: Say) -> None:
         self._ledger, self._baseline, self._source, self._say = ledger, baseline, source, say
         self._counts = {"search": 1, "confirm": 0}
-        self.windows: list[Reading] = []
+        self.windows: list[tuple[Setting, Reading]] = []
 
     def choose(self, explorer: Explorer) -> Setting | None:
         return self._ledger.claim_next(explorer)
@@ -51,7 +52,7 @@ class Recorder(Witness):
 
     def measured(self, phase: Phase, setting: Setting, reading: Reading) -> None:
         self._ledger.record(phase, setting, reading)
-        self.windows.append(reading)
+        self.windows.append((setting, reading))
         time, energy = reading.time_s / self._baseline.time_s, reading.energy_j / self._baseline.energy_j
         self._line(
             phase,
@@ -157,6 +158,14 @@ class Session:
             self.summarise()
         fields = verdict.of_confirmation(setting, confirmation, self.request.goal, self.baseline)
         fields["notes"] = [*search.notes, *fields["notes"]]
+        if self.baseline.regions:
+            settle_s = max(
+                (knob.settle_s for knob in self.site.found.knobs if knob.name in self.space.knobs), default=0
+            )
+            more = RegionSearch(self.rig, search.explorer, self.recorder.windows, fields.get("setting", {})).run(
+                settle_s
+            )
+            fields |= more | {"notes": [*fields["notes"], *more.get("notes", [])]}
         return fields | {"trials": search.trials, "failed_settings": search.explorer.failed}
 
     def _is_known(self) -> bool:
@@ -185,6 +194,10 @@ class Session:
 
     def finish(self, fields: dict[str, Any]) -> Recommendation:
         goal = self.request.goal
+        if underlay := self.site.underlay:
+            note = f"Ratios are against the most even split of the budget, {describe(underlay)}."
+            fields |= {"verdict": "change", "setting": {**underlay, **fields.get("setting", {})}, "rejected": None}
+            fields |= {"notes": [*fields["notes"], note], "power_budget_w": self.request.power_budget_w}
         recommendation = Recommendation(
             **fields,
             study=self.ledger.study,

@@ -47,6 +47,8 @@ class Site:
 
     source: EnergySource
     sizing: Sizing | None = None
+    underlay: Setting = {}
+    """What is in force wherever a setting names nothing else."""
 
     def __init__(self, say: Say, *, meter: str = "powercap", guarded: bool = True, scope: Scope | None = None) -> None:
         machine.require_linux()
@@ -105,8 +107,8 @@ class Site:
             tell_of(undone, self._say)
 
     @property
-    def metered_parts(self) -> set[str]:
-        return {part_of(meter.domain) for meter in self.found.meters}
+    def domains(self) -> list[str]:
+        return [meter.domain for meter in self.found.meters]
 
     def claim(self, knobs: Iterable[str]) -> dict[str, str]:
         """Returns the reason for each knob that cannot be set."""
@@ -122,6 +124,7 @@ class Site:
 
     def apply(self, setting: Setting) -> float:
         """Returns the seconds that the change needs to settle."""
+        setting = {**self.underlay, **setting}
         changed = {name for name in {*setting, *self._setting} if setting.get(name) != self._setting.get(name)}
         if self.guard:
             self.guard.set({name: value for name, value in setting.items() if name != "cpu_cores"})
@@ -198,20 +201,22 @@ class SimulatedSite(Site):
         self.hardware, self.source, self.ranges = self._model.hardware, "simulated", self._model.ranges()
 
     @property
-    def metered_parts(self) -> set[str]:
-        return set(self.hardware)
+    def domains(self) -> list[str]:
+        return list(self._model.respond({}, simulated.Character()).watts)
 
     def claim(self, knobs: Iterable[str]) -> dict[str, str]:
         return {}
 
     def apply(self, setting: Setting) -> float:
-        self._setting = setting
+        self._setting = {**self.underlay, **setting}
         return 0.0
 
     def translate(self, reading: Reading, observer: Observer) -> Reading:
         response = self._model.respond(self._setting, simulated.Character.of_intensity(observer.steps.intensity))
         time_s = reading.time_s * response.time_ratio
-        return replace(reading, time_s=time_s, watts=response.watts, power_error=0.003, counters=response.counters)
+        return replace(
+            reading, time_s=time_s, watts=response.watts, power_error=0.003, counters=response.counters, regions={}
+        )
 
 
 def open_site(say: Say, simulate: str | None = None, meter: str = "powercap", *, guarded: bool = True) -> Site:

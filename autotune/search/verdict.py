@@ -11,26 +11,31 @@ from autotune.search.confirm import SMALLEST_GAIN, Confirmation
 from autotune.search.explorer import GuidedExplorer
 from autotune.search.goal import Goal
 from autotune.store.results import Candidate, Change, Ratio
+from autotune.surrogate.belief import Belief
 from autotune.units import OBJECTIVES
 
 # Our assumption of what a node draws unseen: fans, board and power supply; and more if its CPU has no meter.
 _REST_OF_NODE_W, _UNMETERED_CPU_W = 100, 200
 
 
-def predicted(explorer: GuidedExplorer, setting: Setting) -> Change:
+def change_at(belief: Belief, column: int, objective: str = "edp") -> Change:
     """The surrogate's belief about one setting, with its 95% intervals."""
-    belief, column = explorer.plan().belief, explorer.sampler.prior.column(setting) or 0
-    mean = np.array([each[column] for each in belief.means()])
-    covariance = belief.covariance(np.array([column]))
+    mean, covariance = np.array([each[column] for each in belief.means()]), belief.covariance(np.array([column]))
 
-    def ratio(exponents: tuple[int, int]) -> Ratio:
+    def ratio(name: str) -> Ratio:
+        exponents = np.array(OBJECTIVES.get(name, OBJECTIVES["edp"]))
         centre, half = exponents @ mean, 1.96 * math.sqrt(max(0, float(exponents @ covariance @ exponents)))
         return Ratio(ratio=math.exp(centre), low=math.exp(centre - half), high=math.exp(centre + half))
 
-    edp, cost = ratio(OBJECTIVES["edp"]), math.exp(explorer.goal.log_cost(explorer.baseline, *mean))
-    spread = ratio(OBJECTIVES.get(explorer.goal.name, OBJECTIVES["edp"]))
-    objective = Ratio(ratio=cost, low=cost * spread.low / spread.ratio, high=cost * spread.high / spread.ratio)
-    return Change(edp=edp, time=ratio(OBJECTIVES["time"]), energy=ratio(OBJECTIVES["energy"]), objective=objective)
+    return Change(edp=ratio("edp"), time=ratio("time"), energy=ratio("energy"), objective=ratio(objective))
+
+
+def predicted(explorer: GuidedExplorer, setting: Setting) -> Change:
+    """With the goal's own objective, whose interval is as wide as that of the plain one."""
+    change = change_at(explorer.plan().belief, explorer.sampler.prior.column(setting) or 0, explorer.goal.name)
+    log_time, log_power = math.log(change.time.ratio), math.log(change.energy.ratio / change.time.ratio)
+    scale = math.exp(explorer.goal.log_cost(explorer.baseline, log_time, log_power)) / change.objective.ratio
+    return change.model_copy(update={"objective": Ratio(**{end: scale * value for end, value in change.objective})})
 
 
 def gain(verdict: str, setting: Setting, change: Change, goal: Goal, baseline: Reading) -> dict[str, Any]:

@@ -22,7 +22,7 @@ _LARGEST_FILE = 4 << 20
 class Recommendation(Record):
     """A verdict, the setting, and the evidence for it."""
 
-    schema_version: int = Field(SCHEMA, alias="schema")
+    schema_version: int = Field(default=SCHEMA, alias="schema")
     study: str
     workload: str
     verdict: Literal["change", "keep", "advice"]
@@ -30,11 +30,16 @@ class Recommendation(Record):
     change: Change = Change()
     confirmed: bool = False
     """Whether fresh windows, interleaved with the starting setting, proved the gain."""
+    regions: dict[str, StoredSetting] = {}
+    """Settings that take the place of `setting` inside these regions."""
+    regions_change: Change | None = None
+    """What they gain over `setting` alone."""
     rejected: Candidate | None = None
     """With `keep`: the best setting found, which did not prove better."""
     objective: str
     max_slowdown: float | None = None
     static_power_w: float = 0.0
+    power_budget_w: float | None = None
     gain_vanishes_at_w: float | None = None
     """The unmetered power at which the longer run eats the gain. None if there is no gain, or it never does."""
     trials: int = 0
@@ -91,7 +96,8 @@ class Recommendation(Record):
             cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
             raise InputError(f"{where} is no valid recommendation ({cause}). Tune again to make a new one.") from None
 
-    def _headline(self) -> str:
+    @property
+    def headline(self) -> str:
         if self.verdict == "keep":
             return "Keep your current settings."
         if self.verdict == "advice":
@@ -107,6 +113,9 @@ class Recommendation(Record):
             rows += [("EDP", str(change.edp)), ("time", str(change.time)), ("energy", str(change.energy))]
             if self.objective not in ("edp", "time", "energy") or self.static_power_w:
                 rows.append(("objective", str(change.objective)))
+        rows += [("region", f"{name}: {describe(setting)}") for name, setting in self.regions.items()]
+        if self.regions_change:
+            rows.append(("by region", f"EDP a further {self.regions_change.edp}"))
         reused = f", and {self.trials_reused} from the store" if self.trials_reused else ""
         return [
             *rows,
@@ -125,12 +134,12 @@ class Recommendation(Record):
 
     def __str__(self) -> str:
         table = (f"  {name:<11}{value}" for name, value in self._rows())
-        return "\n".join([self._headline(), *table, *self._remarks()])
+        return "\n".join([self.headline, *table, *self._remarks()])
 
     def _repr_html_(self) -> str:
         rows = "".join(f"<tr><th>{name}</th><td>{html.escape(value)}</td></tr>" for name, value in self._rows())
         notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._remarks())
-        return f"<p><b>{html.escape(self._headline())}</b></p><table>{rows}</table>{notes}"
+        return f"<p><b>{html.escape(self.headline)}</b></p><table>{rows}</table>{notes}"
 
 
 def default_path(study: str) -> Path:

@@ -4,7 +4,7 @@ Time splits into a part that follows the core clock, one that follows the memory
 Dynamic power goes with the square of a voltage that is flat up to a bend. A cap acts only by lowering the clock.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -142,7 +142,10 @@ class _Device:
             if dram_w := self.situation.device_w("dram"):
                 memory *= [np.clip(float(s.get("dram_cap_w", np.inf)) / dram_w / 1.1, 0.3, 1) ** 1.5 for s in settings]
         core = np.where(asked > 1, asked, np.minimum(1, asked / self.reached))
-        return np.maximum(0.02, np.minimum(core, self._core_under_caps(settings, memory))), memory
+        core = np.maximum(0.02, np.minimum(core, self._core_under_caps(settings, memory)))
+        if (self.situation.load(self.part) or 0) > 0.9:  # held back by its cap, so a higher one lets it go faster
+            core = core * np.maximum(1, self._ratios(f"{self.part}_cap_w", settings)) ** 0.4
+        return core, memory
 
     def _policy_speed(self, setting: Setting) -> float:
         held = {**self.situation.start, **setting}
@@ -162,6 +165,14 @@ class _Device:
             power = power * (self.static + (1 - self.static) * supply)
             speeds.append(np.log(cores))
         return time, power, speeds
+
+
+def clock_share(shape: Mapping[str, float], situation: Situation, part: str) -> float:
+    """How much of a fitted job's time follows the core's speed, just below the start."""
+    row = [shape.get(name, mean) for name, mean in zip(PARAMETERS, expected(part)[0], strict=True)]
+    return float(
+        (_Device(part, np.array([row]), situation).time(np.array(0.85), np.array(1.0)).item() - 1) / (1 / 0.85 - 1)
+    )
 
 
 def curves(shapes: dict[str, Array], situation: Situation, settings: Sequence[Setting]) -> Curves:

@@ -111,7 +111,7 @@ class Prior:
         )
 
     def _from(self, relatives: Sequence[Experience]) -> Source:
-        curves = np.array([self._curve_of(relative) for relative in relatives])
+        curves = np.array([self.curve_of(relative) for relative in relatives])
         weights = _FOREST_SAY * neighbours.proximity(self.situation, relatives, curves)
         weights += (1 - _FOREST_SAY) * neighbours.family_weights(relatives)
         # A forest cannot extrapolate, so physics moves each curve by what sets the two first windows apart.
@@ -124,7 +124,7 @@ class Prior:
         curves = physics.curves(shapes, situation, self.settings)
         return np.asarray(np.hstack([curves.log_time, curves.log_power]).mean(axis=0))
 
-    def _curve_of(self, relative: Experience) -> Array:
+    def curve_of(self, relative: Experience) -> Array:
         """Its measurements, with its fitted physics filling in the settings that it never tried."""
         seen = {_key(o.setting): (o.log_time, o.log_power) for o in relative.observations} | {_key({}): (0.0, 0.0)}
         if seen.keys() >= self._columns.keys():

@@ -116,7 +116,7 @@ class VirtualSite(Site):
         self.world, self.ranges, self.source = world, dict(ranges), source
         self.hardware, self.found, self.missing, self.idle_counters = {"gpu": "1 x virtual"}, Inventory(), {}, []
 
-    metered_parts = frozenset({"gpu", "cpu"})
+    domains = ("gpu-0", "package-0")
 
     def claim(self, knobs):
         return {}

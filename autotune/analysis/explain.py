@@ -1,0 +1,178 @@
+"""Why a job has the setting that it has: a sentence, and the evidence."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from autotune.analysis import pursuit
+from autotune.analysis.subject import Subject
+from autotune.hardware.knobs import describe, part_of
+from autotune.surrogate import neighbours, physics
+from autotune.surrogate.data import Array
+from autotune.surrogate.power import PowerModel, Run, numeric_knobs, samples_of, table_of
+from autotune.surrogate.selection import select
+
+FEWEST_SETTINGS = 5
+_FEWEST_FAMILIES = 4
+_UTILISATION = ("gpu_busy", "sm_active", "sm_efficiency", "cpu_busy")
+_IDLE_UNIT = 0.1  # scaling would blow the wobble of a unit that is hardly used up into a signal
+_RESOURCES_OF = {
+    "memory": ("DRAM", "L2", "texture", "shared memory"),
+    "compute": ("floating point", "tensor", "instructions"),
+}
+_TO_TRY = {
+    "floating point": "use a lower precision, and shapes that reach the matrix units",
+    "tensor": "use bfloat16 or FP8, and sizes that are multiples of 64",
+    "shared memory": "look for bank conflicts, and change the tile size",
+    "L2": "tile the work so that it fits the cache",
+    "texture": "read neighbouring elements in neighbouring threads",
+    "DRAM": "fuse operations, and use narrower types, so that fewer bytes move",
+    "PCIe": "keep data on the device, and prefetch the next batch",
+    "instructions": "vectorise, and move work out of the inner loop",
+}
+
+
+@dataclass(frozen=True)
+class Explanation:
+    workload: str
+    energy_source: str
+    bound: str
+    sentence: str
+    clock_share: float | None = None
+    resources: dict[str, dict[str, float]] = field(default_factory=dict)
+    """For each target, each resource's significance."""
+    to_try: str | None = None
+    importance: dict[str, float] = field(default_factory=dict)
+    """How much the power model's error on unseen families grows when a column is shuffled."""
+    dependence: dict[str, list[tuple[float, float]]] = field(default_factory=dict)
+    """For the most important columns: (value, mean predicted watts)."""
+    similar: dict[str, float] = field(default_factory=dict)
+    too_little_data: list[str] = field(default_factory=list)
+
+
+def utilisation_of(runs: Sequence[Run]) -> Array | None:
+    name = next((name for name in _UTILISATION if name in runs[0].rates), None)
+    return table_of(runs, [name])[:, 0] if name else None
+
+
+def resource_counters(runs: Sequence[Run]) -> list[str]:
+    names = sorted({name for run in runs for name in run.rates if pursuit.resource_of(name)})
+    peaks = table_of(runs, names).max(axis=0)
+    return [
+        name for name, peak in zip(names, peaks, strict=True) if peak > _IDLE_UNIT * name.endswith(("_active", "_busy"))
+    ]
+
+
+def headline(subject: Subject) -> Explanation:
+    """From how the measured time follows the clock; the counters say what the job waits for instead."""
+    if not (experience := subject.experience) or not experience.shapes:
+        sentence = f"There is too little data to say what limits {subject.name}: no setting has been tried."
+        return Explanation(subject.name, subject.source, "unknown", sentence, too_little_data=["no trial"])
+    situation = experience.situation
+    part = max({part_of(name) for seen in experience.observations for name in seen.setting})  # the GPU, if it was tried
+    share = physics.clock_share(experience.shapes.get(part, {}), situation, part)
+    pressure, busy = physics.memory_pressure(situation, part), situation.counters.get(f"{part}_busy", 1)
+    if share >= 0.6:
+        bound, why = "compute", "is bound by compute"
+    elif busy < 0.6:
+        bound, why = "waiting", f"waits for its host or its input, with the {part.upper()} busy {busy:.0%} of the time"
+    elif share < 0.4 and pressure is not None and pressure < 0.3:
+        bound, why = "waiting", "waits on latency or on its host, not on compute or memory bandwidth"
+    elif share < 0.4 or (pressure or 0) >= 0.6:
+        bound, why = (
+            "memory",
+            "is bound by memory" if pressure is not None else "is bound by memory, or by other waiting",
+        )
+    else:
+        bound, why = "mixed", "is bound partly by compute and partly by memory or waiting"
+    so = (
+        "slowing down costs much time, and pays only where the voltage falls steeply"
+        if share >= 0.6
+        else "slowing down costs less time than it saves power"
+    )
+    so += f": hence {describe(subject.chosen)}" if subject.chosen else ", but no setting proved better than the start"
+    sentence = f"{subject.name} {why}: about {share:.0%} of its time follows the {part.upper()}'s speed. So {so}."
+    return Explanation(subject.name, subject.source, bound, sentence, share)
+
+
+def _by_resource(runs: Sequence[Run]) -> dict[str, dict[str, float]]:
+    names, time = resource_counters(runs), np.array([run.time_s for run in runs])
+    if not names or len({frozenset(run.setting.items()) for run in runs}) < FEWEST_SETTINGS:
+        return {}
+    targets = {"time": time / time.max(), "power": np.array([run.power_w for run in runs])}
+    if (busy := utilisation_of(runs)) is not None:
+        targets |= {"idle share": 1 - busy, "time and utilisation": 0.5 * targets["time"] + 0.5 * (1 - busy)}
+    atoms, groups = pursuit.dictionary(table_of(runs, names)), [pursuit.resource_of(name) or "" for name in names]
+    return {target: pursuit.significance(atoms, y, pursuit.pursue(atoms, y), groups) for target, y in targets.items()}
+
+
+def _with(runs: Sequence[Run], name: str, values: Sequence[float]) -> list[Run]:
+    return [
+        replace(run, setting={**run.setting, name: v})
+        if name in numeric_knobs(runs[:1])
+        else replace(run, rates={**run.rates, name: v})
+        for run, v in zip(runs, values, strict=True)
+    ]
+
+
+def _of_forest(runs: Sequence[Run]) -> tuple[dict[str, float], dict[str, list[tuple[float, float]]]]:
+    families = sorted({run.family for run in runs})
+    if len(families) < _FEWEST_FAMILIES:
+        return {}, {}
+    known, unseen = ([run for run in runs if (run.family in families[::3]) == held] for held in (False, True))
+    counters, unseen = list(select({"": samples_of(known)}).kept), unseen[:: 1 + len(unseen) // 300]
+    model, rng, watts = PowerModel(known, counters), np.random.default_rng(0), np.array([run.power_w for run in unseen])
+    columns = dict(zip(names := [*numeric_knobs(known), *counters], table_of(unseen, names).T, strict=True))
+
+    def error(tested: Sequence[Run]) -> float:
+        return float(np.abs(model.predict(tested) / watts - 1).mean())
+
+    growth = {
+        n: float(np.mean([error(_with(unseen, n, rng.permutation(c).tolist())) for _ in range(3)])) - error(unseen)
+        for n, c in columns.items()
+    }
+    importance = dict(sorted(growth.items(), key=lambda item: -item[1]))
+    dependence = {
+        name: [
+            (v, float(model.predict(_with(unseen, name, [v] * len(unseen))).mean()))
+            for v in np.quantile(columns[name], [0.05, 0.35, 0.65, 0.95]).tolist()
+        ]
+        for name in list(importance)[:3]
+    }
+    return importance, dependence
+
+
+def _similar(subject: Subject) -> dict[str, float]:
+    others = [other for other in subject.others if other.experience and other.start == subject.start]
+    if not subject.experience or len(others) < _FEWEST_FAMILIES:
+        return {}
+    prior, _ = subject.prior_over([])
+    relatives = [other.experience for other in others if other.experience]
+    shares = neighbours.proximity(prior.situation, relatives, np.array([prior.curve_of(each) for each in relatives]))
+    return {others[i].name: float(shares[i]) for i in np.argsort(-shares)[:3]}
+
+
+def explain(subject: Subject) -> Explanation:
+    lead, resources, similar = headline(subject), _by_resource(subject.runs), _similar(subject)
+    importance, dependence = _of_forest([run for each in (subject, *subject.others) for run in each.runs])
+    overall = {name: sum(each[name] for each in resources.values()) for name in next(iter(resources.values()), {})}
+    # Significance shows what moves with a target. Only a resource on the side that binds is worth acting on.
+    fitting = [name for name in _RESOURCES_OF.get(lead.bound, _TO_TRY) if name in overall] or _RESOURCES_OF.get(
+        lead.bound, ()
+    )[:1]
+    leading = max(fitting, key=lambda name: overall.get(name, 0), default=None)
+    lacks = (
+        (resources, f"resources need counters of them at {FEWEST_SETTINGS} or more settings; try `autotune sweep`"),
+        (importance, f"importance needs {_FEWEST_FAMILIES} or more families of workloads on this hardware"),
+        (similar, f"similarity needs {_FEWEST_FAMILIES} or more other workloads on this hardware"),
+    )
+    return replace(
+        lead,
+        resources=resources,
+        to_try=leading and f"The leading resource is {leading}: {_TO_TRY[leading]}.",
+        importance=importance,
+        dependence=dependence,
+        similar=similar,
+        too_little_data=[*lead.too_little_data, *(why for found, why in lacks if not found)],
+    )

@@ -1,0 +1,72 @@
+"""One workload with all that is known around it, from a store or from a sweep file."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from autotune.analysis.sweeps import rows_of, runs_of
+from autotune.errors import InputError
+from autotune.hardware.knobs import Setting
+from autotune.search.goal import Goal
+from autotune.search.ledger import experience_of
+from autotune.search.replay import recordings_of
+from autotune.store.store import Store
+from autotune.store.study import Study
+from autotune.store.sweep_file import Sweep
+from autotune.surrogate.data import Experience, Observation
+from autotune.surrogate.power import Run
+from autotune.surrogate.prior import Knowledge, Prior
+from autotune.units import one_of
+
+_MOST_RELATIVES = 30
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    source: str
+    start: Setting
+    runs: Sequence[Run]
+    experience: Experience | None
+    chosen: Setting | None = None
+    others: Sequence["Subject"] = ()
+    """The other workloads on the same hardware."""
+
+    def prior_over(self, settings: Sequence[Setting]) -> tuple[Prior, Sequence[Observation]]:
+        """The tuner's model over the start, these settings and the measured ones; and what to update it with."""
+        if not self.experience:
+            raise InputError(f"{self.name} has no trial besides its baseline. Tune it with `autotune run` first.")
+        seen = self.experience.observations
+        listed = {frozenset(s.items()): s for s in ({}, *settings, *(o.setting for o in seen))}
+        return Prior(self.experience.situation, list(listed.values()), Knowledge()), seen
+
+
+def of_study(study: Study, store: Store, *, with_others: bool = True) -> Subject:
+    rows, about = rows_of([study], store), study.identity
+    if not rows:
+        raise InputError(f"Study {study.name} has no measurement yet. Run it again with `autotune run`.")
+    alike = [
+        other
+        for other in (store.studies() if with_others else [])
+        if (other.identity.hardware, other.identity.energy_source) == (about.hardware, about.energy_source)
+        if other.identity.key != about.key and other.curve
+    ]
+    others = [of_study(other, store, with_others=False) for other in alike[-_MOST_RELATIVES:]]
+    start = next((row.setting for row in rows if row.is_default), {})
+    chosen = study.recommendation.setting if study.recommendation else None
+    return Subject(about.workload, about.energy_source, start, runs_of(rows), experience_of(study), chosen, others)
+
+
+def of_sweep(sweep: Sweep, workload: str | None) -> list[Subject]:
+    """One workload, or all."""
+    everyone = []
+    for recording in recordings_of(sweep):
+        runs = runs_of(row for rows in recording.runs.values() for row in rows)
+        best = min(recording.space.settings, key=lambda setting: recording.cost(setting, Goal()))
+        experience = recording.experience if len(recording.runs) > 1 else None
+        everyone.append(Subject(recording.workload, recording.source, recording.start, runs, experience, best))
+    wanted = workload and one_of(workload, sweep.workloads, "workload")
+    return [
+        replace(subject, others=[other for other in everyone if other is not subject])
+        for subject in everyone
+        if wanted in (None, subject.name)
+    ]

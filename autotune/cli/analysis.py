@@ -1,0 +1,104 @@
+"""`autotune report`, `explain` and `compare`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from autotune.cli import options as o
+from autotune.cli.console import result, table, write_file
+from autotune.units import quantity
+
+if TYPE_CHECKING:
+    from autotune.analysis.subject import Subject
+
+Side = Annotated[str, Argument(metavar="STUDY|SWEEP.csv:WORKLOAD")]
+
+
+def _subjects(which: str | None, workload: str | None, storage: str | None) -> "list[Subject]":
+    from autotune.analysis.subject import of_study, of_sweep
+    from autotune.hardware.sudo import drop_root
+    from autotune.store.sweep_file import read_sweep
+
+    drop_root()
+    file, found, named = (which or "").partition(".csv:")
+    if found or file.lower().endswith(".csv"):
+        return of_sweep(read_sweep(Path(file + ".csv" * bool(found))), named or workload)
+    store = o.store_of(storage)
+    return [of_study(store.study(which) if which else store.latest(), store)]
+
+
+def explain(
+    which: Annotated[str | None, Argument(metavar="[STUDY|SWEEP.csv]", help="[default: the latest study]")] = None,
+    workload: Annotated[str | None, Option(help="One workload of a sweep. [default: a sentence for each]")] = None,
+    storage: o.Storage = None,
+    as_json: o.Json = False,
+) -> None:
+    """Say what limits a job, and so why it got its setting."""
+    from autotune.analysis import explain
+
+    subjects = _subjects(which, workload, storage)
+    if len(subjects) > 1:
+        leads = [explain.headline(subject) for subject in subjects]
+        text = "\n".join([*(lead.sentence for lead in leads), "Name one with --workload for its evidence."])
+        return result(text, {"schema": 1, "workloads": [asdict(lead) for lead in leads]}, as_json)
+    found = explain.explain(subjects[0])
+    parts = [f"{found.sentence} ({found.energy_source})", found.to_try]
+    if found.resources:
+        rows = ([name, *(f"{each[name]:.2f}" for each in found.resources.values())] for name in found.resources["time"])
+        parts.append(table([["significance for", *found.resources], *rows]))
+    if found.importance:
+        curves = {n: ", ".join(f"{w:.0f} W at {v:.4g}" for v, w in points) for n, points in found.dependence.items()}
+        rows = ([name, f"{growth:+.1%}", curves.get(name, "")] for name, growth in list(found.importance.items())[:6])
+        parts.append(table([["power depends on", "error if shuffled", "partial dependence"], *rows]))
+    if found.similar:
+        parts.append("Most similar: " + ", ".join(f"{name} ({share:.0%})" for name, share in found.similar.items()))
+    parts.append("\n".join(f"Too little data: {why}." for why in found.too_little_data))
+    result("\n\n".join(filter(None, parts)), {"schema": 1, **asdict(found)}, as_json)
+
+
+def compare(a: Side, b: Side, storage: o.Storage = None, as_json: o.Json = False) -> None:
+    """Say what changed from A to B, and which resources account for it."""
+    from autotune.analysis.compare import compare
+    from autotune.errors import InputError
+
+    sides = [_subjects(which, None, storage) for which in (a, b)]
+    if any(len(side) > 1 for side in sides):
+        raise InputError("A sweep has several workloads. Name one, as in sweep.csv:gemm.")
+    found = compare(sides[0][0], sides[1][0])
+    rows = [("time", f"{found.time_ratio - 1:+.1%}"), ("energy", f"{found.energy_ratio - 1:+.1%}")]
+    rows.append(
+        (
+            "utilisation",
+            "not measured" if found.utilisation_change is None else f"{100 * found.utilisation_change:+.1f} points",
+        )
+    )
+    rows += [
+        (name, f"{share:+.2f} significance, by counters that {'rose' if share > 0 else 'fell'}")
+        for name, share in found.resources.items()
+        if share
+    ]
+    heading = f"{sides[1][0].name} against {sides[0][0].name}, at {found.settings} shared settings"
+    text = f"{heading} ({found.energy_source})\n{table(rows)}"
+    text += (
+        "" if found.resources else "\nToo little data for resources: sweep both over the same settings, with counters."
+    )
+    result(text, {"schema": 1, **asdict(found)}, as_json)
+
+
+def report(
+    study: o.StudyName = None,
+    output: Annotated[Path, Option("--output", "-o", help="The HTML file.")] = Path("report.html"),
+    run_length: Annotated[str, Option(metavar="DURATION", help="Of the untuned run, for the savings.")] = "24h",
+    price: Annotated[float | None, Option(min=0, help="Of one kWh, in your currency.")] = None,
+    co2: Annotated[float | None, Option(min=0, help="Grams of CO2 for one kWh.")] = None,
+    storage: o.Storage = None,
+    as_json: o.Json = False,
+) -> None:
+    """Write a study as one HTML file that works offline."""
+    from autotune.report.page import Rates, render
+
+    rates, store = Rates(quantity(run_length, "s", "--run-length") / 3600, price, co2), o.store_of(storage)
+    write_file(output, render(found := store.study(study) if study else store.latest(), store, rates))
+    result(f"Wrote {output}", {"schema": 1, "study": found.name, "file": str(output)}, as_json)

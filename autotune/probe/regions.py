@@ -1,0 +1,30 @@
+"""`autotune.region`."""
+
+from __future__ import annotations
+
+from contextlib import ContextDecorator
+from contextvars import ContextVar
+
+from autotune import probe
+
+_path: ContextVar[str] = ContextVar("autotune_region", default="")
+
+
+def _emit(kind: str) -> None:
+    if channel := probe.connection():
+        channel.emit(kind, _path.get())
+
+
+class region(ContextDecorator):
+    """Names a part of the job, as a `with` block or a decorator. It does nothing in a plain run."""
+
+    def __init__(self, name: str) -> None:
+        self._name = str(name).replace("/", "_") or "_"
+
+    def __enter__(self) -> None:
+        _path.set(f"{_path.get()}/{self._name}".lstrip("/"))
+        _emit("enter")
+
+    def __exit__(self, *_: object) -> None:
+        _emit("leave")
+        _path.set(_path.get().rpartition("/")[0])

@@ -1,0 +1,139 @@
+"""The report's charts. They hold numbers and validated settings only, never a user's text."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import plotly.graph_objects as go
+
+from autotune.analysis.subject import Subject
+from autotune.hardware.knobs import UNITS, Setting, describe, tidy
+from autotune.search.space import without_start
+from autotune.search.verdict import change_at
+from autotune.store.records import Trial
+from autotune.surrogate.data import Observation
+
+_BLUE, _ORANGE, _GREY = "#2563a8", "#d9730d", "#7b8490"
+_PERCENT = {"tickformat": "+.0%"}
+
+
+def _figure(title: str, source: str, x: dict[str, object], y: dict[str, object]) -> go.Figure:
+    layout = {"title": {"text": f"{title} ({source})", "font": {"size": 14}, "x": 0.02}, "xaxis": x, "yaxis": y}
+    legend = {"orientation": "h", "y": -0.25}
+    return go.Figure(
+        layout={
+            **layout,
+            "template": "plotly_white",
+            "height": 350,
+            "legend": legend,
+            "margin": {"l": 60, "r": 15, "t": 45},
+        }
+    )
+
+
+def pareto(subject: Subject, seen: Sequence[Observation]) -> go.Figure:
+    figure = _figure(
+        "Time against energy", subject.source, {"title": "Time", **_PERCENT}, {"title": "Energy", **_PERCENT}
+    )
+    points = sorted(
+        [
+            (0.0, 0.0, describe({})),
+            *((np.expm1(o.log_time), np.expm1(o.log_time + o.log_power), describe(o.setting)) for o in seen),
+        ]
+    )
+    front = [point for i, point in enumerate(points) if all(point[1] < other[1] for other in points[:i])]
+    for name, own, style in (
+        ("Pareto front", front, {"mode": "lines", "line": {"color": _BLUE}}),
+        ("Trials", points, {"mode": "markers", "marker": {"color": _GREY}}),
+        (
+            "Start",
+            [p for p in points if p[2] == describe({})],
+            {"mode": "markers", "marker": {"color": "black", "symbol": "square", "size": 11}},
+        ),
+        (
+            "Choice",
+            [p for p in points if p[2] == describe(subject.chosen or {})],
+            {"mode": "markers", "marker": {"color": _ORANGE, "symbol": "star", "size": 16}},
+        ),
+    ):
+        figure.add_scatter(name=name, x=[p[0] for p in own], y=[p[1] for p in own], text=[p[2] for p in own], **style)
+    return figure
+
+
+def knob_curve(subject: Subject, name: str) -> go.Figure:
+    """The model is drawn with the other knobs at the choice. Trials that differ in those too are hollow."""
+    assert subject.experience
+    situation, chosen = subject.experience.situation, dict(subject.chosen or {})
+    held = [{**situation.start, **o.setting} for o in subject.experience.observations]
+    values = sorted({setting[name] for setting in (situation.start, *held) if name in setting})
+    if UNITS[name]:
+        values = [tidy(round(v)) for v in np.linspace(float(values[0]), float(values[-1]), 25)]
+    settings = [without_start({**chosen, name: value}, situation.start) for value in values]
+    prior, seen = subject.prior_over(settings)
+    belief = prior.updated(seen, Observation({}, 0, 0, 0.005, 0.005))
+    edp = [change_at(belief, prior.column(setting) or 0).edp for setting in settings]
+    figure = _figure(f"EDP against {name}", subject.source, {"title": name}, {"title": "EDP", **_PERCENT})
+    band = [r.high - 1 for r in edp] + [r.low - 1 for r in edp[::-1]]
+    figure.add_scatter(
+        name="Model, 95% band",
+        x=values + values[::-1],
+        y=band,
+        fill="toself",
+        fillcolor="rgba(37,99,168,.15)",
+        mode="none",
+    )
+    figure.add_scatter(
+        x=values, y=[r.ratio - 1 for r in edp], mode="lines", line={"color": _BLUE}, showlegend=False, name="Model"
+    )
+
+    def on_curve(setting: Setting) -> bool:
+        return {**setting, name: 0} == {**chosen, name: 0}
+
+    everything = [o for o in (Observation({}, 0, 0, 0, 0), *seen) if name in {**situation.start, **o.setting}]
+    for label, symbol, on in (("Trials", "circle", True), ("With other knobs changed", "circle-open", False)):
+        if own := [o for o in everything if on_curve(o.setting) == on]:
+            x, y = (
+                [{**situation.start, **o.setting}[name] for o in own],
+                [np.expm1(2 * o.log_time + o.log_power) for o in own],
+            )
+            figure.add_scatter(
+                name=label,
+                x=x,
+                y=y,
+                text=[describe(o.setting) for o in own],
+                mode="markers",
+                marker={"color": _GREY, "symbol": symbol, "size": 8},
+            )
+    return figure
+
+
+def progress(trials: Sequence[Trial], source: str) -> go.Figure:
+    own = [(t.measured, t) for t in trials if t.measured and t.phase != "confirm"]
+    edp = [(m.time_s / t.baseline.time_s) ** 2 * m.power_w / t.baseline.power_w - 1 for m, t in own]
+    figure = _figure(
+        "The search's progress", source, {"title": "Trial", "tickformat": "d"}, {"title": "EDP", **_PERCENT}
+    )
+    figure.add_scatter(
+        name="Best so far", x0=1, y=np.minimum.accumulate(edp), mode="lines", line={"color": _BLUE, "shape": "hv"}
+    )
+    figure.add_scatter(
+        name="Trials",
+        x0=1,
+        y=edp,
+        text=[describe(t.setting) for _, t in own],
+        mode="markers",
+        marker={"color": _GREY, "size": 8},
+    )
+    return figure
+
+
+def power(trials: Sequence[Trial], source: str) -> go.Figure:
+    """The latest run: one level for each window."""
+    own = [(t.measured, t) for t in trials if t.measured and t.baseline == trials[-1].baseline]
+    seconds = np.cumsum([0, *(m.duration_s or m.time_s for m, _ in own)])
+    figure = _figure(
+        "Power over time", source, {"title": "Seconds of measurement"}, {"title": "Watts", "rangemode": "tozero"}
+    )
+    watts, settings = [m.power_w for m, _ in own], [describe(t.setting) for _, t in own]
+    return figure.add_scatter(
+        x=seconds, y=watts + watts[-1:], text=settings, mode="lines", line={"color": _BLUE, "shape": "hv"}
+    )

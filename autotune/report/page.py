@@ -1,0 +1,71 @@
+"""Fills the report's template."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+from plotly.offline import get_plotlyjs
+
+import autotune
+from autotune.analysis.explain import explain
+from autotune.analysis.subject import of_study
+from autotune.hardware.knobs import UNITS, describe
+from autotune.report import charts
+from autotune.store.recommendation import Recommendation
+from autotune.store.store import Store
+from autotune.store.study import Study
+
+
+@dataclass(frozen=True)
+class Rates:
+    hours: float
+    """Of the run, untuned."""
+    price: float | None = None
+    co2_g: float | None = None
+    """Both for one kWh."""
+
+
+def savings_of(found: Recommendation | None, rates: Rates) -> list[tuple[str, str]]:
+    if not (found and found.setting and found.baseline):
+        return []
+    untuned_kwh, energy, longer_h = (
+        found.baseline.power_w * rates.hours / 1e3,
+        found.change.energy,
+        rates.hours * (found.change.time.ratio - 1),
+    )
+    kwh, most, least = (
+        untuned_kwh * (1 - r) - found.static_power_w * longer_h / 1e3 for r in (energy.ratio, energy.low, energy.high)
+    )
+    rows = [("Energy saved", f"{kwh:.3g} kWh ({least:.3g} to {most:.3g})"), ("The run takes", f"{longer_h:+.2g} h")]
+    rows += [("Money saved", f"{kwh * rates.price:.2f} at {rates.price:g} a kWh")] if rates.price is not None else []
+    return rows + (
+        [("CO₂ avoided", f"{kwh * rates.co2_g / 1e3:.3g} kg at {rates.co2_g:g} g a kWh")]
+        if rates.co2_g is not None
+        else []
+    )
+
+
+def render(study: Study, store: Store, rates: Rates) -> str:
+    subject, trials, source = of_study(study, store), store.trials(study.name), study.identity.energy_source
+    seen = subject.experience.observations if subject.experience else []
+    knobs = [name for name in UNITS if any(name in each.setting for each in seen)]
+    figures = [charts.pareto(subject, seen), *(charts.knob_curve(subject, name) for name in knobs)]
+    figures += [charts.progress(trials, source), charts.power(trials, source)]
+    options = {"displayModeBar": False, "responsive": True}
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    return environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).render(
+        study=study,
+        about=study.identity,
+        found=study.recommendation,
+        origin=(study.recommendation or study.identity).origin,
+        command=f"autotune exec {shlex.quote(study.name)} -- {shlex.join(study.identity.command) or 'COMMAND'}",
+        rates=rates,
+        savings=savings_of(study.recommendation, rates),
+        charts=[Markup(figure.to_html(full_html=False, include_plotlyjs=False, config=options)) for figure in figures],
+        explanation=explain(subject),
+        plotly=Markup(get_plotlyjs()),
+        describe=describe,
+        version=autotune.__version__,
+    )

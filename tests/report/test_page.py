@@ -1,0 +1,41 @@
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from autotune.store.results import Robustness, VariantResult
+from tests.conftest import cli
+from tests.fakes.servers import require
+from tests.fakes.virtual import VirtualSite, World, session_in
+
+HOSTILE = "</script><script>console.error('ran')</script><img src=x>"
+
+
+@pytest.mark.parametrize("trials", [None, 1])
+def test_the_page_works_offline_marks_its_charts_and_keeps_text_as_text(store, tmp_path, trials):
+    require("needs Chromium", "chromium")
+    result = session_in(
+        world := World(), store, name=HOSTILE, trials=trials, site=VirtualSite(world, source="estimated")
+    ).run()
+    variants = {HOSTILE: VariantResult(reason=HOSTILE, failed_settings=[{"gpu_clock_mhz": 510}])}
+    store.set_recommendation(result.model_copy(update={"robustness": Robustness(result="unstable", variants=variants)}))
+    cli("report", "--run-length", "100h", "--price", 0.3, "--co2", 400)
+    flags = [
+        "--headless",
+        "--disable-gpu",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+    ]
+    flags += ["--disable-sync", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND", "--enable-logging=stderr"]
+    flags += [f"--user-data-dir={tmp_path}/browser", "--dump-dom", *["--no-sandbox"] * (os.geteuid() == 0)]
+    page = subprocess.run(
+        [shutil.which("chromium"), *flags, (tmp_path / "report.html").as_uri()], capture_output=True, text=True
+    )
+    body = page.stdout.partition("</head>\n<body>")[2]
+    assert ":CONSOLE" not in page.stderr
+    assert "<img" not in body and "&lt;/script&gt;" in body
+    assert body.count('class="gtitle"') == body.count("(estimated)</text>") == 4
+    saved_kwh = result.baseline.power_w / 10 * (1 - result.change.energy.ratio)
+    assert f"{saved_kwh:.3g} kWh" in body and f"{0.3 * saved_kwh:.2f} at 0.3" in body and "autotune exec" in body
