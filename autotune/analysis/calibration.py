@@ -1,7 +1,6 @@
 """Measures what a plan across modules needs: each module's variation, and a job's profile."""
 
 import socket
-import sys
 from collections.abc import Sequence
 
 from autotune.analysis.fleet import Draw, Span, as_ratios
@@ -15,10 +14,6 @@ from autotune.store.store import Store
 from autotune.store.study import valid
 
 _MODULE = "autotune:module:"
-KERNEL = Target(
-    (sys.executable, "-c", "import autotune, numpy\na = numpy.ones((1500, 1500))\nwhile True: autotune.step(a @ a)")
-)
-"""Keeps every core busy."""
 
 
 class _Module(Record):

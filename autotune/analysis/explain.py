@@ -56,12 +56,15 @@ def utilisation_of(runs: Sequence[Run]) -> Array | None:
     return table_of(runs, [name])[:, 0] if name else None
 
 
+def _full_scale(counter: str) -> float:
+    """Zero where we do not know it."""
+    return 1 if counter.endswith(("_active", "_busy")) else 16e9 if counter.startswith("pcie_") else 0
+
+
 def resource_counters(runs: Sequence[Run]) -> list[str]:
     names = sorted({name for run in runs for name in run.rates if pursuit.resource_of(name)})
     peaks = table_of(runs, names).max(axis=0)
-    return [
-        name for name, peak in zip(names, peaks, strict=True) if peak > _IDLE_UNIT * name.endswith(("_active", "_busy"))
-    ]
+    return [name for name, peak in zip(names, peaks, strict=True) if peak > _IDLE_UNIT * _full_scale(name)]
 
 
 def headline(subject: Subject) -> Explanation:

@@ -13,14 +13,14 @@ from autotune.errors import AutotuneError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 COMMANDS = (
-    *(run.run, measure.measure, machine.doctor, machine.restore),
+    *(run.run, measure.measure, machine.doctor, machine.restore, machine.install_guard),
     *(use.exec_, use.apply, use.recommend, slurm.slurm),
     *(robustness.robustness, robustness.techniques, robustness.failures),
     *(analysis.report, analysis.explain, analysis.compare, budget.budget, budget.calibrate),
     *(sweeps.sweep, sweeps.replay, sweeps.import_, sweeps.export, sweeps.counters),
 )
 for command in COMMANDS:
-    app.command(command.__name__.rstrip("_"))(command)
+    app.command(command.__name__.rstrip("_").replace("_", "-"))(command)
 app.add_typer(studies.app, name="studies")
 
 

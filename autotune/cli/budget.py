@@ -107,11 +107,10 @@ def calibrate(
     """Store this node's variation for `budget`; or, given a job, write its profile."""
     from autotune.analysis import calibration
     from autotune.measure.target import Target
+    from autotune.search.self_test import CPU_LOAD
 
     with o.site_of() as site:
-        span, readings = calibration.at_both_ends(
-            site, Target.parse(words, progress) if words else calibration.KERNEL, say
-        )
+        span, readings = calibration.at_both_ends(site, Target.parse(words, progress) if words else CPU_LOAD, say)
     if words:
         regions = calibration.draws_by_region(readings)
         tables = (

@@ -1,13 +1,22 @@
 """`autotune doctor` and `autotune restore`."""
 
+import json
+import os
+import platform
 from dataclasses import asdict
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+import autotune
 from autotune.cli import options as o
-from autotune.cli.console import result, say, table
+from autotune.cli.console import result, say, table, write_file
 from autotune.errors import MachineError
+
+if TYPE_CHECKING:
+    from autotune.search.self_test import Finding
+    from autotune.search.site import Site
 
 
 def repair_first() -> None:
@@ -19,7 +28,40 @@ def repair_first() -> None:
         say(line)
 
 
-def doctor(simulate: o.Simulate = None, meter: o.Meter = "powercap", as_json: o.Json = False) -> None:
+def _elevation() -> str:
+    from autotune.hardware.guard import install
+
+    if not ((folder := install.chosen() or install.FOLDER) / "guard").exists():
+        return "For users without root, an administrator can run `sudo autotune install-guard --user NAME`."
+    try:
+        line = install.sudoers_line(folder)
+        return f"To use the elevated guard, set AUTOTUNE_ELEVATE=1. It needs this sudoers line:\n  {line}"
+    except MachineError as error:
+        return str(error)
+
+
+def _self_test(site: "Site", words: list[str] | None) -> "list[Finding]":
+    from autotune.measure.target import Target
+    from autotune.search.self_test import CPU_LOAD, self_test
+    from autotune.search.variants import bundled_variant
+
+    loads = (bundled_variant(name) for name in ("gemm_jax", "gemm_tf") if site.found.gpus)
+    load = Target.parse(words) if words else next((each.target for each in loads if not each.missing), CPU_LOAD)
+    if site.found.gpus and load is CPU_LOAD:
+        say("Nothing here can load the GPU. Install JAX or TensorFlow, or name a job: doctor --self-test train.py")
+    return self_test(site, load, say)
+
+
+def doctor(
+    words: o.Words = None,
+    self_test: Annotated[
+        bool, Option("--self-test", help="Try each knob and meter under load, or under your job.")
+    ] = False,
+    output: Annotated[Path, Option(help="Where --self-test writes its findings.")] = Path("autotune-self-test.json"),
+    simulate: o.Simulate = None,
+    meter: o.Meter = "powercap",
+    as_json: o.Json = False,
+) -> None:
     """Show what can be measured and set here, and the remedy for what cannot."""
     from autotune.hardware.cores import CpuTimeMeter
     from autotune.hardware.guard.locks import Busy
@@ -29,11 +71,12 @@ def doctor(simulate: o.Simulate = None, meter: o.Meter = "powercap", as_json: o.
             refused = site.claim(site.ranges)
         except Busy as busy:
             refused = dict.fromkeys(site.ranges.keys() - {"cpu_cores"}, str(busy))
+        meters = {meter.domain: meter.method for meter in site.found.meters}
+        findings = _self_test(site, words) if self_test else []
     knobs = [
         {"name": name, "range": str(known), "values": known.values, "start": known.start, "refused": refused.get(name)}
         for name, known in site.ranges.items()
     ]
-    meters = {meter.domain: meter.method for meter in site.found.meters}
     if not meters:
         meters = dict.fromkeys(site.hardware, "a model") if simulate else {CpuTimeMeter.domain: CpuTimeMeter.method}
     lines = [*(f"{part}: {model}" for part, model in site.hardware.items()), *site.found.notes, "", "Knobs"]
@@ -48,7 +91,7 @@ def doctor(simulate: o.Simulate = None, meter: o.Meter = "powercap", as_json: o.
     for name, text in {**refused, **site.missing}.items():
         troubles.setdefault(text, []).append(name)
     lines += [f"\n{', '.join(names)}\n  {text[0].upper()}{text[1:]}" for text, names in troubles.items()]
-    document = {
+    document: dict[str, Any] = {
         "schema": 1,
         "hardware": site.hardware,
         "energy_source": site.source,
@@ -57,7 +100,19 @@ def doctor(simulate: o.Simulate = None, meter: o.Meter = "powercap", as_json: o.
         "missing": [asdict(gap) for gap in site.found.gaps],
         "notes": site.found.notes,
     }
+    if any("sudo" in reason for reason in refused.values()) or os.environ.get("AUTOTUNE_ELEVATE"):
+        lines += ["", _elevation()]
+    if self_test:
+        versions = {"autotune": autotune.__version__, "python": platform.python_version(), "kernel": platform.release()}
+        document |= {
+            "self_test": [asdict(each) for each in findings],
+            "versions": versions | {"driver": site.found.driver},
+        }
+        write_file(output, json.dumps(document, indent=2))
+        lines += ["", f"Self-test, saved as {output}", table((f"  {f.name}", f.result, f.detail) for f in findings)]
     result("\n".join(lines), document, as_json)
+    if failed := [each.name for each in findings if each.result == "failed"]:
+        raise MachineError(f"The self-test failed for {', '.join(failed)}. Attach {output} to a bug report.")
 
 
 def restore(
@@ -78,3 +133,20 @@ def restore(
     result("\n".join(lines), {"schema": 1, **asdict(undone)}, as_json)
     if undone.failures:
         raise MachineError("\n".join(undone.failures))
+
+
+def install_guard(
+    user: Annotated[list[str] | None, Option(help="Who may use it, when a new policy is written.")] = None,
+    folder: Annotated[Path | None, Option(help="[default: /usr/local/lib/autotune-guard]")] = None,
+    python: Annotated[Path, Option(help="A Python from 3.11 that only root can change.")] = Path("/usr/bin/python3"),
+    as_json: o.Json = False,
+) -> None:
+    """As root: install the guard for users without root, and print its sudoers line."""
+    from autotune.hardware.guard import install
+
+    install.install(folder := (folder or install.FOLDER).resolve(), python.resolve(), user or [])
+    line = install.sudoers_line(folder)
+    text = (
+        f"Installed. The policy is {folder / 'policy.toml'}. Add this with `visudo -f /etc/sudoers.d/autotune`:\n{line}"
+    )
+    result(text, {"schema": 1, "folder": str(folder), "sudoers": line}, as_json)

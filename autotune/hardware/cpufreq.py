@@ -1,17 +1,21 @@
 """The CPU's frequency ceiling and governor, through cpufreq."""
 
+import re
 from pathlib import Path
 
 from autotune.hardware import sysfs
 from autotune.hardware.inventory import Inventory, Scope
 from autotune.hardware.knobs import Range, State, Value, tidy
 
+PREFERENCE = "energy_performance_preference"
+
 
 class Ceiling(sysfs.FileKnob):
     name = "cpu_freq_mhz"
+    files = ("scaling_max_freq", "scaling_min_freq")
 
     def __init__(self, policy: Path, low_khz: int, high_khz: int, start_khz: int) -> None:
-        super().__init__(policy, "scaling_max_freq", "scaling_min_freq")
+        super().__init__(policy, *self.files)
         table = {tidy(int(khz) / 1e3) for khz in (sysfs.text(policy / "scaling_available_frequencies") or "").split()}
         start = tidy(start_khz / 1e3)
         if table:
@@ -30,16 +34,24 @@ class Ceiling(sysfs.FileKnob):
 
 
 class Governor(sysfs.FileKnob):
+    """A change of governor alters the energy preference, so that is saved and restored with it."""
+
     name = "cpu_governor"
 
     def __init__(self, policy: Path, start: str) -> None:
-        super().__init__(policy, "scaling_governor")
+        super().__init__(policy, "scaling_governor", *[PREFERENCE] * bool(sysfs.text(policy / PREFERENCE)))
         offered = (sysfs.text(policy / "scaling_available_governors") or "").split()
         # "userspace" would hold whatever frequency the core happened to have.
         self.range = Range(tuple(sorted({*offered} - {"userspace"} | {start})), start)
 
     def _write(self, value: Value) -> None:
-        self._restore([str(value)])
+        self._put(self._files[:1], [str(value)])
+
+    def own_part(self, state: State) -> State:
+        return state[:1]
+
+    def accepts(self, state: State) -> bool:
+        return len(state) == len(self._files) and all(re.fullmatch(r"\w+", str(part)) for part in state)
 
 
 def policies(scope: Scope) -> list[Path]:

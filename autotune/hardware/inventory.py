@@ -10,6 +10,8 @@ from pathlib import Path
 from autotune.hardware.knobs import UNITS, Knob, Range
 from autotune.hardware.meters import Meter
 
+_GPU_VARIABLES = ("ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+
 
 def slurm_job() -> str | None:
     """sudo drops Slurm's variables, but the control group still tells."""
@@ -32,9 +34,8 @@ class Scope:
     @classmethod
     def of_this_process(cls) -> "Scope":
         cpus = sorted(os.sched_getaffinity(0))
-        gpus = os.environ.get(
-            "CUDA_VISIBLE_DEVICES", "" if "SLURM_JOB_ID" in os.environ else None
-        )  # Slurm names every GPU that it gives
+        named = (os.environ[name] for name in _GPU_VARIABLES if name in os.environ)
+        gpus = next(named, "" if "SLURM_JOB_ID" in os.environ else None)  # Slurm names every GPU that it gives
         return cls(gpus, cpus if len(cpus) < (os.cpu_count() or 1) else None)
 
 
@@ -51,11 +52,15 @@ class Gap:
 class Inventory:
     knobs: list[Knob] = field(default_factory=list)
     meters: list[Meter] = field(default_factory=list)
+    second_meters: list[Meter] = field(default_factory=list)
+    """Other ways to read the same domains, for a cross-check. They are never added to the first."""
     gaps: list[Gap] = field(default_factory=list)
     gauges: list[Callable[[], Mapping[str, float]]] = field(default_factory=list)
     """Each reads the counters of one device; a counter that is missing is left out."""
     gpus: dict[str, str] = field(default_factory=dict)
     """Model by UUID."""
+    tenants: dict[str, Callable[[], list[int]]] = field(default_factory=dict)
+    """By device: lists the processes that use it, as far as the driver tells."""
     driver: str | None = None
     notes: list[str] = field(default_factory=list)
 

@@ -159,6 +159,10 @@ class Knob(ABC):
         require_writable()
         self._probe()
 
+    def own_part(self, state: State) -> State:
+        """The part of a state by which to tell whether someone else has written."""
+        return state
+
     def accepts(self, state: State) -> bool:
         """Whether a state from a journal has the form of this knob's."""
         now = self.read()

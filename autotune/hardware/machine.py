@@ -7,11 +7,11 @@ from collections import Counter
 from pathlib import Path
 
 from autotune.errors import MachineError
-from autotune.hardware import cpufreq, nvidia, powercap, sysfs
+from autotune.hardware import amdgpu, cpu_policy, cpufreq, hsmp, nvidia, powercap, surroundings, sysfs
 from autotune.hardware.inventory import Inventory, Scope
 from autotune.hardware.knobs import part_of
 
-DRIVERS = (nvidia.discover, cpufreq.discover, powercap.discover)
+DRIVERS = (nvidia, amdgpu, cpufreq, cpu_policy, powercap, hsmp, surroundings)
 
 
 def require_linux() -> None:
@@ -23,7 +23,7 @@ def discover(scope: Scope) -> Inventory:
     """Reads only. A driver records a gap for whatever it might miss; those that some device fills are dropped."""
     found = Inventory()
     for driver in DRIVERS:
-        driver(scope, found)
+        driver.discover(scope, found)
     present = {knob.name for knob in found.knobs} | {f"{part_of(meter.domain)}_energy" for meter in found.meters}
     found.gaps = [gap for gap in found.gaps if gap.name not in present]
     return found

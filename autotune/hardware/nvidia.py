@@ -1,5 +1,7 @@
 """The knobs and meters of NVIDIA GPUs."""
 
+from functools import partial
+
 import pynvml
 
 from autotune.errors import MachineError
@@ -12,6 +14,7 @@ from autotune.hardware.nvml import Gpu
 
 _EVERYTHING = "gpu_energy gpu_cap_w gpu_clock_mhz gpu_mem_clock_mhz"
 _INSTANT_POWER_FIELD = 186
+_VGPU = 2
 _VOLTA, _AMPERE, _HOPPER = 5, 7, 9
 
 
@@ -109,5 +112,14 @@ def discover(scope: Scope, found: Inventory) -> None:
         found.gauges.append(GpuCounters(gpu))
         if meter := _meter(f"gpu-{position}", gpu):
             found.meters.append(meter)
-        _add_knobs(gpu, found)
+        if isinstance(meter, CounterMeter) and _power_w(gpu):
+            found.second_meters.append(PowerMeter(meter.domain, "NVML power, integrated", partial(_power_w, gpu)))
+        found.tenants[gpu.uuid] = gpu.processes
+        if gpu.get("VirtualizationMode") == _VGPU:
+            found.notes.append(f"{gpu.uuid} is a vGPU: its host owns the settings, and it may have no energy reading.")
+        elif (gpu.get("MigMode") or [0])[0]:
+            found.notes.append(f"{gpu.uuid} is split by MIG: its power and its settings are those of every instance.")
+            found.lack("gpu_cap_w gpu_clock_mhz", "MIG instances share them", "Tune on a whole GPU.")
+        else:
+            _add_knobs(gpu, found)
     found.lack(_EVERYTHING, "the card does not support it", "Nothing to do: it needs another card or a newer driver.")

@@ -41,6 +41,10 @@ class Gpu:
     def get(self, what: str, *args: object) -> Any:
         return ask(f"nvmlDeviceGet{what}", self.handle, *args)
 
+    def processes(self) -> list[int]:
+        """Some drivers give 0 or 2^32 - 1 for a process, when their structure differs from the binding's."""
+        return [process.pid for process in self.get("ComputeRunningProcesses") or [] if 0 < process.pid < 1 << 22]
+
     def set(self, setter: str, *args: int) -> None:
         require_writable()
         try:

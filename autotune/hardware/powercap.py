@@ -74,11 +74,6 @@ def wrap_j(zone: Path) -> float | None:
     return (sysfs.number(zone / "max_energy_range_uj") or 0) / 1e6 or None
 
 
-def _packages(scope: Scope) -> set[int | None]:
-    cpus = sysfs.root() / "devices/system/cpu"
-    return {sysfs.number(cpus / f"cpu{n}/topology/physical_package_id") for n in scope.cpus or []} - {None}
-
-
 def _add_meter(domain: str, zone: Path, found: Inventory) -> None:
     try:
         read_j = EnergyFile(zone / "energy_uj")
@@ -108,12 +103,16 @@ def _add_cap(name: str, zone: Path, found: Inventory) -> None:
         found.lack(name, f"the cap averages over {window_s:.0f} s, too long for a trial to see it", remedy)
     else:
         found.offer(Cap(name, zone, constraint, start_w, max(start_w, rated_w), window_s))
+        twin = zone.with_name(zone.name.replace("intel-rapl", "intel-rapl-mmio"))
+        if 0 < (twin_w := (sysfs.number(twin / "constraint_0_power_limit_uw") or 0) / 1e6) < start_w:
+            found.notes.append(
+                f"{twin.name} has its own limit of {twin_w:g} W, under {name}'s {start_w:g} W. thermald may set it."
+            )
 
 
 def discover(scope: Scope, found: Inventory) -> None:
-    packages = _packages(scope)
     for domain, zone in zones().items():
-        if not packages or int(domain.split("-")[1]) in packages:
+        if sysfs.has_package(scope.cpus, int(domain.split("-")[1])):
             _add_meter(domain, zone, found)
             _add_cap("dram_cap_w" if domain.startswith("dram") else "cpu_cap_w", zone, found)
     found.lack(

@@ -4,6 +4,7 @@ import errno
 import os
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from autotune.errors import MachineError
@@ -43,6 +44,12 @@ def cpu_list(written: str | None) -> set[int]:
     return {cpu for first, _, last in spans for cpu in range(int(first), int(last or first) + 1)}
 
 
+def has_package(cpus: Sequence[int] | None, package: int) -> bool:
+    """Whether any of the job's CPUs is on this socket. None stands for all CPUs."""
+    own = {number(root() / f"devices/system/cpu/cpu{n}/topology/physical_package_id") for n in cpus or []} - {None}
+    return not own or package in own
+
+
 def identity(folder: Path) -> str:
     """The same for every user and through every mount of one sysfs, and different in any other tree."""
     status = folder.stat()
@@ -53,10 +60,12 @@ def write(path: Path, value: int | str | None) -> None:
     """Never creates a file. With None it only opens the file, which shows the permission."""
     require_writable()
     try:
-        file = os.open(path, os.O_WRONLY | (0 if value is None else os.O_TRUNC))
+        file = os.open(path, os.O_WRONLY)
         try:
             if value is not None:
-                os.write(file, f"{value}\n".encode())
+                written = os.write(file, f"{value}\n".encode())
+                with suppress(OSError):  # for an ordinary file in sysfs's place, which is then never seen empty
+                    os.ftruncate(file, written)
         finally:
             os.close(file)
     except OSError as error:
@@ -89,7 +98,7 @@ class FileKnob(Knob):
 
     def _put(self, paths: Sequence[Path], values: Sequence[int | str]) -> None:
         for path, value in zip(paths, values, strict=True):
-            if (before := self._read_file(path)) == value:
+            if str(before := self._read_file(path)) == str(value):
                 continue
             write(path, value)
             # The kernel applies some requests later; the guard must not journal the stale value as ours.

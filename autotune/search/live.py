@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from autotune.errors import JobError
-from autotune.hardware.knobs import Setting, describe
+from autotune.hardware.knobs import Refused, Setting, describe
 from autotune.measure.job import GRACE_S
 from autotune.measure.observer import Ended, Hung, Observer, Spoiled
 from autotune.measure.reading import Reading
 from autotune.measure.window import Sizing
 from autotune.search.rig import Exhausted, SettingFailed
+from autotune.search.spoilers import disturbance, ignored_knob
 
 _BEAT_S = 1.0
 _ATTEMPTS = 3
@@ -150,12 +151,26 @@ class LiveRig:
                 if self._nan_is_failure and self.observer.steps.saw_nan:
                     self.stop()
                     raise _Failure("gave a NaN")
-                return self._controls.translate(reading, self.observer)
+                reading = self._controls.translate(reading, self.observer)
+                self._check(setting, reading, last=attempt == _ATTEMPTS)
+                return reading
             except Spoiled as spoiled:
                 if attempt == _ATTEMPTS:
                     raise
                 self._say(f"Measuring again: {spoiled.args[0]}.")
         raise AssertionError("unreachable")
+
+    def _check(self, setting: Setting, reading: Reading, *, last: bool) -> None:
+        """What lasts is no disturbance any more: a knob that stays ignored is given up, and the rest is accepted."""
+        if not self._baseline or self.by_region:
+            return
+        if knob := ignored_knob(setting, reading, self._baseline):
+            raise Refused("the hardware does not enforce it.", knob) if last else Spoiled(f"{knob} is not enforced")
+        if reason := disturbance(reading, self._baseline):
+            if not last:
+                raise Spoiled(reason)
+            self._say(f"Going on, although {reason}. The confirmation compares under the same conditions.")
+            self._baseline = replace(self._baseline, counters=reading.counters)
 
     def _reading(self, setting: Setting, hopeless_s: float) -> Reading:
         fresh = not self.observer.running

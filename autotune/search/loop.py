@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -15,6 +16,7 @@ from autotune.search.rig import Exhausted, Rig, SettingFailed
 Phase = Literal["search", "confirm"]
 _CONFIRMATION_WINDOWS = 2 * LOOKS[0]
 _CANDIDATES = 3
+_TRIALS_BETWEEN_STARTS, _DRIFT_ERRORS = 6, 4
 _HOPELESS_SLOWDOWN = 0.4  # two steps of such a trial tell enough
 
 
@@ -38,6 +40,9 @@ class Search:
     trials: int = 1
     """Measurements so far, the baseline included."""
     notes: list[str] = field(default_factory=list)
+    drifts: bool = False
+    """Whether the machine may warm up slowly, so that the start must be measured again now and then."""
+    _reference: Reading | None = None
 
     def explore(self, most_trials: int | None = None) -> None:
         """Leaves room for the confirmation."""
@@ -50,13 +55,26 @@ class Search:
                 if self.rig.windows_left() < reserve + 1:
                     raise Exhausted("what was left was needed for the confirmation")
                 reading = self.measure("search", setting, (1 + hopeless) * self.explorer.baseline.time_s)
-                self.explorer.tell(setting, observe(setting, reading, self.explorer.baseline))
+                self.explorer.tell(setting, observe(setting, reading, self._reference or self.explorer.baseline))
             except SettingFailed:
                 self.explorer.tell(setting, None)
             except Exhausted as reason:
                 self.notes.append(f"The search stopped early: {reason}.")
                 return
             self.trials += 1
+            if self.drifts and self.trials % _TRIALS_BETWEEN_STARTS == 0 and self.trials < most_trials:
+                self._follow_drift(setting)
+
+    def _follow_drift(self, latest: Setting) -> None:
+        """If the start has moved, later trials count against its new reading, and the latest one is made again."""
+        with suppress(Exhausted, SettingFailed):
+            now, before = self.measure("confirm", {}), self._reference or self.explorer.baseline
+            moved = observe({}, now, before)
+            if max(abs(moved.log_time) / now.time_error, abs(moved.log_power) / now.power_error) > _DRIFT_ERRORS:
+                self._reference = now
+                self.notes.append("The machine drifted during the search, so the start was measured anew.")
+                if latest not in self.explorer.failed:
+                    self.explorer.tell(latest, observe(latest, self.measure("confirm", latest), now))
 
     def conclude(self, prove: Callable[..., Confirmation] = confirm) -> tuple[Setting, Confirmation | None]:
         """The best setting and its confirmation. One that crashes or is too slow gives way to the next best."""

@@ -36,6 +36,7 @@ def _default_axes(site: Site, goal: Goal, say: Say) -> dict[str, Sequence[Value]
     elif goal.name != "time" and (blind := [name for name in knobs if part_of(name) not in map(part_of, site.domains)]):
         say(f"Left out, because their energy cannot be measured: {', '.join(blind)}.")
         knobs = [name for name in knobs if name not in blind]
+    knobs = [name for name in knobs if not (name == "cpu_boost" and site.ranges[name].start == "off")]  # never raise
     if os.environ.get("SLURM_GPU_FREQ") and _SEEN.keys() & knobs:
         say("GPU clocks are left out: Slurm's --gpu-freq has locked them.")
         knobs = [name for name in knobs if name not in _SEEN]
@@ -52,6 +53,8 @@ def make_offer(site: Site, goal: Goal, space_name: str | None, say: Say, *, caut
         for name, reason in refused.items():
             say(f"{name} is left out: {reason}")
         axes = {name: values for name, values in axes.items() if name not in refused}
+    for name, (low, high) in (site.guard.bounds if site.guard else {}).items():
+        axes = {**axes, name: [value for value in axes.get(name, []) if low <= float(value) <= high]}
     ranges = {name: known for name, known in site.ranges.items() if name != "cpu_cores" or name in axes}
     space = Space.grid(ranges, axes)
     return Offer(space.away_from_extremes() if cautious else space, refusal, bool(space_name))

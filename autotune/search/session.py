@@ -129,7 +129,7 @@ class Session:
         return self.explorer
 
     def search(self, sampler: str) -> Search:
-        return Search(self.rig, self._explorer(sampler), self.recorder)
+        return Search(self.rig, self._explorer(sampler), self.recorder, drifts=self.payoff is long_run)
 
     def summarise(self) -> None:
         self.ledger.give_up_claim()
@@ -157,7 +157,7 @@ class Session:
         finally:
             self.summarise()
         fields = verdict.of_confirmation(setting, confirmation, self.request.goal, self.baseline)
-        fields["notes"] = [*search.notes, *fields["notes"]]
+        fields["notes"] = [*dict.fromkeys(search.notes), *fields["notes"]]
         if self.baseline.regions:
             settle_s = max(
                 (knob.settle_s for knob in self.site.found.knobs if knob.name in self.space.knobs), default=0

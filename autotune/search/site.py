@@ -158,7 +158,7 @@ class Site:
         """Prepares the job; the observer starts it. At the end the settings go back first, and then the job stops."""
         env = dict(os.environ) | ({"AUTOTUNE_TUNING": "1"} if tuning else {})
         if (
-            self.found.gpus
+            self.found.driver
             and self.scope.gpus
             and self.scope == Scope.of_this_process()
             and env.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"

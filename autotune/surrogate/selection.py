@@ -14,7 +14,7 @@ _WEAK = 0.1  # a correlation smaller than this has no sign to speak of
 _TOTAL = re.compile(
     r"(transactions|_executed|_count(_\w+)?|^inst_(fp_\d+|integer)|^warps|^instructions|^cycles|misses|references|bytes)$"
 )
-_STATE = re.compile(r"_seen_mhz$|_throttled$")
+_STATE = re.compile(r"_seen_mhz$|_throttled$|_processes$")
 
 Sample = tuple[Mapping[str, float], float]
 """Counters as rates, and the watts drawn meanwhile."""

@@ -5,6 +5,7 @@ import contextlib
 import os
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 from gpus import Host
 
@@ -19,7 +20,8 @@ parser.add_argument("--pid-file", type=Path)
 parser.add_argument("--strict", action="store_true")
 parser.add_argument("--fork", action="store_true", help="leave a child running, as a data loader does")
 args = parser.parse_args()
-card = Host.at(os.environ["FAKE_NVML"]).cards[0]
+host = Host.at(os.environ["FAKE_NVML"])
+card = host.cards[0] if host.count else SimpleNamespace(speed=1, slowdown=1)
 
 library = args.mode == "library"
 with autotune.tuning(total_steps=args.steps, strict=args.strict) if library else contextlib.nullcontext() as tuner:

@@ -52,6 +52,37 @@ class Sysfs:
                 (links / target.name).symlink_to(target)
         return folder
 
+    def active_policy(self, number=0, **files):
+        active = {"scaling_governor": "powersave", "scaling_available_governors": "performance powersave"}
+        return self.policy(number, **active | {"energy_performance_preference": "balance_power"} | files)
+
+    def intel_machine(self):
+        self.active_policy(0)
+        self.active_policy(1, cpuinfo_max_freq=3300000, scaling_max_freq=3300000)  # a faster kind of core
+        self.put(self.cpus / "intel_pstate", no_turbo=0)
+        limits = {"initial_min_freq_khz": 800000, "initial_max_freq_khz": 2400000}
+        self.put(
+            self.cpus / "intel_uncore_frequency/package_00_die_00", min_freq_khz=800000, max_freq_khz=2400000, **limits
+        )
+        self.zone()
+        self.zone("0:0", "dram")
+
+    def _link(self, name, target):
+        (self.put(self.root / "class" / name.partition("/")[0]).parent / name).symlink_to(target)
+
+    def amd_machine(self):
+        self.active_policy(boost=1)
+        self.zone(limits=False, max_energy_range_uj=AMD_RANGE_UJ)
+        watts = {"power1_cap": 280 * 10**6, "power1_cap_max": 280 * 10**6, "power1_input": 150 * 10**6}
+        self._link("hwmon/hwmon3", self.put(self.root / "devices/platform/hsmp/hwmon3", name="amd_hsmp_hwmon", **watts))
+        levels = "0: 300Mhz\n1: 600Mhz *\n2: 900Mhz\n3: 1145Mhz\n4: 1340Mhz"
+        files = {"pp_dpm_sclk": levels, "power_dpm_force_performance_level": "auto", "gpu_busy_percent": 88}
+        device = self.put(self.root / "devices/pci/0000:03:00.0", vendor="0x1002", device="0x67df", **files)
+        self.put(device / "hwmon/hwmon2", power1_cap_min=0, **watts)
+        (card := self.put(device / "drm/card1")).joinpath("device").symlink_to(device)
+        self._link("drm/card1", card)
+        return device
+
     def snapshot(self):
         files = (path for path in (self.root / "devices").rglob("*") if path.is_file())
-        return {str(path): path.read_text().strip() for path in files if path.name != "energy_uj"}
+        return {str(path): path.read_text().strip() for path in files if path.name not in ("energy_uj", "pp_dpm_sclk")}

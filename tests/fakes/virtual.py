@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 
 import numpy as np
 
@@ -64,7 +65,7 @@ class World:
     def __init__(self, respond=typical, step_s=0.05, jitter=0.02, steps=math.inf, seed=0):
         self.respond, self.step_s, self.jitter, self.steps = respond, step_s, jitter, steps
         self.fate = lambda setting, step: None  # or "crash", "hang", or the seconds of a pause
-        self.marked = True
+        self.marked, self.counters = True, dict
         self.setting, self.tried = {}, []
         self.time_s, self.joules, self.ticked_j = 100.0, 1000.0, 1000.0
         self.launches = self.done = 0
@@ -113,6 +114,7 @@ class World:
 
 class VirtualSite(Site):
     def __init__(self, world, ranges=RANGES, source="measured"):
+        self.guard = None
         self.world, self.ranges, self.source = world, dict(ranges), source
         self.hardware, self.found, self.missing, self.idle_counters = {"gpu": "1 x virtual"}, Inventory(), {}, []
 
@@ -125,6 +127,9 @@ class VirtualSite(Site):
         self.world.setting = setting
         self.world.tried.append(setting)
         return 0.1
+
+    def translate(self, reading, observer):
+        return replace(reading, counters=self.world.counters())
 
     def beat(self):
         reason, self.world.reason_lost = self.world.reason_lost, None

@@ -5,29 +5,36 @@ import pytest
 from autotune.hardware import machine
 from autotune.hardware.guard.client import Guard
 from autotune.hardware.inventory import Scope
-from autotune.hardware.knobs import Refused
+from autotune.hardware.knobs import UNITS, Refused
 
-KNOBS = ["gpu_cap_w", "gpu_clock_mhz", "gpu_mem_clock_mhz", "cpu_freq_mhz", "cpu_governor", "cpu_cap_w", "dram_cap_w"]
-
-
-@pytest.fixture
-def everything(host, sysfs):
-    card = host.add("RTX 3090")
-    sysfs.policy()
-    sysfs.zone()
-    sysfs.zone("0:0", "dram")
-    return machine.discover(Scope()), lambda: (card.state, sysfs.snapshot()), card
+KNOBS = [name for name in UNITS if name != "cpu_cores"]
 
 
-def test_the_list_holds_every_knob_that_is_found(everything):
-    assert {knob.name for knob in everything[0].knobs} == set(KNOBS)
+def equip(vendor, host, sysfs):
+    if vendor == "amd":
+        sysfs.amd_machine()
+    else:
+        host.add("RTX 3090")
+        sysfs.intel_machine()
+    return machine.discover(Scope()), lambda: (host.cards[0].state, sysfs.snapshot()), host.cards[0]
 
 
-@pytest.mark.parametrize("name", KNOBS)
-def test_a_knob_changes_the_machine_and_puts_it_back(everything, name):
+@pytest.fixture(params=["intel and nvidia", "amd"])
+def everything(request, host, sysfs):
+    return equip(request.param, host, sysfs)
+
+
+@pytest.mark.parametrize(
+    ("vendor", "lacks"), [("intel", ()), ("amd", ("gpu_mem_clock_mhz", "dram_cap_w", "cpu_uncore_mhz"))]
+)
+def test_every_knob_is_found(vendor, lacks, host, sysfs):
+    assert {knob.name for knob in equip(vendor, host, sysfs)[0].knobs} == set(KNOBS) - set(lacks)
+
+
+def test_a_knob_changes_the_machine_and_puts_it_back(everything):
     found, state, _ = everything
     before = state()
-    for knob in (knob for knob in found.knobs if knob.name == name):
+    for knob in found.knobs:
         old = knob.read()
         knob.probe()
         assert state() == before
@@ -60,7 +67,7 @@ def test_read_only_blocks_every_setter(everything, monkeypatch):
 
 def test_meters_are_distinct_and_never_run_backwards(everything):
     meters = everything[0].meters
-    assert len({meter.domain for meter in meters}) == len(meters) >= 3
+    assert len({meter.domain for meter in meters}) == len(meters) >= 2
     for meter in meters:
         readings = [meter.read() for _ in range(5)]
         assert readings == sorted(readings)

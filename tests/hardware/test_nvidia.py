@@ -94,6 +94,7 @@ def test_counters_of_any_card(host, card):
         "mem_busy": 0.35,
         "gpu_clock_seen_mhz": 1410,
         "gpu_mem_clock_seen_mhz": 1593,
+        "gpu_processes": 0,
         "gpu_power_throttled": 1,
         "gpu_thermal_throttled": 0,
     }

@@ -55,6 +55,29 @@ STYLES = {
         """,
         "calls of scan(body)",
     ),
+    "jax-flax-optax": (
+        """
+        import optax
+        from flax import nnx
+        model = nnx.Linear(64, 1, rngs=nnx.Rngs(0)); optimizer = nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param)
+        @nnx.jit
+        def train(model, optimizer, x): optimizer.update(model, nnx.grad(lambda m: (m(x) ** 2).mean())(model))
+        for _ in range(240): train(model, optimizer, w)
+        """,
+        "calls of train",
+    ),
+    "jax-equinox": (
+        """
+        import equinox as eqx
+        model = eqx.nn.MLP(64, 1, 8, 1, key=jax.random.key(0))
+        @eqx.filter_jit(donate="all-except-first")
+        def train(x, model):
+            slopes = eqx.filter_grad(lambda m: (jax.vmap(m)(x) ** 2).mean())(model)
+            return eqx.apply_updates(model, jax.tree.map(lambda slope: -0.01 * slope, slopes))
+        for _ in range(240): model = train(w, model)
+        """,
+        "calls of train",
+    ),
     "gradient-tape": (
         """
         import tensorflow as tf

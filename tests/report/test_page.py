@@ -16,7 +16,7 @@ HOSTILE = "</script><script>console.error('ran')</script><img src=x>"
 def test_the_page_works_offline_marks_its_charts_and_keeps_text_as_text(store, tmp_path, trials):
     require("needs Chromium", "chromium")
     result = session_in(
-        world := World(), store, name=HOSTILE, trials=trials, site=VirtualSite(world, source="estimated")
+        world := World(), store, name=HOSTILE, trials=trials, site=VirtualSite(world, source="simulated")
     ).run()
     variants = {HOSTILE: VariantResult(reason=HOSTILE, failed_settings=[{"gpu_clock_mhz": 510}])}
     store.set_recommendation(result.model_copy(update={"robustness": Robustness(result="unstable", variants=variants)}))
@@ -36,6 +36,6 @@ def test_the_page_works_offline_marks_its_charts_and_keeps_text_as_text(store, t
     body = page.stdout.partition("</head>\n<body>")[2]
     assert ":CONSOLE" not in page.stderr
     assert "<img" not in body and "&lt;/script&gt;" in body
-    assert body.count('class="gtitle"') == body.count("(estimated)</text>") == 4
+    assert body.count('class="gtitle"') == body.count("(simulated)</text>") == 4
     saved_kwh = result.baseline.power_w / 10 * (1 - result.change.energy.ratio)
-    assert f"{saved_kwh:.3g} kWh" in body and f"{0.3 * saved_kwh:.2f} at 0.3" in body and "autotune exec" in body
+    assert f"{saved_kwh:.3g} kWh" in body and f"{0.3 * saved_kwh:.2f} at 0.3" in body and result.headline in body

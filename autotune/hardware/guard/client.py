@@ -13,6 +13,8 @@ from typing import Any
 
 from autotune import paths
 from autotune.errors import InputError, MachineError
+from autotune.hardware.guard import install
+from autotune.hardware.guard.journal import ROOT_STATE
 from autotune.hardware.guard.leases import Undone
 from autotune.hardware.guard.locks import Busy
 from autotune.hardware.inventory import Scope, slurm_job
@@ -20,7 +22,6 @@ from autotune.hardware.knobs import Refused, Setting, read_only, require_writabl
 from autotune.hardware.sudo import caller
 
 LEASE_S = 10.0
-ROOT_JOURNAL = Path("/run/autotune/journal")
 _GOODBYE = b"\n"  # closing the pipe is not enough when a forked child still holds it
 _ERRORS = {error.__name__: error for error in (InputError, Refused, Busy)}
 LAPSED = "the lease lapsed while the tuner stood still"
@@ -28,7 +29,7 @@ LAPSED = "the lease lapsed while the tuner stood still"
 
 def journal_folder() -> Path:
     """Root never replays what the user behind sudo could have written."""
-    return ROOT_JOURNAL if caller() else paths.home() / "journal"
+    return ROOT_STATE / "journal" if caller() or install.chosen() else paths.home() / "journal"
 
 
 class Guard:
@@ -36,12 +37,21 @@ class Guard:
 
     def __init__(self) -> None:
         require_writable()
-        self._command = paths.module_command("autotune.hardware.guard.server", str(journal_folder()))
-        self._process = subprocess.Popen(
-            self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
-        )
+        command = paths.module_command("autotune.hardware.guard.server", str(journal_folder()))
+        if folder := install.chosen():
+            command = ["sudo", "--non-interactive", str(folder / "guard")]
+        try:
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+            )
+        except OSError as error:
+            raise MachineError(
+                f"The guard cannot be started ({error}). Install sudo, or unset AUTOTUNE_ELEVATE."
+            ) from None
         self._turn = threading.Lock()
         self._last_words: Undone | None = None
+        self.bounds: dict[str, list[float]] = {}
+        """Those of the site's policy, known after a claim."""
         self.pid = self._process.pid
 
     def open(self, scope: Scope, lease_s: float = LEASE_S) -> Undone:
@@ -59,7 +69,9 @@ class Guard:
 
     def claim(self, knobs: Iterable[str]) -> dict[str, str]:
         """Locks their devices, and returns the reason for each knob that cannot be set."""
-        return dict(self._ask(op="claim", knobs=list(knobs))["refused"])
+        answer = self._ask(op="claim", knobs=list(knobs))
+        self.bounds = answer["bounds"]
+        return dict(answer["refused"])
 
     def set(self, setting: Setting) -> None:
         self._ask(op="set", setting=dict(setting))
@@ -102,7 +114,10 @@ class Guard:
             except (OSError, ValueError):
                 answer = {"closed": None}
         if "closed" in answer:
-            raise MachineError("The guard has ended unexpectedly. Run `autotune restore`, then try again.")
+            remedy = (
+                "Check the sudoers line that `autotune doctor` shows" if install.chosen() else "Run `autotune restore`"
+            )
+            raise MachineError(f"The guard has ended unexpectedly. {remedy}, then try again.")
         if "error" in answer:
             raise _ERRORS.get(answer["error"], MachineError)(*answer["args"])
         return answer

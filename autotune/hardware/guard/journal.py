@@ -11,6 +11,7 @@ from autotune.hardware.knobs import UNITS, State
 from autotune.paths import write_atomically
 
 FORMAT = 1
+ROOT_STATE = Path("/run/autotune")
 
 
 def boot_id() -> str:
@@ -59,7 +60,7 @@ class Journal:
         self._path(entry).unlink(missing_ok=True)
 
     def entries(self) -> list[Entry]:
-        """This host's, in the order of writing. Those from before a reboot are dropped: it has undone them."""
+        """This host's, in the order of restoring. Those from before a reboot are dropped: it has undone them."""
         found = (_parse(path) for path in self._folder.glob("*.json"))
         current = []
         for entry in (entry for entry in found if entry and entry.host == socket.gethostname()):
@@ -67,7 +68,7 @@ class Journal:
                 current.append(entry)
             else:
                 self.drop(entry)
-        return sorted(current, key=lambda entry: list(UNITS).index(entry.knob))
+        return sorted(current, key=lambda entry: -list(UNITS).index(entry.knob))
 
     def unreadable(self) -> list[Path]:
         return [path for path in self._folder.glob("*.json") if not _parse(path) and path.exists()]

@@ -1,14 +1,18 @@
 """The guard's rules: journal before writing, restore each knob on its own, leave what others changed."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from autotune.errors import InputError, MachineError
 from autotune.hardware.guard.journal import Entry, Journal
 from autotune.hardware.guard.locks import Busy, Locks
 from autotune.hardware.inventory import Inventory
 from autotune.hardware.knobs import UNITS, Knob, Refused, Setting, Value
+
+if TYPE_CHECKING:
+    from autotune.hardware.guard.policy import Policy
 
 
 @dataclass
@@ -24,8 +28,9 @@ def undo(knob: Knob, entry: Entry, journal: Journal, undone: Undone) -> None:
     """An entry whose restore fails stays in the journal, for `autotune restore`."""
     what = f"{entry.knob} of {entry.device}"
     try:
-        now = knob.read()
-        if knob.readable and entry.written is not None and now not in (entry.written, entry.old):
+        # Part by part, since a guard may have been killed halfway through a restore.
+        parts = zip(knob.own_part(knob.read()), entry.written or [], entry.old, strict=False)
+        if any(now not in (written, old) for now, written, old in parts):
             undone.warnings.append(f"{what} was changed by someone else, and is left as they set it.")
         else:
             knob.restore(entry.old)
@@ -64,7 +69,10 @@ def repair(knobs: Iterable[Knob], journal: Journal, locks: Locks, *, held: bool,
 
 
 class Leases:
-    def __init__(self, found: Inventory, journal: Journal, locks: Locks, job: str | None = None) -> None:
+    def __init__(
+        self, found: Inventory, journal: Journal, locks: Locks, job: str | None = None, policy: "Policy | None" = None
+    ) -> None:
+        self._found, self._policy = found, policy
         self._knobs = sorted(found.knobs, key=lambda knob: list(UNITS).index(knob.name))
         self._ranges = found.ranges()
         self._journal, self._locks, self._job = journal, locks, job
@@ -76,13 +84,14 @@ class Leases:
     def claim(self, names: Iterable[str]) -> dict[str, str]:
         """Locks the devices of these knobs. Returns the reason for each knob that cannot be set."""
         knobs = [knob for knob in self._knobs if knob.name in set(names)]
+        refused = {k.name: why for k in knobs if self._policy and (why := self._policy.refusal(k, self._found))}
+        knobs = [knob for knob in knobs if knob.name not in refused]
         for knob in knobs:
             self._locks.take(knob.device)
         devices = {knob.device for knob in knobs}
         if left := [e for e in self._journal.entries() if e.device in devices and e not in self._entries.values()]:
             by = "`autotune apply`" if left[0].held else "an earlier run"
             raise Busy(f"{left[0].knob} of {left[0].device} is still set by {by}. Run `autotune restore` first.")
-        refused: dict[str, str] = {}
         for knob in knobs:
             try:
                 if knob.name not in refused:
@@ -98,19 +107,37 @@ class Leases:
             if name not in self._claimed:
                 raise InputError(f"{name} cannot be set on this machine. `autotune doctor` shows what can.")
             self._ranges[name].check(name, value)
+        for knob in (knob for knob in self._knobs if knob.name in setting):
+            self._check_policy(knob, knob.range.nearest(setting[knob.name]))
         if self.changed_outside():
             self.release()
         try:
+            self.release(keep=setting)
+            if self.undone.failures:  # a further write would journal our own value as the old one
+                raise MachineError(self.undone.failures[0])
             for knob in self._knobs:
                 if knob.name in setting:
                     self._write(knob, knob.range.nearest(setting[knob.name]))
-                elif knob in self._entries:
-                    self._undo(knob)
-            if self.undone.failures:
-                raise MachineError(self.undone.failures[0])
         except Exception:
             self.release()
             raise
+
+    def bounds(self) -> dict[str, tuple[float, float]]:
+        """Those of the policy, for each numeric knob."""
+        each = [(k.name, self._policy.bounds(k)) for k in self._knobs if self._policy and UNITS[k.name] is not None]
+        return {
+            name: (max(b[0] for n, b in each if n == name), max(b[1] for n, b in each if n == name)) for name, _ in each
+        }
+
+    def _check_policy(self, knob: Knob, value: Value) -> None:
+        if self._policy and (why := self._policy.refusal(knob, self._found)):
+            raise Refused(why, knob.name)
+        if self._policy and not isinstance(value, str):
+            low, high = self._policy.bounds(knob)
+            if not low <= value <= high:
+                raise Refused(
+                    f"The site's policy keeps {knob.name} from {low:g} to {high:g}. Stay within that.", knob.name
+                )
 
     def _write(self, knob: Knob, value: Value) -> None:
         if self._values.get(knob) == value:
@@ -133,7 +160,13 @@ class Leases:
         undo(knob, self._entries.pop(knob), self._journal, self.undone)
 
     def changed_outside(self) -> list[str]:
-        return sorted({knob.name for knob, entry in self._entries.items() if knob.read() != entry.written})
+        return sorted(
+            {
+                knob.name
+                for knob, entry in self._entries.items()
+                if knob.own_part(knob.read()) != knob.own_part(entry.written or [])
+            }
+        )
 
     def hold(self) -> None:
         """Makes the present setting outlive this guard."""
@@ -141,9 +174,10 @@ class Leases:
             self._journal.put(replace(entry, held=True))
         self._entries.clear()
 
-    def release(self) -> None:
-        for knob in self._knobs:
-            if knob in self._entries:
+    def release(self, keep: Container[str] = ()) -> None:
+        """In the reverse order of writing, so that each knob is restored in the state in which it was saved."""
+        for knob in reversed(self._knobs):
+            if knob in self._entries and knob.name not in keep:
                 self._undo(knob)
 
     @property

@@ -1,9 +1,8 @@
 """One lock for each device, seen by every user of the host, and gone with its holder."""
 
-import fcntl
 import os
 import re
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from autotune.errors import MachineError
@@ -21,13 +20,13 @@ def _folder() -> Path:
     return folder / "autotune"
 
 
-def _open(name: str) -> int:
+def _open(path: Path, name: str) -> int:
     """Anyone may write in the folder, so no link is followed, and no file with a second name is used."""
-    folder = os.open(_folder(), os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
         try:
             file = os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, dir_fd=folder)
-            os.fchmod(file, 0o666)
+            os.fchmod(file, 0o666 if path == _folder() else 0o600)
         except FileExistsError:
             file = os.open(name, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
     finally:
@@ -38,31 +37,38 @@ def _open(name: str) -> int:
     return file
 
 
+def _lock(folder: Path, device: str, holder: str) -> int:
+    import fcntl  # Windows has none
+
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = _open(folder, re.sub(r"[^\w@.-]", "_", device) + ".lock")
+    except OSError as error:
+        raise MachineError(f"{device} cannot be locked ({error}). Check the folder {folder}.") from error
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        other = "".join(filter(str.isprintable, os.read(file, 300).decode(errors="replace")))
+        os.close(file)
+        raise Busy(f"{device} is in use by {other or 'another tuner'}. Wait for it to end, or stop it.") from None
+    with suppress(OSError):  # on a full disk the lock still holds; it only names nobody
+        os.ftruncate(file, 0)
+        os.write(file, holder.encode())
+    return file
+
+
 class Locks:
-    def __init__(self, holder: str) -> None:
-        self._holder = holder
-        self._files: dict[str, int] = {}
+    def __init__(self, holder: str, private: Path | None = None) -> None:
+        """An elevated guard also locks in a `private` folder, where no user can take a lock away."""
+        self._holder, self._private = holder, private
+        self._held: dict[str, ExitStack] = {}
 
     def take(self, device: str) -> None:
-        if device in self._files:
-            return
-        try:
-            file = _open(re.sub(r"[^\w@.-]", "_", device) + ".lock")
-        except OSError as error:
-            raise MachineError(f"{device} cannot be locked ({error}). Check the folder {_folder()}.") from error
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            holder = "".join(filter(str.isprintable, os.read(file, 300).decode(errors="replace")))
-            os.close(file)
-            raise Busy(f"{device} is in use by {holder or 'another tuner'}. Wait for it to end, or stop it.") from None
-        self._files[device] = file
-        with suppress(OSError):  # on a full disk the lock still holds; it only names nobody
-            os.ftruncate(file, 0)
-            os.write(file, self._holder.encode())
+        if device not in self._held:
+            with ExitStack() as files:
+                for folder in filter(None, (self._private, _folder())):
+                    files.callback(os.close, _lock(folder, device, self._holder))
+                self._held[device] = files.pop_all()
 
     def release(self, device: str) -> None:
-        os.close(self._files.pop(device))
-
-    def __contains__(self, device: str) -> bool:
-        return device in self._files
+        self._held.pop(device).close()

@@ -17,8 +17,9 @@ from autotune.hardware import machine
 from autotune.hardware.guard.journal import Journal
 from autotune.hardware.guard.leases import Leases, Undone, repair
 from autotune.hardware.guard.locks import Locks
+from autotune.hardware.guard.policy import Policy
 from autotune.hardware.inventory import Scope
-from autotune.hardware.knobs import parse_setting
+from autotune.hardware.knobs import Refused, parse_setting
 
 _LONGEST_REQUEST = 1 << 16
 _LONGEST_LEASE_S = 120.0
@@ -26,8 +27,9 @@ _LOOK_S = 0.2
 
 
 class Server:
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
+    def __init__(self, journal: Journal, policy: Policy | None = None, locks: Path | None = None) -> None:
+        self._journal, self._policy, self._private_locks = journal, policy, locks
+        self._may_hold = not policy or policy.hold
         self._leases: Leases | None = None
         self._lapsed = False
         self.lease_s = _LONGEST_LEASE_S
@@ -35,15 +37,25 @@ class Server:
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
         match request, self._leases:
             case {"op": "open", "holder": str(holder), "scope": dict(scope), "lease_s": int() | float()}, None:
-                self.lease_s = min(request["lease_s"], _LONGEST_LEASE_S)
-                locks = Locks(holder[:200])
+                self.lease_s = min(_LONGEST_LEASE_S, request["lease_s"])
+                locks = Locks(
+                    holder[:200] + (f", uid {self._policy.uid} by sudo" if self._policy else ""), self._private_locks
+                )
                 undone = self._repair(locks, held=False)
-                self._leases = Leases(machine.discover(Scope(**scope)), self._journal, locks, request.get("job"))
+                self._leases = Leases(
+                    machine.discover(Scope(**scope)),
+                    self._journal,
+                    locks,
+                    str(request["job"])[:20] if request.get("job") else None,
+                    self._policy,
+                )
                 return asdict(undone)
             case {"op": "restore", "job": str() | None as job}, None:
-                return asdict(self._repair(Locks("autotune restore"), held=True, job=job))
+                return asdict(
+                    self._repair(Locks("autotune restore", self._private_locks), held=self._may_hold, job=job)
+                )
             case {"op": "claim", "knobs": list(names)}, Leases() as leases:
-                return {"refused": leases.claim(names)}
+                return {"refused": leases.claim(names), "bounds": leases.bounds()}
             case {"op": "set", "setting": dict(setting)}, Leases() as leases:
                 self._lapsed = False
                 leases.set(parse_setting(setting))
@@ -51,6 +63,8 @@ class Server:
             case {"op": "beat"}, Leases() as leases:
                 return {"lapsed": self._lapsed, "changed": leases.changed_outside()}
             case {"op": "hold"}, Leases() as leases:
+                if not self._may_hold:
+                    raise Refused("The site's policy lets no setting outlast its command. Use `autotune exec`.")
                 leases.hold()
                 return {}
         raise InputError("The guard does not know this request. It takes named knobs and values, and nothing else.")
@@ -109,7 +123,7 @@ def serve(server: Server) -> None:
                 answer = server.answer(json.loads(line))
             except AutotuneError as error:
                 answer = {"error": type(error).__name__, "args": error.args}
-            except (ValueError, TypeError) as error:
+            except (ValueError, TypeError, AttributeError) as error:
                 answer = {"error": "InputError", "args": [f"The guard cannot read this request ({error})."]}
             if not _say(answer):
                 break

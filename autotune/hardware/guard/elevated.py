@@ -1,0 +1,36 @@
+"""What runs as root for a user without root. It trusts nothing of the caller's but the user id that sudo states."""
+
+import ctypes
+import json
+import os
+import sys
+from pathlib import Path
+
+from autotune import paths
+from autotune.errors import MachineError
+from autotune.hardware.guard import install, server
+from autotune.hardware.guard.journal import ROOT_STATE, Journal
+from autotune.hardware.guard.policy import Policy
+
+
+def main() -> None:
+    folder, uid = paths.PACKAGE.parent, os.environ.get("SUDO_UID", "")
+    os.environ.clear()
+    os.umask(0o022)
+    os.chdir("/")
+    try:
+        if sys.argv[1:] or not uid.isdigit():
+            raise MachineError("The elevated guard is started by autotune, through sudo and without arguments.")
+        install.sudoers_line(folder)
+        policy = Policy.read(folder / "policy.toml", int(uid))
+    except MachineError as error:
+        sys.stdout.write(json.dumps({"error": "MachineError", "args": error.args}) + "\n")
+        sys.stdout.flush()
+        sys.stdin.readline()  # the caller reads the answer only after it has sent its first request
+        return
+    fakes = dict(policy.fakes)
+    if library := fakes.pop("library", None):
+        ctypes.CDLL(library)
+    state = Path(fakes.pop("state", ROOT_STATE))
+    os.environ.update(fakes)
+    server.serve(server.Server(Journal(state / "journal"), policy, state / "locks"))

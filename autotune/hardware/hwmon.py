@@ -1,0 +1,32 @@
+"""Power caps and sensors of hwmon, which AMD's processors and GPUs both use."""
+
+import math
+from pathlib import Path
+
+from autotune.hardware import sysfs
+from autotune.hardware.knobs import Range, Value
+from autotune.hardware.meters import PowerMeter
+
+
+class Cap(sysfs.FileKnob):
+    settle_s = 0.3
+
+    def __init__(self, name: str, folder: Path, low_w: float, high_w: float, start_w: float) -> None:
+        super().__init__(folder, "power1_cap")
+        self.name, self.range = name, Range.spanning(low_w, high_w, start_w, step=5)
+
+    def _write(self, value: Value) -> None:
+        self._restore([round(float(value) * 1e6)])
+
+
+def cap_of(name: str, folder: Path) -> Cap | None:
+    """Without a stated minimum, the lowest is 40% of the highest: below some such point, caps stop acting."""
+    low_w, high_w, start_w = ((sysfs.number(folder / f"power1_cap{end}") or 0) / 1e6 for end in ("_min", "_max", ""))
+    return Cap(name, folder, low_w or math.ceil(0.4 * high_w), high_w, start_w) if high_w and start_w else None
+
+
+def meter_of(domain: str, folder: Path) -> PowerMeter | None:
+    for file in (folder / "power1_input", folder / "power1_average"):
+        if sysfs.number(file):
+            return PowerMeter(domain, "hwmon power, integrated", lambda: (sysfs.number(file) or 0) / 1e6)  # noqa: B023
+    return None

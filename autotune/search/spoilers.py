@@ -1,0 +1,29 @@
+"""Reasons to distrust a window, seen by comparing it with the baseline."""
+
+from autotune.hardware.knobs import Setting
+from autotune.measure.reading import Reading
+
+_CAPPED = {"gpu_cap_w": "gpu", "cpu_cap_w": "package"}
+
+
+def ignored_knob(setting: Setting, reading: Reading, baseline: Reading) -> str | None:
+    """A knob that the hardware accepted and does not enforce. Falling short of a lock or a cap is normal."""
+    seen_mhz = reading.counters.get("gpu_clock_seen_mhz", 0)
+    if "gpu_clock_mhz" in setting and seen_mhz > 1.1 * float(setting["gpu_clock_mhz"]) + 15:
+        return "gpu_clock_mhz"
+    for name in setting.keys() & _CAPPED.keys():
+        for domain, watts in reading.watts.items():
+            unmoved = watts > 0.98 * baseline.watts.get(domain, 0)
+            if domain.startswith(_CAPPED[name]) and unmoved and watts > 1.25 * float(setting[name]):
+                return name
+    return None
+
+
+def disturbance(reading: Reading, baseline: Reading) -> str | None:
+    """Processes are counted, not identified: in a container, NVML gives the host's numbers for our own."""
+    now, before = reading.counters, baseline.counters
+    if now.get("gpu_processes", 0) > before.get("gpu_processes", float("inf")) + 0.2:
+        return "another process is using the GPU"
+    if now.get("gpu_thermal_throttled", 0) > before.get("gpu_thermal_throttled", 0) + 0.2:
+        return "the GPU is throttled by heat"
+    return None

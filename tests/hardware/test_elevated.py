@@ -1,0 +1,135 @@
+"""The elevated guard under the real sudo, for real unprivileged users. The sudoers line lives in a mount namespace."""
+
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from autotune.errors import MachineError
+from autotune.hardware.guard import install
+from tests.conftest import cli_json, wait_until
+from tests.fakes.servers import require
+
+UNTOUCHED = (400_000, 0, 0)
+# It speaks for its user to the guard: one expression a line in, one answer a line out.
+CLIENT = """
+import sys
+sys.path.insert(0, sys.argv[1])
+from autotune.hardware.guard.client import Guard
+from autotune.hardware.inventory import Scope
+guard = Guard()
+for line in sys.stdin:
+    try: print(eval(line), flush=True)
+    except Exception as error: print(type(error).__name__, error, flush=True)
+"""
+
+
+@pytest.fixture
+def site(card, sysfs, nvml_folder, tmp_path):
+    require(
+        "needs root, sudo and a system Python from 3.11", "sudo", "unshare", "setpriv", "/usr/bin/python3", root=True
+    )
+    if (
+        subprocess.run(["/usr/bin/python3", "-c", "import tomllib"]).returncode
+        or subprocess.run(["unshare", "-m", "true"]).returncode
+    ):
+        require("needs mount namespaces and a system Python from 3.11", "no such program")
+    card.limit_mw = UNTOUCHED[0]
+    sysfs.zone()
+    with tempfile.TemporaryDirectory() as name:
+        (top := Path(name)).chmod(0o755)
+        line = cli_json("install-guard", "--folder", top / "guard", "--user", "nobody", "--user", "daemon")["sudoers"]
+        (top / "sudoers.d").mkdir()
+        (top / "sudoers.d/autotune").write_text(f"Defaults !fqdn, !pam_acct_mgmt, !pam_session\n{line}\n")
+        (top / "sudoers.d/autotune").chmod(0o440)
+        fakes = {"library": nvml_folder / "libnvidia-ml.so.1", "state": top / "state", "AUTOTUNE_SYSFS": sysfs.root}
+        with (top / "guard/policy.toml").open("a") as policy:
+            policy.write('knobs = ["gpu_cap_w", "cpu_cap_w"]\nfloors = { gpu_cap_w = "150W" }\n[fakes]\n')
+            policy.writelines(
+                f'{key} = "{value}"\n' for key, value in (fakes | {"FAKE_NVML": tmp_path / "nvml"}).items()
+            )
+        yield top
+
+
+@pytest.fixture
+def user(site):
+    clients = []
+
+    def start(name):
+        inside = f"mount --bind {site}/sudoers.d /etc/sudoers.d && exec setpriv --reuid={name} --regid=65534"
+        inside += ' --clear-groups "$@"'
+        env = {
+            "PATH": "/usr/bin:/bin",
+            "AUTOTUNE_ELEVATE": f"{site}/guard",
+            "AUTOTUNE_HOME": f"{site}/home",
+            "USER": name,
+        }
+        command = ["unshare", "-m", "sh", "-c", inside, "sh", "/usr/bin/python3", "-Bc", CLIENT, site / "guard"]
+        clients.append(
+            client := subprocess.Popen(
+                command, env=env, cwd="/", stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            )
+        )
+
+        def ask(expression):
+            print(expression, file=client.stdin, flush=True)
+            return client.stdout.readline().strip()
+
+        ask.opened, ask.process = ask("guard.open(Scope())"), client
+        return ask
+
+    yield start
+    for client in clients:
+        client.communicate()
+
+
+def test_one_user_tunes_a_second_is_refused_and_a_kill_restores(user, card):
+    first, second = user("nobody"), user("daemon")
+    assert first("guard.claim(['gpu_cap_w']), guard.set({'gpu_cap_w': 200})") == "({}, None)"
+    assert "uid 65534" in second("guard.claim(['gpu_cap_w'])")
+    assert card.state == (200_000, 0, 0)
+    first.process.kill()
+    wait_until(lambda: card.state == UNTOUCHED)
+
+
+def test_requests_outside_the_policy_are_refused(user, card, sysfs):
+    assert "may not use" in user("bin").opened
+    ask, before = user("nobody"), sysfs.snapshot()
+    assert "policy does not allow" in ask("guard.claim(['gpu_cap_w', 'cpu_cap_w', 'gpu_clock_mhz'])['gpu_clock_mhz']")
+    for setting in ({"gpu_cap_w": 450}, {"gpu_cap_w": 120}, {"cpu_cap_w": 60}):
+        assert "policy keeps" in ask(f"guard.set({setting})")
+    assert "cannot be set" in ask("guard.set({'gpu_clock_mhz': 900})")
+    assert "outlast" in ask("guard.hold()")
+    card.foreign_pid = os.getpid()
+    assert "another user" in ask("guard.set({'gpu_cap_w': 200})")
+    assert (card.state, sysfs.snapshot()) == (UNTOUCHED, before)
+
+
+def test_a_users_own_journal_is_never_replayed(user, site, card):
+    from autotune.hardware.guard.journal import Entry
+
+    (site / "home/journal").mkdir(parents=True)
+    (site / "home/journal/forged.json").write_text(json.dumps(vars(Entry(card.uuid.decode(), "gpu_cap_w", [500_000]))))
+    assert user("nobody").opened.startswith("Undone(restored=[]")
+    assert card.writes == 0
+
+
+@pytest.mark.parametrize("file", ["autotune/hardware/knobs.py", "policy.toml", "."])
+def test_a_writable_install_gets_no_sudoers_line_and_does_not_run(user, site, file):
+    os.chown(site / "guard" / file, 65534, 0)
+    with pytest.raises(MachineError, match="other than root"):
+        install.sudoers_line(site / "guard")
+    assert "other than root" in user("nobody").opened
+
+
+def test_elevation_is_opt_in_and_never_on_a_stand_in_for_sysfs(monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    monkeypatch.setenv("AUTOTUNE_ELEVATE", "1")
+    assert install.chosen() is None
+    monkeypatch.delenv("AUTOTUNE_SYSFS")
+    assert install.chosen() == install.FOLDER
+    monkeypatch.delenv("AUTOTUNE_ELEVATE")
+    assert install.chosen() is None
