@@ -3,6 +3,7 @@
 import json
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import geometric_mean
@@ -48,9 +49,13 @@ def compare(testbed: Testbed, zeus_python: str, case: tuple[str, str]) -> list[f
 
 def main(testbed: Testbed, zeus_python: str) -> None:
     library = [sys.executable, testbed.job, "library", STEPS]
-    with ThreadPoolExecutor(3) as pool:
-        results = list(pool.map(lambda case: compare(testbed, zeus_python, case), CASES))
-        idle = list(pool.map(lambda case: whole_job_edp(testbed, case, library), NOTHING_TO_GAIN))
+    with ThreadPoolExecutor(len(CASES) + 1) as pool:
+        pending = []
+        for case in CASES:  # the jobs sleep, so they can overlap; only their start-ups need a core
+            pending.append(pool.submit(compare, testbed, zeus_python, case))
+            time.sleep(7)
+        idle = [whole_job_edp(testbed, case, library) for case in NOTHING_TO_GAIN]
+        results = [each.result() for each in pending]
     rows = [[*case, *(f"{value:.3f}" for value in values)] for case, values in zip(CASES, results, strict=True)]
     means = ["", "Geometric mean", *(f"{geometric_mean(column):.3f}" for column in zip(*results, strict=True))]
     header = ["Sweep", "Workload", "autotune, empty store", "autotune, second run", "Zeus 0.16", "Best fixed setting"]
@@ -59,7 +64,7 @@ def main(testbed: Testbed, zeus_python: str) -> None:
         "TESTBED SWEEPS ZEUS_PYTHON",
         "Tuning inside a training",
         f"Replayed. EDP of the whole {STEPS}-step job (a minute), search included, against the default; one run each, "
-        "three at a time. An untuned job reads about 1.01. Zeus chooses by EDP, and tunes the cap alone.",
+        "side by side. An untuned job reads about 1.01. Zeus chooses by EDP, and tunes the cap alone.",
         markdown([header, *rows, means]),
         "Where the default is best, the search is pure cost:",
         markdown(

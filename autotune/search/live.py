@@ -145,7 +145,7 @@ class LiveRig:
         """Measures again when a window was spoiled."""
         for attempt in range(1, _ATTEMPTS + 1):
             try:
-                reading = self._reading(setting, hopeless_s)
+                reading = self._reading(setting, hopeless_s if attempt == 1 else math.inf)
                 if lost := self._lost or self._controls.beat():
                     raise Spoiled(lost)
                 if self._nan_is_failure and self.observer.steps.saw_nan:

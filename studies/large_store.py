@@ -1,0 +1,109 @@
+"""Speed with 1,000 studies and 100,000 trials in SQLite: python -m studies.large_store"""
+
+import sqlite3
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from statistics import median
+
+import optuna
+
+from autotune.hardware.simulated import MODELS, Character
+from autotune.search.evidence import observe
+from autotune.search.explorer import Explorer
+from autotune.search.goal import Goal
+from autotune.search.ledger import Ledger
+from autotune.search.setup import explorer_for, situation_of
+from autotune.search.space import Space, default_axis
+from autotune.store.recommendation import Recommendation
+from autotune.store.records import Identity
+from autotune.store.store import Store
+from autotune.surrogate.prior import Knowledge
+from studies.common import markdown, publish
+from studies.simulated_node import KNOBS, ModelRig
+
+MODEL, STUDIES, TRIALS = MODELS["a100"], 1000, 100
+RANGES = {name: MODEL.ranges()[name] for name in KNOBS}
+SPACE = Space.grid(RANGES, {name: default_axis(name, known) for name, known in RANGES.items()})
+# Called measured in this throw-away store, since a warm start passes simulated studies over.
+IDENTITY = Identity(workload="job", fingerprint="0", hardware=MODEL.hardware, energy_source="measured")
+
+
+def fill(path: str, rig: ModelRig) -> None:
+    """The product writes one study; SQL multiplies it under other names."""
+    ledger = Ledger(store := Store(path), IDENTITY, SPACE.start, baseline := rig.measure({}), Goal(), [])
+    for n in range(TRIALS):
+        ledger.record("search", setting := SPACE.settings[1 + n % 20 * 40], rig.measure(setting))
+    ledger.summarise(situation_of(SPACE, baseline))
+    store.set_recommendation(Recommendation.untuned("job", "edp").model_copy(update={"study": IDENTITY.study}))
+    with sqlite3.connect(path) as database:
+        for n in range(1, STUDIES):
+            first = n * TRIALS
+            database.executescript(f"""BEGIN;
+                INSERT INTO studies VALUES ({n + 1}, 'job{n}');
+                INSERT INTO study_directions SELECT NULL, direction, {n + 1}, objective FROM study_directions LIMIT 1;
+                INSERT INTO study_user_attributes SELECT NULL, {n + 1}, key,
+                    replace(replace(value_json, '"job"', '"job{n}"'), '"fingerprint": "0"', '"fingerprint": "{n}"')
+                    FROM study_user_attributes WHERE study_id = 1;
+                INSERT INTO trials SELECT trial_id + {first}, number, {n + 1}, state, datetime_start, datetime_complete
+                    FROM trials WHERE trial_id <= {TRIALS};
+                INSERT INTO trial_user_attributes SELECT NULL, trial_id + {first}, key, value_json
+                    FROM trial_user_attributes WHERE trial_id <= {TRIALS};
+                INSERT INTO trial_values SELECT NULL, trial_id + {first}, objective, value, value_type
+                    FROM trial_values WHERE trial_id <= {TRIALS};
+                COMMIT""")
+
+
+def seconds(action: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    action()
+    return time.perf_counter() - began
+
+
+def choices_ms(explorer: Explorer, rig: ModelRig) -> str:
+    taken = []
+    for setting in SPACE.settings[5::60]:
+        explorer.tell(setting, observe(setting, rig.measure(setting), explorer.baseline))
+        taken.append(1e3 * seconds(explorer.ask))
+    return f"{median(taken):.0f} ms (slowest {max(taken):.0f})"
+
+
+def main() -> None:
+    rig, explorers = ModelRig(MODEL, Character(), 0), []
+    with tempfile.TemporaryDirectory() as folder:
+        fill(path := f"{folder}/studies.db", rig)
+        baseline = replace(rig.measure({}), time_s=2)
+
+        def warm_start() -> None:
+            ledger = Ledger(
+                Store(path), IDENTITY.model_copy(update={"fingerprint": "new"}), SPACE.start, baseline, Goal(), []
+            )
+            explorers.append(explorer_for("surrogate", SPACE, Goal(), baseline, ledger.knowledge()))
+
+        peer_s = seconds(lambda: optuna.get_all_study_summaries(f"sqlite:///{path}", include_best_trial=False))
+        rows = [
+            ["", "autotune", "Optuna alone"],
+            [
+                "Finding a study's recommendation",
+                f"{seconds(lambda: Store(path).study('job500').recommendation):.2f} s",
+                "",
+            ],
+            [
+                "Finding the latest one",
+                f"{seconds(lambda: Store(path).latest()):.2f} s",
+                f"listing summaries: {peer_s:.1f} s",
+            ],
+            ["Warm start, importing scikit-learn too", f"{seconds(warm_start):.2f} s", ""],
+            [
+                "Choosing the next setting",
+                choices_ms(explorers[0], rig),
+                "TPE, with no history: " + choices_ms(explorer_for("tpe", SPACE, Goal(), baseline, Knowledge()), rig),
+            ],
+        ]
+    about = f"Measured, on {STUDIES} generated studies of {TRIALS} trials, with {len(SPACE.settings)} settings."
+    publish("large_store", "", "A large store", about, markdown(rows))
+
+
+if __name__ == "__main__":
+    main()
