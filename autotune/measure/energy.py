@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from autotune.hardware.meters import CounterBroke, Meter
 
 _LONGEST_POLL_GAP_S = 0.06  # after a longer gap we cannot tell when a slow counter advanced
+_SHORTEST_PAUSE_S, _EARLY_S, _LONGEST_PAUSE_S = 0.012, 0.024, 0.04
 _MOST_PLAUSIBLE_W = 5000.0
 
 
@@ -56,6 +57,15 @@ class EnergyLog:
     def poll(self, now_s: float) -> None:
         for trace in self.traces:
             trace.poll(now_s)
+
+    def pause_s(self, now_s: float) -> float:
+        """How long no meter needs a poll. Only the moments before a slow counter's next tick need close watching."""
+        due_s = (
+            t.times_s[-1] + t.meter.tick_s - _EARLY_S - now_s if t.times_s else 0
+            for t in self.traces
+            if t.meter.tick_s > _EARLY_S
+        )
+        return min(max(min(due_s, default=_EARLY_S), _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S)
 
     def lagging(self, at_s: float) -> list[str]:
         """The domains whose counters have not yet advanced past this moment."""

@@ -15,9 +15,8 @@ from autotune.measure.regions import Regions
 from autotune.measure.steps import Steps
 from autotune.measure.window import Sizing, Window
 
-_POLL_S = 0.012
 _LOOK_S = 0.05
-_COUNTERS_S = 0.2
+_COUNTERS_S = 0.25
 _STALLED_S = 2.0
 _WARM_UP_STEPS = 2
 _WHOLE_RUN_ERROR = 0.02  # one run shows no spread of its own
@@ -143,7 +142,7 @@ class Observer:
         return replace(window.reading(self.energy, self._counters.means()), regions=regions)
 
     def _poll_energy(self) -> None:
-        self.clock.sleep(_POLL_S)
+        self.clock.sleep(self.energy.pause_s(self.clock.now()))
         self.energy.poll(self.clock.now())
 
     def _await_tick(self, at_s: float) -> None:

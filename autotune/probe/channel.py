@@ -17,7 +17,7 @@ from contextlib import suppress
 
 from autotune.probe.completion import waiter
 
-_FLUSH_S = 0.02
+_FLUSH_S = 0.03
 _MOST_UNSENT = 100_000  # beyond this the oldest events go, so that a stalled tuner costs the job no memory
 
 

@@ -1,0 +1,23 @@
+"""Which technique wins, on this machine and on a simulated one: python -m studies.techniques"""
+
+import os
+import subprocess
+import tempfile
+
+from studies.common import AUTOTUNE, publish
+
+PAIRS = [f"{name}_{framework}" for name in ("gemm", "triad", "transformer") for framework in ("jax", "tf")]
+
+
+def table(*arguments: str) -> str:
+    with tempfile.TemporaryDirectory() as home:
+        printed = subprocess.check_output(
+            [*AUTOTUNE, "techniques", *arguments], env=os.environ | {"AUTOTUNE_HOME": home}, text=True
+        )
+    return f"```\n$ {' '.join(['autotune techniques', *arguments])}\n{printed}```"
+
+
+if __name__ == "__main__":
+    here = "This machine is virtual. With no power knob and no sensor, `all` is `cpu_cores`; time is measured, energy estimated."
+    simulated = "A simulated Xeon. The workloads' real pace on this machine, with its noise, goes through the model."
+    publish("techniques", "", "Which technique wins", here, table(), simulated, table("--simulate", "xeon", *PAIRS))
