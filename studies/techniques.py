@@ -18,6 +18,6 @@ def table(*arguments: str) -> str:
 
 
 if __name__ == "__main__":
-    here = "This machine is virtual. With no power knob and no sensor, `all` is `cpu_cores`; time is measured, energy estimated."
+    here = "With no power knob and no sensor here, `all` is `cpu_cores`. Time is measured, and energy estimated."
     simulated = "A simulated Xeon. The workloads' real pace on this machine, with its noise, goes through the model."
     publish("techniques", "", "Which technique wins", here, table(), simulated, table("--simulate", "xeon", *PAIRS))

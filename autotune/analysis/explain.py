@@ -94,7 +94,8 @@ def headline(subject: Subject) -> Explanation:
         if share >= 0.6
         else "slowing down costs less time than it saves power"
     )
-    so += f": hence {describe(subject.chosen)}" if subject.chosen else ", but no setting proved better than the start"
+    if subject.chosen is not None:
+        so += f": hence {describe(subject.chosen)}" if subject.chosen else "; no setting proved better than the start"
     sentence = f"{subject.name} {why}: about {share:.0%} of its time follows the {part.upper()}'s speed. So {so}."
     return Explanation(subject.name, subject.source, bound, sentence, share)
 
@@ -161,9 +162,9 @@ def explain(subject: Subject) -> Explanation:
     importance, dependence = _of_forest([run for each in (subject, *subject.others) for run in each.runs])
     overall = {name: sum(each[name] for each in resources.values()) for name in next(iter(resources.values()), {})}
     # Significance shows what moves with a target. Only a resource on the side that binds is worth acting on.
-    fitting = [name for name in _RESOURCES_OF.get(lead.bound, _TO_TRY) if name in overall] or _RESOURCES_OF.get(
-        lead.bound, ()
-    )[:1]
+    fitting = [
+        name for name in _RESOURCES_OF.get(lead.bound, overall if len(overall) > 1 else ()) if name in overall
+    ] or _RESOURCES_OF.get(lead.bound, ())[:1]
     leading = max(fitting, key=lambda name: overall.get(name, 0), default=None)
     lacks = (
         (resources, f"resources need counters of them at {FEWEST_SETTINGS} or more settings; try `autotune sweep`"),

@@ -93,7 +93,7 @@ def durable_store(url: str | None, *, many_nodes: bool = False) -> "Iterator[Sto
         say("The server is still away. The next run that reaches it sends this run's trials.")
 
 
-def limits_of(max_time: str | None, max_restarts: int, hang_timeout: str, *, must_survive: bool = False) -> "Limits":
+def limits_of(max_time: str | None, max_restarts: int, hang_timeout: str) -> "Limits":
     from autotune.search.live import Limits
 
-    return Limits(deadline_of(max_time), max_restarts, must_survive, quantity(hang_timeout, "s", "--hang-timeout"))
+    return Limits(deadline_of(max_time), max_restarts, hang_s=quantity(hang_timeout, "s", "--hang-timeout"))

@@ -67,6 +67,7 @@ def run(
     from autotune.search.request import Request
     from autotune.search.robustness import Check
     from autotune.search.session import launched
+    from autotune.store.records import now
 
     budget_w = None if power_budget is None else quantity(power_budget, "W", "--power-budget")
     objective = objective or ("edp" if budget_w is None else "time")
@@ -75,7 +76,8 @@ def run(
     distributed &= task.count > 1
     if distributed and (simulate or power_budget):
         raise InputError("--simulate and --power-budget are for one node. Leave them out, or --distributed.")
-    limits = o.limits_of(max_time, max_restarts, hang_timeout, must_survive=to_completion or distributed)
+    limits = o.limits_of(max_time, max_restarts, hang_timeout)
+    limits = replace(limits, must_survive=to_completion or distributed, to_completion=to_completion)
     if replicas:
         launcher.hide_ranks()
     with ExitStack() as exits:
@@ -109,7 +111,10 @@ def run(
             lineup = lineup or variants.nearest_pair(recommendation.baseline)
             check = Check(site, replace(offer, space=session.space), goal, store, limits, say)
             found = check.run(lineup, recommendation.setting, probe_limits=probe_limits)
-            store.set_recommendation(recommendation := recommendation.model_copy(update={"robustness": found}))
+            # Dated anew, so that it stays the latest result after its variants' studies.
+            origin = recommendation.origin.model_copy(update={"at": now()})
+            recommendation = recommendation.model_copy(update={"robustness": found, "origin": origin})
+            store.set_recommendation(recommendation)
             _save(recommendation, output)
     text = f"{recommendation}\nSaved as {saved}"
     if recommendation.verdict == "change" and not simulate:

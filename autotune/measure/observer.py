@@ -131,6 +131,12 @@ class Observer:
         error = math.hypot(_WHOLE_RUN_ERROR, self.energy.tick_s / time_s / 3)
         return Reading(time_s, watts, _WHOLE_RUN_ERROR, error, counters=self._counters.means(), duration_s=time_s)
 
+    def wait_for_end(self) -> None:
+        """Measures nothing, so it works whatever else has failed."""
+        while self.running:
+            self.clock.sleep(0.1)
+            self.ending = self.job.poll()[1]
+
     def forget(self) -> None:
         """Keeps memory flat while no window is open."""
         self.steps.since(self.clock.now())

@@ -51,7 +51,7 @@ def pareto(subject: Subject, seen: Sequence[Observation]) -> go.Figure:
         ),
         (
             "Choice",
-            [p for p in points if p[2] == describe(subject.chosen or {})],
+            [p for p in points if p[2] == describe(subject.chosen or {}) and subject.chosen is not None],
             {"mode": "markers", "marker": {"color": _ORANGE, "symbol": "star", "size": 16}},
         ),
     ):

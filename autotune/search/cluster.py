@@ -38,7 +38,8 @@ class LeadingRig(LiveRig):
         self._links, self._orders = links, itertools.count()
         observer.on_look.append(self._check_links)
 
-    def baseline(self) -> Reading:
+    def baseline(self, under: Setting | None = None) -> Reading:
+        assert not under, "only a tuner inside a training starts under a setting"
         return self._together({"op": "baseline"}, super().baseline)
 
     def measure(self, setting: Setting, hopeless_s: float = math.inf) -> Reading:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from autotune.hardware.knobs import Setting, describe
@@ -54,31 +55,24 @@ class InsideTuner:
         return min(_LONGEST_HORIZON, max(1e-9, steps_left * self._session.baseline.time_s / self._rig.window_s))
 
     def _recall(self) -> Setting | None:
-        """Measures the baseline. A stored result gets one window, and stands if both agree with what was stored."""
+        """A stored result stands if one window under it has the pace and the power that it had. Else, a baseline."""
         session = self._session
         identity = session.request.identity(session.site, self._rig.observer.steps)
         study = session.store.open(identity)
         earlier = study.recommendation
+        if earlier and earlier.baseline and session.request.is_answered_by(earlier, identity, session.space):
+            finished = earlier.confirmed or (earlier.verdict == "keep" and earlier.trials > 1)
+            if finished and not any(failure.setting == earlier.setting for failure in study.failures):
+                then, change = reading_of(earlier.baseline), earlier.change
+                watts = {"all": then.power_w * change.energy.ratio / change.time.ratio}
+                now = self._rig.baseline(under=earlier.setting)
+                if agree(replace(now, watts={"all": now.power_w}), Reading(then.time_s * change.time.ratio, watts)):
+                    session.baseline = then
+                    notes = [*earlier.notes, "A stored result, which a short recheck agreed with."]
+                    self._publish(earlier.model_copy(update={"trials": 0, "payback": None, "notes": notes}))
+                    return earlier.setting
         session.begin(self._rig.baseline())
-        if not earlier or not session.request.is_answered_by(earlier, identity, session.space):
-            return None
-        finished = earlier.confirmed or (earlier.verdict == "keep" and earlier.trials > 1)
-        known_to_fail = earlier.setting in session.ledger.known_failures()
-        if (
-            not finished
-            or known_to_fail
-            or not earlier.baseline
-            or not agree(session.baseline, reading_of(earlier.baseline))
-        ):
-            return None
-        if earlier.setting:
-            session.recorder.measured("confirm", earlier.setting, reading := self._rig.measure(earlier.setting))
-            seen = observe(earlier.setting, reading, session.baseline)
-            if self._goal.log_cost(session.baseline, seen.log_time, seen.log_power) >= 0 or self._too_slow(reading):
-                return None
-        note = "A stored result, which a short recheck agreed with."
-        self._publish(earlier.model_copy(update={"trials": 0, "payback": None, "notes": [*earlier.notes, note]}))
-        return earlier.setting
+        return None
 
     def _search(self) -> Setting:
         session, first_step = self._session, self._rig.observer.steps.count

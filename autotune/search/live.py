@@ -35,7 +35,9 @@ class Limits:
     deadline_s: float = math.inf
     max_restarts: int = 30
     must_survive: bool = False
-    """The job is the user's real run: it is never stopped or started again."""
+    """The job is the user's real run: it is never started again."""
+    to_completion: bool = False
+    """Nor is it stopped at the end, even if the tuning fails."""
     hang_s: float = 30.0
     grace_s: float = GRACE_S
     sizing: Sizing = Sizing()  # noqa: RUF009
@@ -63,11 +65,11 @@ class LiveRig:
         self._holding = self._nan_is_failure = False
         observer.on_look.append(self._keep_up)
 
-    def baseline(self) -> Reading:
+    def baseline(self, under: Setting | None = None) -> Reading:
         """The first window. It settles what counts as a step, or that there are none."""
         self._baseline, self.observer.steps.settled, self.whole_runs = None, None, False
         try:
-            reading = self._clean_reading({}, math.inf)
+            reading = self._clean_reading(under or {}, math.inf)
         except _Failure as failure:
             raise self._own_fault(failure) from None
         self.observer.steps.settle()

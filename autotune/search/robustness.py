@@ -75,7 +75,7 @@ def judge(space: Space, outcomes: Mapping[str, Examined | str]) -> Robustness:
 class Check:
     def __init__(self, site: Site, offer: Offer, goal: Goal, store: Store, limits: Limits, say: Say) -> None:
         self._site, self._offer, self._goal, self._store, self._say = site, offer, goal, store, say
-        self._limits = replace(limits, must_survive=False, sizing=_SHORT_WINDOWS)
+        self._limits = replace(limits, must_survive=False, to_completion=False, sizing=_SHORT_WINDOWS)
 
     def run(self, lineup: Lineup, recommended: Setting | None, *, probe_limits: bool = False) -> Robustness:
         """Each variant has its own process, and an equal share of the time that is left."""

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from autotune.errors import JobError
+from autotune.errors import AutotuneError, JobError
 from autotune.hardware.commands import shell_commands
 from autotune.hardware.knobs import Refused, Setting, describe
 from autotune.measure.observer import StepsChanged
@@ -233,7 +233,16 @@ def launched(
     fate = f"It is stopped when the answer is in, and started again up to {limits.max_restarts} times if it ends sooner"
     fate = "It runs once, and is not started again" if limits.must_survive else f"{fate}: mind its checkpoints"
     say(f"Starting {shlex.join(target.shown)}. {fate}.")
+    if any(gauge().get("gpu_processes") for gauge in site.found.gauges):
+        say("Warning: a GPU of this job is in use already. Name only your own in CUDA_VISIBLE_DEVICES.")
     with site.launch(target) as observer:
         rig = (make_rig or LiveRig)(observer, site, replace(limits, sizing=site.sizing or limits.sizing), say)
-        yield Session(site, rig, offer, request, store, say)
+        try:
+            yield Session(site, rig, offer, request, store, say)
+        except AutotuneError as error:
+            if limits.to_completion and observer.running:
+                say(f"Tuning has failed: {error} The job goes on to its end, at the starting setting.")
+                site.release(quietly=True)
+                observer.wait_for_end()
+            raise
         rig.stop()

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from autotune.hardware.knobs import UNITS, Range, Setting, Value
+from autotune.hardware.knobs import UNITS, Range, Setting, Value, tidy
 
 MOST_SETTINGS = 1500
 _CLOCK_AND_CAP = (("gpu_clock_mhz", "gpu_cap_w"), ("cpu_freq_mhz", "cpu_cap_w"))
@@ -84,9 +84,6 @@ class Space:
         """Those that differ from the start."""
         return sorted({setting[name] for setting in self.settings if name in setting})
 
-    def where(self, keep: Iterable[bool]) -> "Space":
-        return Space.of(self.start, self.ranges, itertools.compress(self.settings, keep))
-
     def without(self, knobs: Iterable[str]) -> "Space":
         gone = set(knobs)
         return Space.of(self.start, self.ranges, ({k: s[k] for k in s if k not in gone} for s in self.settings))
@@ -102,7 +99,18 @@ class Space:
                 return False
             return name == "cpu_cores" or value > float(known.values[0])
 
-        return self.where(all(safe(*item) for item in setting.items()) for setting in self.settings)
+        def eased(name: str, value: Value) -> Value:
+            """A cap takes any value, so its lowest gives way to one a little above."""
+            known = self.ranges[name]
+            at_bottom = name.endswith("_w") and known.continuous and value == known.values[0]
+            return (
+                tidy(math.ceil(1.03 * float(value)))
+                if at_bottom and 1.03 * float(value) + 1 < float(known.start)
+                else value
+            )
+
+        settings = ({name: eased(name, value) for name, value in setting.items()} for setting in self.settings)
+        return Space.of(self.start, self.ranges, (s for s in settings if all(safe(*item) for item in s.items())))
 
 
 def _groups(axes: Axes, start: Setting, *, crossed: bool) -> list[list[Setting]]:

@@ -28,5 +28,6 @@ def test_run_checks_a_proxy_in_both_real_frameworks_by_default(tmp_path):
     (tmp_path / "space.toml").write_text("cpu_freq_mhz = [800]")
     found = cli_json("run", "--simulate", "xeon", "--space", "space.toml", "--trials", 2, "mlp_jax")["robustness"]
     assert found["basis"] == "proxy"
+    assert cli_json("studies show")["verdict"]  # the latest study is the job's, not a proxy's
     for name, framework in (("mlp_jax", "jax"), ("mlp_tf", "tensorflow")):
         assert found["variants"][name]["loss"] and framework in found["variants"][name]["software"]["frameworks"]

@@ -53,6 +53,14 @@ def test_a_tuner_whose_guard_is_killed_repairs_and_says_so(card, spawn):
     assert card.state == UNTOUCHED
 
 
+def test_a_job_that_is_to_complete_does_so_even_if_the_tuning_fails(card, spawn):
+    tuner = spawn("-m", "autotune", "run", "--to-completion", JOB, "--", "marked", "--steps", 400)
+    wait_until(lambda: card.state != UNTOUCHED)
+    descendant(tuner.pid, "guard").kill()
+    assert (tuner.wait(), card.state) == (1, UNTOUCHED)
+    assert "finished" in next((paths.home() / "logs").iterdir()).read_text()
+
+
 def test_a_job_that_ignores_signals_is_killed(tmp_path):
     stubborn = "trap '' INT TERM; setsid sleep 300 & echo $! > pid; while :; do echo step; sleep 0.05; done"
     assert cli_json("measure", "--max-time", "5s", "--", "sh", "-c", stubborn)["stopped"]
