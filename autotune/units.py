@@ -17,7 +17,13 @@ _SCALES: dict[str, dict[str, float]] = {
     "%": {"": 1, "%": 0.01},
     "": {"": 1},
 }
-_EXAMPLES = {"W": "250 or 250W", "MHz": "1200 or 1.2GHz", "s": "90s, 10min or 2h", "%": "5% or 0.05", "": "4"}
+_EXAMPLES = {
+    "W": "250 or 250W",
+    "MHz": "1200 or 1.2GHz",
+    "s": "90s, 10min or 2h",
+    "%": "5% or 0.05",
+    "": "a plain number",
+}
 _QUANTITY = re.compile(r"\s*\+?((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z%]*)\s*", re.ASCII)
 
 

@@ -89,6 +89,8 @@ def read_modules(path: Path) -> dict[str, Draw]:
                 or not all(0 < v < 10 for v in (a, b, c, d))
             ):
                 raise InputError(f"{path}, line {line}: give each module once, with four ratios to the mean, near 1.")
+            if row["module"].strip().lower() in ("total", "sum"):
+                raise InputError(f"{path}, line {line}: this is a row of totals. Remove it.")
             modules[row["module"].strip()] = Draw((a, b), (c, d))
     if not modules:
         raise InputError(f"{path} lists no module. Add a row for each.")

@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when they run, so that `--help` answers at once."""
 
+import io
 import signal
 import sys
 from typing import Annotated
@@ -45,6 +46,8 @@ def _leave(number: int, _: object) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot show is no reason to fail
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         # Under nohup, SIGHUP stays ignored.
         if (number := getattr(signal, name, None)) and (name == "SIGINT" or signal.getsignal(number) != signal.SIG_IGN):

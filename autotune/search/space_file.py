@@ -32,7 +32,7 @@ def read_axes(name: str, ranges: Mapping[str, Range], missing: Mapping[str, str]
 
 
 def _axes(document: dict[str, Any], ranges: Mapping[str, Range], missing: Mapping[str, str]) -> dict[str, list[Value]]:
-    if (version := document.pop("format", FORMAT)) != FORMAT:
+    if (version := document.pop("format", FORMAT)) not in (FORMAT, str(FORMAT)):
         raise InputError(f"format {version!r} is unknown; this version reads format {FORMAT}. Upgrade autotune.")
     skip_missing = document.pop("skip_missing", False) is True
     axes = {}

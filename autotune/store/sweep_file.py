@@ -1,6 +1,7 @@
 """Sweeps as CSV: one row for each run of a workload at a setting."""
 
 import csv
+import difflib
 import io
 import math
 import re
@@ -68,12 +69,18 @@ class Sweep:
         return {name: Range(tuple(known), start.get(name, known[-1])) for name, known in values.items()}
 
 
+def _column(cell: str) -> str:
+    """Empty for a column of the user's own, such as remarks. One that may be a misspelling of ours is an error."""
+    name = re.sub(r"[\s-]+", "_", cell.strip().lower())
+    if name.startswith("counter_"):
+        return name
+    resembles = name.startswith(("gpu_", "cpu_", "dram_")) or difflib.get_close_matches(name, _COLUMNS, cutoff=0.7)
+    return one_of(name, _COLUMNS, "column") if resembles else ""
+
+
 class _Parser:
     def __init__(self, header: Sequence[str], delimiter: str) -> None:
-        names = [re.sub(r"[\s-]+", "_", cell.strip().lower()) for cell in header]
-        self._names = [
-            n if not n or n.startswith("counter_") else one_of(n, (*_COLUMNS, "counter_*"), "column") for n in names
-        ]
+        self._names = [_column(cell) for cell in header]
         if twice := [name for name in self._names if name and self._names.count(name) > 1]:
             raise InputError(f"The column {twice[0]} appears twice. Keep one.")
         if missing := [name for name in _REQUIRED if name not in self._names]:
@@ -111,6 +118,8 @@ class _Parser:
         named = {name: cell.strip() for name, cell in zip(self._names, cells, strict=False) if name}
         if not (workload := named["workload"].removeprefix("'")):
             raise InputError("The workload is empty. Name it, or remove the row.")
+        if workload.lower() in ("total", "sum"):
+            raise InputError("This is a row of totals. Remove it, or give the workload another name.")
         if (is_default := _TRUTH.get(named["is_default"].lower().replace(",", "."))) is None:
             raise InputError(f"is_default is {named['is_default']!r}. Write 1 or 0.")
         time_s = self._number("time_s", named["time_s"])
