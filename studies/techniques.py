@@ -6,7 +6,7 @@ import tempfile
 
 from studies.common import AUTOTUNE, publish
 
-PAIRS = [f"{name}_{framework}" for name in ("gemm", "triad", "transformer") for framework in ("jax", "tf")]
+PAIRS = [f"{name}_{framework}" for name in ("gemm", "triad") for framework in ("jax", "tf")]
 
 
 def table(*arguments: str) -> str:

@@ -18,8 +18,8 @@ BUSY_W_PER_CPU = 4.5
 class ProcessTree:
     """A process and its descendants, less the branch of the process that is looking."""
 
-    def __init__(self, pid: int) -> None:
-        self._root = psutil.Process(pid)
+    def __init__(self, pid: int, *, job_is_child: bool = False) -> None:
+        self._root, self._job_is_child = psutil.Process(pid), job_is_child
         self._members: list[psutil.Process] = []
         self._listed_s = -1.0
 
@@ -36,9 +36,13 @@ class ProcessTree:
     def cpu_time_s(self) -> float:
         """Includes the children that have ended and were waited for."""
         total_s = 0.0
-        for process in self.members(stale_s=0.5):
-            with suppress(psutil.Error):
+        # A job that is found late would bring all its time so far into one window.
+        awaited = self._job_is_child and len(self._members) < 2
+        for process in self.members(stale_s=0 if awaited else 0.5):
+            try:
                 total_s += sum(process.cpu_times()[:4])
+            except psutil.Error:
+                self._listed_s = -1.0
         return total_s
 
 

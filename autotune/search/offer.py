@@ -11,8 +11,8 @@ from autotune.search.goal import Goal
 from autotune.search.site import Say, Site
 from autotune.search.space import Space, default_axis
 from autotune.search.space_file import read_axes
+from autotune.search.spoilers import CLOCKS_SEEN
 
-_SEEN = {"gpu_clock_mhz": "gpu_clock_seen_mhz", "gpu_mem_clock_mhz": "gpu_mem_clock_seen_mhz"}
 _LOCKED_BELOW = 0.93
 
 
@@ -37,9 +37,9 @@ def _default_axes(site: Site, goal: Goal, say: Say) -> dict[str, Sequence[Value]
         say(f"Left out, because their energy cannot be measured: {', '.join(blind)}.")
         knobs = [name for name in knobs if name not in blind]
     knobs = [name for name in knobs if not (name == "cpu_boost" and site.ranges[name].start == "off")]  # never raise
-    if os.environ.get("SLURM_GPU_FREQ") and _SEEN.keys() & knobs:
+    if os.environ.get("SLURM_GPU_FREQ") and CLOCKS_SEEN.keys() & knobs:
         say("GPU clocks are left out: Slurm's --gpu-freq has locked them.")
-        knobs = [name for name in knobs if name not in _SEEN]
+        knobs = [name for name in knobs if name not in CLOCKS_SEEN]
     return {name: default_axis(name, site.ranges[name]) for name in knobs}
 
 
@@ -66,7 +66,7 @@ def suspected_locks(site: Site, baseline: Reading) -> list[str]:
     if not site.idle_counters or counters.get("gpu_power_throttled") or counters.get("gpu_thermal_throttled"):
         return []
     suspects = []
-    for knob, seen in _SEEN.items():
+    for knob, seen in CLOCKS_SEEN.items():
         idle_mhz = sum(each.get(seen, 0) for each in site.idle_counters) / len(site.idle_counters)
         steady = knob in site.ranges and idle_mhz and abs(counters.get(seen, 0) - idle_mhz) < 1
         if steady and counters.get("gpu_busy", 1) > 0.3 and idle_mhz < _LOCKED_BELOW * float(site.ranges[knob].start):

@@ -140,13 +140,13 @@ class Site:
         """What this site makes of a window that was measured under its present setting."""
         return reading
 
-    def pin_under(self, pid: int) -> cores.ProcessTree:
+    def pin_under(self, pid: int, *, job_is_child: bool = False) -> cores.ProcessTree:
         """Names the root of the job's processes, to which `cpu_cores` applies."""
-        self._tree = cores.ProcessTree(pid)
+        self._tree = cores.ProcessTree(pid, job_is_child=job_is_child)
         return self._tree
 
     def watch(self, job: Job, pid: int) -> Observer:
-        tree = self.pin_under(pid)
+        tree = self.pin_under(pid, job_is_child=isinstance(job, ChildJob))
         self._exits.callback((perf := PerfTotals(pid)).close)
         meters: list[Meter] = (
             [cores.CpuTimeMeter(tree, self._idle_cpus)] if self.source == "estimated" else self.found.meters

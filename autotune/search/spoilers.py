@@ -3,14 +3,16 @@
 from autotune.hardware.knobs import Setting
 from autotune.measure.reading import Reading
 
+CLOCKS_SEEN = {"gpu_clock_mhz": "gpu_clock_seen_mhz", "gpu_mem_clock_mhz": "gpu_mem_clock_seen_mhz"}
+"""The counter that shows what each lock achieves."""
 _CAPPED = {"gpu_cap_w": "gpu", "cpu_cap_w": "package"}
 
 
 def ignored_knob(setting: Setting, reading: Reading, baseline: Reading) -> str | None:
     """A knob that the hardware accepted and does not enforce. Falling short of a lock or a cap is normal."""
-    seen_mhz = reading.counters.get("gpu_clock_seen_mhz", 0)
-    if "gpu_clock_mhz" in setting and seen_mhz > 1.1 * float(setting["gpu_clock_mhz"]) + 15:
-        return "gpu_clock_mhz"
+    for name in setting.keys() & CLOCKS_SEEN.keys():
+        if reading.counters.get(CLOCKS_SEEN[name], 0) > 1.1 * float(setting[name]) + 15:
+            return name
     for name in setting.keys() & _CAPPED.keys():
         for domain, watts in reading.watts.items():
             unmoved = watts > 0.98 * baseline.watts.get(domain, 0)

@@ -1,5 +1,6 @@
 """Finds and opens an Optuna storage: SQLite, a journal file, or a database server."""
 
+import json
 import os
 import zlib
 from collections.abc import Iterator
@@ -79,6 +80,10 @@ def connect(url: str) -> BaseStorage:
             if url.startswith("journal"):
                 return JournalStorage(JournalFileBackend(str(file), JournalFileOpenLock(str(file))))
             return RDBStorage(url, engine_kwargs={"connect_args": waiting, "pool_pre_ping": True})
+    except json.JSONDecodeError as error:
+        lines = file.read_text(errors="replace").splitlines() if file else []
+        torn = next((n for n, line in enumerate(lines, 1) if line.strip() == error.doc.strip()), "?")
+        raise MachineError(f"Line {torn} of {file} is torn, as can happen on NFS. Mend or delete that line.") from None
     except ImportError:
         raise MachineError(
             "The database's driver is missing. For PostgreSQL: `pip install 'psycopg[binary]'`."

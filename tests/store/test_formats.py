@@ -7,14 +7,14 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from autotune.errors import InputError
+from autotune.errors import InputError, MachineError
 from autotune.hardware.guard import journal
 from autotune.hardware.simulated import MODELS
 from autotune.search.space_file import read_axes
 from autotune.store import study as layout
 from autotune.store.connect import is_sqlite_on_network, resolve
 from autotune.store.recommendation import Recommendation
-from autotune.store.store import Store
+from autotune.store.store import Store, copy_study
 
 FORMAT_1 = Path(__file__).with_name("format1")
 
@@ -90,3 +90,11 @@ def test_sqlite_on_nfs_is_recognised(monkeypatch):
         False,
         False,
     ]
+
+
+def test_a_torn_journal_line_is_named(old_store, tmp_path):
+    copy_study(old_store.studies()[0], old_store, Store("team.journal"))
+    first, second, *rest = (tmp_path / "team.journal").read_text().splitlines(keepends=True)
+    (tmp_path / "team.journal").write_text("".join([first, second.strip(), *rest]))
+    with pytest.raises(MachineError, match="Line 2 of"):
+        Store("team.journal")
