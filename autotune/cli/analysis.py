@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+import autotune
 from autotune.cli import options as o
 from autotune.cli.console import result, table, write_file
 from autotune.units import quantity
@@ -100,5 +101,7 @@ def report(
     from autotune.report.page import Rates, render
 
     rates, store = Rates(quantity(run_length, "s", "--run-length") / 3600, price, co2), o.store_of(storage)
-    write_file(output, render(found := store.study(study) if study else store.latest(), store, rates))
+    write_file(
+        output, render(found := store.study(study) if study else store.latest(), store, rates, autotune.__version__)
+    )
     result(f"Wrote {output}", {"schema": 1, "study": found.name, "file": str(output)}, as_json)

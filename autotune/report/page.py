@@ -8,7 +8,6 @@ import jinja2
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-import autotune
 from autotune.analysis.explain import explain
 from autotune.analysis.subject import of_study
 from autotune.hardware.knobs import UNITS, describe
@@ -47,7 +46,7 @@ def savings_of(found: Recommendation | None, rates: Rates) -> list[tuple[str, st
     )
 
 
-def render(study: Study, store: Store, rates: Rates) -> str:
+def render(study: Study, store: Store, rates: Rates, version: str) -> str:
     subject, trials, source = of_study(study, store), store.trials(study.name), study.identity.energy_source
     seen = subject.experience.observations if subject.experience else []
     knobs = [name for name in UNITS if any(name in each.setting for each in seen)]
@@ -67,5 +66,5 @@ def render(study: Study, store: Store, rates: Rates) -> str:
         explanation=explain(subject),
         plotly=Markup(get_plotlyjs()),
         describe=describe,
-        version=autotune.__version__,
+        version=version,
     )
