@@ -9,7 +9,7 @@ from optuna.exceptions import DuplicatedStudyError, OptunaError, UpdateFinishedT
 from optuna.storages import BaseStorage
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
-from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError, SQLAlchemyError
+from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError, PendingRollbackError, SQLAlchemyError
 
 from autotune.errors import InputError, MachineError
 from autotune.secrets import redact
@@ -28,15 +28,23 @@ class Away(MachineError):
     """The server does not answer, and may come back."""
 
 
+def _lost_connection(error: BaseException | None) -> BaseException | None:
+    """A server that goes in mid-transaction may show only as the failure of the clean-up after it."""
+    while error and not isinstance(error, OperationalError | InterfaceError | PendingRollbackError):
+        error = error.__cause__ or error.__context__
+    return error
+
+
 @contextmanager
 def explained(url: str) -> Iterator[None]:
     """Turns whatever a storage raises into a sentence without its password."""
     try:
         yield
     except (SQLAlchemyError, OptunaError, OSError, RuntimeError, ValueError) as raised:
-        error = raised.__cause__ if isinstance(raised.__cause__, SQLAlchemyError) else raised
+        lost = _lost_connection(raised)
+        error = lost or raised.__cause__ or raised
         cause = redact(str(error.orig if isinstance(error, DBAPIError) else error).strip().partition("\n")[0])
-        away = isinstance(error, OperationalError | InterfaceError) and not any(words in cause for words in _NOT_AWAY)
+        away = lost and not any(words in cause for words in _NOT_AWAY)
         kind = Away if away and not file_of(url) else MachineError
         raise kind(
             f"The store {redact(url)} cannot be used ({cause}). Check it, or name another with --storage."
