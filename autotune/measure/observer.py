@@ -53,7 +53,7 @@ class Observer:
         self.started_s: float | None = None
         self.on_look: list[Callable[[], None]] = []
         """Called many times a second while the observer waits. They may raise, to end the wait."""
-        self._counters = CounterMeans(gauges)
+        self.counters = CounterMeans(gauges)
         self._counted_s = -math.inf
 
     @property
@@ -64,7 +64,7 @@ class Observer:
         self._await_tick(self.clock.now())
         self.steps.restart()
         self.regions = Regions()
-        self._counters.reset()
+        self.counters.reset()
         self.ending, self.started_s = None, self.clock.now()
         self._counted_s = self.started_s
         self.job.start()
@@ -84,7 +84,7 @@ class Observer:
             self.regions.add(events, self.energy)
         if self.clock.now() - self._counted_s >= _COUNTERS_S:
             self._counted_s = self.clock.now()
-            self._counters.poll(self.regions.count)
+            self.counters.poll(self.regions.count)
         for callback in self.on_look:
             callback()
 
@@ -101,7 +101,7 @@ class Observer:
                 self._await_tick(asked_s + settle_s)
                 start_s = self.energy.all_ticked_s(asked_s + settle_s)
             if not warm and (warm := now_s >= start_s and self.steps.count >= _WARM_UP_STEPS):
-                self._counters.reset()
+                self.counters.reset()
                 self._counted_s = now_s
             if self.steps.settled and self.steps.label not in (None, self.steps.settled) and self.steps.count > 2:
                 raise StepsChanged
@@ -129,7 +129,7 @@ class Observer:
         time_s = ended_s - began_s
         watts = {domain: joules / time_s for domain, joules in self.energy.between(began_s, ended_s).items()}
         error = math.hypot(_WHOLE_RUN_ERROR, self.energy.tick_s / time_s / 3)
-        return Reading(time_s, watts, _WHOLE_RUN_ERROR, error, counters=self._counters.means(), duration_s=time_s)
+        return Reading(time_s, watts, _WHOLE_RUN_ERROR, error, counters=self.counters.means(), duration_s=time_s)
 
     def wait_for_end(self) -> None:
         """Measures nothing, so it works whatever else has failed."""
@@ -145,7 +145,7 @@ class Observer:
     def _read(self, window: Window) -> Reading:
         self._check_energy(window.spans[0].start_s, window.spans[-1].end_s)
         regions = self.regions.between(window.spans[0].start_s, window.spans[-1].end_s, window.time_s)
-        return replace(window.reading(self.energy, self._counters.means()), regions=regions)
+        return replace(window.reading(self.energy, self.counters.means()), regions=regions)
 
     def _poll_energy(self) -> None:
         self.clock.sleep(self.energy.pause_s(self.clock.now()))

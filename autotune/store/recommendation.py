@@ -50,6 +50,8 @@ class Recommendation(Record):
     energy_source: EnergySource | None
     """None only when a library call could measure nothing."""
     hardware: dict[str, str]
+    gpus: list[str] = []
+    """The UUIDs of the GPUs that the job used, if it left some of those that it could see idle."""
     start: StoredSetting = {}
     searched: dict[str, int] = {}
     """For each knob, the number of values that the search could choose from."""
