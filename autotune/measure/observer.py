@@ -1,8 +1,10 @@
 """Watches a running job: polls its events and the meters, and cuts windows out of them."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from statistics import median_low
 
 from autotune.clock import Clock
 from autotune.errors import MachineError
@@ -12,6 +14,7 @@ from autotune.measure.energy import EnergyLog
 from autotune.measure.job import Ending, Job
 from autotune.measure.reading import Reading
 from autotune.measure.regions import Regions
+from autotune.measure.rhythm import Rhythm, steps_between
 from autotune.measure.steps import Steps
 from autotune.measure.window import Sizing, Window
 
@@ -19,6 +22,9 @@ _LOOK_S = 0.05
 _COUNTERS_S = 0.25
 _STALLED_S = 2.0
 _WARM_UP_STEPS = 2
+_LONGEST_SETTLING_S = 8.0
+_LAGS_REMEMBERED = 5
+_SMALLEST_MISSED_SHARE = 0.05
 _WHOLE_RUN_ERROR = 0.02  # one run shows no spread of its own
 
 
@@ -41,20 +47,23 @@ class Spoiled(MachineError):
 
 
 class StepsChanged(Exception):
-    """The job has moved on to another kind of step than the baseline's."""
+    """The baseline no longer stands for the job. The message says why."""
 
 
 class Observer:
     def __init__(self, job: Job, meters: Sequence[Meter], gauges: Sequence[Gauge], clock: Clock) -> None:
         self.job, self.clock = job, clock
         self.steps, self.energy = Steps(), EnergyLog(meters)
-        self.regions = Regions()
+        self.regions, self.rhythm = Regions(), Rhythm()
         self.ending: Ending | None = None
         self.started_s: float | None = None
         self.on_look: list[Callable[[], None]] = []
         """Called many times a second while the observer waits. They may raise, to end the wait."""
         self.counters = CounterMeans(gauges)
-        self._counted_s = -math.inf
+        self._counted_s = self._heard_s = -math.inf
+        self._heard_of: str | None = None
+        self._lags_s: deque[float] = deque(maxlen=_LAGS_REMEMBERED)
+        self._last = self._baseline = Window([])
 
     @property
     def running(self) -> bool:
@@ -82,39 +91,94 @@ class Observer:
             events, self.ending = self.job.poll()
             self.steps.add(events, final=self.ending is not None)
             self.regions.add(events, self.energy)
+            self._follow_rhythm()
         if self.clock.now() - self._counted_s >= _COUNTERS_S:
             self._counted_s = self.clock.now()
             self.counters.poll(self.regions.count)
         for callback in self.on_look:
             callback()
 
+    def settle(self) -> None:
+        """Takes the last window as the baseline: later ones count the same steps, and hold its cycle."""
+        self.steps.settle()
+        self._baseline = self._last
+
     def window(self, settle_s: float, sizing: Sizing, patience_s: float, hopeless_s: float = math.inf) -> Reading:
-        """Measures the steps that begin after `settle_s`. Gives up early on steps that take over `hopeless_s`."""
+        """Measures the steps that follow a change of setting, once it has taken effect.
+
+        That is after `settle_s`, or later if the readings show so. It gives up early on steps over `hopeless_s`.
+        """
         asked_s = self.clock.now()
-        start_s = math.inf
         self.energy.thin(self.started_s or 0, asked_s - 1)
-        warm = False
+        self.steps.forget(asked_s - 1)
+        lag_s = median_low(self._lags_s) if settle_s and len(self._lags_s) > 1 else 0.0
+        start_s = asked_s + max(settle_s, lag_s)
+        while True:
+            window = self._fill(start_s, sizing, patience_s, hopeless_s)
+            self._check_energy(window.steps[0].start_s, window.steps[-1].end_s)
+            settled_s = self._window_from(asked_s).settled_s(self.energy)
+            if settled_s is None or settled_s <= window.steps[0].start_s:
+                settled_s = window.settled_s(self.energy) or settled_s
+            if settled_s is None or not window.steps[0].start_s < settled_s < asked_s + _LONGEST_SETTLING_S:
+                break
+            start_s = settled_s
+        if settle_s and settled_s and self.steps.settled:
+            self._lags_s.append(min(settled_s - asked_s, _LONGEST_SETTLING_S))
+        return self._read(window)
+
+    def _fill(self, after_s: float, sizing: Sizing, patience_s: float, hopeless_s: float) -> Window:
+        """Waits until the steps that begin after a moment make a window."""
+        began_s, start_s, counting_s = self.clock.now(), math.inf, math.inf
         while True:
             self.look()
             now_s = self.clock.now()
-            if math.isinf(start_s) and now_s > asked_s + settle_s:
-                self._await_tick(asked_s + settle_s)
-                start_s = self.energy.all_ticked_s(asked_s + settle_s)
-            if not warm and (warm := now_s >= start_s and self.steps.count >= _WARM_UP_STEPS):
+            if math.isinf(start_s) and now_s > after_s:
+                self._await_tick(after_s)
+                start_s = self.energy.all_ticked_s(after_s)
+            if math.isinf(counting_s) and now_s >= start_s and self.steps.count >= _WARM_UP_STEPS:
                 self.counters.reset()
-                self._counted_s = now_s
-            if self.steps.settled and self.steps.label not in (None, self.steps.settled) and self.steps.count > 2:
-                raise StepsChanged
+                self._counted_s = counting_s = now_s
+            self._check_steps()
             if not self.steps.label:
                 self.forget()
-            window = Window(self.steps.since(start_s) if start_s < math.inf else [])
-            enough = len(window.spans) >= 2
-            if enough and (sizing.suffices(window) or window.time_s > hopeless_s):
-                return self._read(window)
+            window = self._window_from(start_s)
+            if self._counted_s > counting_s and self._is_full(window, sizing, hopeless_s):
+                return window
             if self.ending:
-                raise Ended(self.ending, self._read(window) if enough and not self.ending.status else None)
-            if now_s - max(self.steps.last_event_s, asked_s) > patience_s:
+                raise Ended(self.ending, self._read(window) if window.batches > 1 and not self.ending.status else None)
+            if now_s - max(self.steps.last_event_s, began_s) > patience_s:
                 raise Hung
+
+    def _window_from(self, start_s: float) -> Window:
+        return Window(steps_between(self.steps.since(start_s)), self.rhythm.left_out)
+
+    def _is_full(self, window: Window, sizing: Sizing, hopeless_s: float) -> bool:
+        if window.batches < 2 or self.rhythm.is_in_doubt(window.steps[0].start_s):
+            return False
+        cycle_steps = max(self.rhythm.cycle_steps, self._baseline.period if self.steps.settled else 1)
+        is_hopeless = window.steps_seen >= cycle_steps and window.time_s * (1 - 2 * window.time_error) > hopeless_s
+        return is_hopeless or sizing.suffices(window, cycle_steps)
+
+    def _check_steps(self) -> None:
+        steps, rhythm = self.steps, self.rhythm
+        if not steps.settled:
+            return
+        if steps.label not in (None, steps.settled) and steps.count > 2:
+            raise StepsChanged(f"The job has moved on to {steps.label}")
+        if rhythm.cycle_steps > self._baseline.steps_seen > 0 and rhythm.long_share > _SMALLEST_MISSED_SHARE:
+            raise StepsChanged(f"The job has a cycle of {rhythm.cycle_steps} steps, too long for the first windows")
+
+    def _follow_rhythm(self) -> None:
+        if self.steps.label not in (None, self._heard_of):
+            self.rhythm, self._heard_of, self._heard_s = Rhythm(), self.steps.label, -math.inf
+        if marks := self.steps.since(self._heard_s):
+            self._heard_s = marks[-1].at_s
+            for step in steps_between(marks):
+                self.rhythm.add(step)
+        for pause in self.rhythm.left_out[-2:]:
+            if not (pause.watts or self.energy.lagging(pause.end_s)):
+                joules = self.energy.between(pause.start_s, pause.end_s)
+                pause.watts = {domain: each / (pause.end_s - pause.start_s) for domain, each in joules.items()}
 
     def whole_run(self, patience_s: float = math.inf) -> Reading:
         """Waits for the job's end, and measures all of it."""
@@ -139,12 +203,13 @@ class Observer:
 
     def forget(self) -> None:
         """Keeps memory flat while no window is open."""
-        self.steps.since(self.clock.now())
+        self.steps.forget(self.clock.now())
         self.energy.thin((self.started_s or 0) + 2, self.clock.now() - 15)
 
     def _read(self, window: Window) -> Reading:
-        self._check_energy(window.spans[0].start_s, window.spans[-1].end_s)
-        regions = self.regions.between(window.spans[0].start_s, window.spans[-1].end_s, window.time_s)
+        self._last, start_s, end_s = window, window.steps[0].start_s, window.steps[-1].end_s
+        self._check_energy(start_s, end_s)
+        regions = self.regions.between(start_s, end_s, window.time_s)
         return replace(window.reading(self.energy, self.counters.means()), regions=regions)
 
     def _poll_energy(self) -> None:

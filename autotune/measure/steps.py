@@ -20,7 +20,7 @@ class Mark(NamedTuple):
     at_s: float
     work: float
     clean: bool
-    """False if anything but one step happened since the last mark: start-up, a compilation, an evaluation pass."""
+    """False if start-up or a compilation happened since the last mark."""
 
 
 class StatedSteps:
@@ -104,7 +104,7 @@ class FoundSteps:
     def _match(self, name: str, at_s: float) -> None:
         self._since_mark.append(name)
         if self.pattern and name == self.pattern[-1] and tuple(self._since_mark)[-len(self.pattern) :] == self.pattern:
-            self.marks.append(Mark(at_s, 1, self._clean and len(self._since_mark) == len(self.pattern)))
+            self.marks.append(Mark(at_s, 1, self._clean))
             self._since_mark.clear()
             self._clean, self._marked_s = True, at_s
 
@@ -185,10 +185,14 @@ class Steps:
         return [name for name, _ in calls.most_common(4)] if calls.total() >= 200 and not self.label else []
 
     def since(self, start_s: float) -> list[Mark]:
-        """The slowest process's marks from `start_s` on. Earlier ones are forgotten."""
+        """The slowest process's marks from `start_s` on."""
+        recent = (track.marks[bisect_left(track.marks, (start_s,)) :] for track in self._tracks())
+        active = [marks for marks in recent if len(marks) > 1]
+        return max(active, key=lambda marks: (marks[-1].at_s - marks[0].at_s) / (len(marks) - 1), default=[])
+
+    def forget(self, before_s: float) -> None:
+        """Each process keeps the mark at which its present step began."""
         stated = (track for tracks in self._stated.values() for track in tracks.values())
         everyone: list[StatedSteps | FoundSteps] = [*stated, *self._found.values()]
         for track in everyone:
-            del track.marks[: bisect_left(track.marks, (start_s,))]
-        active = [track.marks for track in self._tracks() if len(track.marks) > 1]
-        return max(active, key=lambda marks: (marks[-1].at_s - marks[0].at_s) / (len(marks) - 1), default=[])
+            del track.marks[: max(0, bisect_left(track.marks, (before_s,)) - 1)]

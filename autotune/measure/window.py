@@ -3,90 +3,121 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
-from statistics import fmean, median, pstdev, stdev
-from typing import NamedTuple
+
+import numpy as np
 
 from autotune.measure.energy import EnergyLog
 from autotune.measure.reading import Reading
-from autotune.measure.steps import Mark
+from autotune.measure.rhythm import Pause, Step
+from autotune.measure.series import Series, error_of_sum, period_of, shift_in
 
-_SHORTEST_SPAN_S = 0.04  # shorter steps are timed in groups: their ends are seen with a few milliseconds of jitter
-_PAUSE_FACTOR = 3.0
+_SHORTEST_BATCH_S = 0.04  # shorter steps are timed in groups: their ends are seen with a few milliseconds of jitter
+_SHORTEST_POWER_BATCH_S = 0.2
 _POWER_BATCHES = 4
 _SMALLEST_ERROR = 0.003
-
-
-class Span(NamedTuple):
-    start_s: float
-    end_s: float
-    work: float
-
-    @property
-    def length_s(self) -> float:
-        return self.end_s - self.start_s
+_SMALLEST_SHIFT = 0.03
+_NOISY_ERROR = 0.02
 
 
 class Window:
-    """The stretches of plain steps among some marks. Pauses, such as checkpoints, are left out."""
+    """Whole cycles of a job's steps. Only rare pauses are left out; the oldest steps go if a cycle is incomplete."""
 
-    def __init__(self, marks: Sequence[Mark]) -> None:
-        spans: list[Span] = []
-        start_s, work = (marks[0].at_s if marks else 0.0), 0.0
-        for mark in marks[1:]:
-            work += mark.work
-            if mark.clean and mark.at_s - start_s >= _SHORTEST_SPAN_S:
-                spans.append(Span(start_s, mark.at_s, work))
-            elif mark.clean:
-                continue
-            start_s, work = mark.at_s, 0.0
-        typical = median(span.length_s / span.work for span in spans) if spans else 0.0
-        self.spans = [span for span in spans if span.length_s / span.work <= _PAUSE_FACTOR * typical]
-        self.length_s = sum(span.length_s for span in self.spans)
-        self._marks = marks
+    def __init__(self, steps: Sequence[Step], pauses: Sequence[Pause] = ()) -> None:
+        for pause in pauses:
+            if steps and pause.end_s > steps[0].start_s:
+                steps = [step for step in steps if not pause.start_s < step.end_s <= pause.end_s]
+        self.steps_seen = len(steps)
+        starts_s, ends_s, work = np.array(steps, dtype=float).reshape(-1, 3).T
+        lengths_s = ends_s - starts_s
+        self.period = period_of(lengths_s - work * lengths_s.sum() / work.sum()) if steps else 1
+        first = len(steps) % self.period
+        self.steps, self._lengths_s, self._work = steps[first:], lengths_s[first:], work[first:]
+        self.length_s = float(self._lengths_s.sum())
+
+    def _batch(self, shortest_s: float) -> int:
+        """How many steps make whole cycles that last this long."""
+        cycles = len(self.steps) // self.period
+        return self.period * max(1, math.ceil(shortest_s * cycles / self.length_s))
+
+    @property
+    def batches(self) -> int:
+        return len(self.steps) // self._batch(_SHORTEST_BATCH_S) if self.length_s else 0
 
     @property
     def time_s(self) -> float:
-        return self.length_s / sum(span.work for span in self.spans)
+        return self.length_s / float(self._work.sum())
 
-    @property
+    @cached_property
     def time_error(self) -> float:
-        time_s = self.time_s
-        misses = [span.length_s - time_s * span.work for span in self.spans]
-        return stdev(misses) * math.sqrt(len(misses)) / self.length_s
+        """Needs two batches."""
+        misses_s = self._lengths_s - self.time_s * self._work
+        return error_of_sum(misses_s, self._batch(_SHORTEST_BATCH_S)) / self.length_s
+
+    def _joules(self, energy: EnergyLog, first: int, end: int) -> dict[str, float]:
+        """Of some steps, without what lies between them."""
+        steps = self.steps[first:end]
+        joules = energy.between(steps[0].start_s, steps[-1].end_s)
+        for before, after in pairwise(steps):
+            if after.start_s > before.end_s:
+                gap = energy.between(before.end_s, after.start_s)
+                joules = {domain: joules[domain] - gap[domain] for domain in joules}
+        return joules
+
+    def _powers_w(self, energy: EnergyLog, edges: Sequence[int]) -> Series:
+        joules = [sum(self._joules(energy, first, end).values()) for first, end in pairwise(edges)]
+        return np.asarray(joules / np.diff(np.r_[0, self._lengths_s.cumsum()][list(edges)]))
+
+    def _paces_s(self, edges: Sequence[int]) -> Series:
+        seconds, work = (np.diff(np.r_[0, each.cumsum()][list(edges)]) for each in (self._lengths_s, self._work))
+        return np.asarray(seconds / work)
+
+    def settled_s(self, energy: EnergyLog) -> float | None:
+        """When pace or power moved to a new level, if either did."""
+        fine = range(0, len(self.steps) + 1, self._batch(_SHORTEST_BATCH_S))
+        coarse = range(0, len(self.steps) + 1, self._batch(_SHORTEST_POWER_BATCH_S))
+        for edges, values in ((fine, self._paces_s(fine)), (coarse, self._powers_w(energy, coarse))):
+            if (shift := shift_in(values)) and shift.size > _SMALLEST_SHIFT:
+                return self.steps[edges[shift.index]].start_s
+        return None
 
     def reading(self, energy: EnergyLog, counters: Mapping[str, float]) -> Reading:
-        """Needs two spans, and counters that have advanced past the last one."""
-        joules = [energy.between(span.start_s, span.end_s) for span in self.spans]
-        watts = {domain: sum(each[domain] for each in joules) / self.length_s for domain in joules[0]}
-        batches = min(_POWER_BATCHES, len(joules))
-        edges = pairwise(len(joules) * i // batches for i in range(batches + 1))
-        powers_w = [
-            sum(sum(each.values()) for each in joules[a:b]) / sum(span.length_s for span in self.spans[a:b])
-            for a, b in edges
-        ]
-        steps_s = [(mark.at_s - last.at_s) / mark.work for last, mark in pairwise(self._marks) if mark.clean]
+        """Needs two batches, and counters that have advanced past the last one."""
+        watts = {domain: joules / self.length_s for domain, joules in self._joules(energy, 0, len(self.steps)).items()}
+        cycles = len(self.steps) // self.period
+        parts = min(_POWER_BATCHES, cycles)
+        powers_w = self._powers_w(energy, [self.period * (cycles * i // parts) for i in range(parts + 1)])
+        power_error = float(powers_w.std(ddof=1) / math.sqrt(parts) / (powers_w.mean() or 1))
+        paces_s = self._lengths_s / self._work
         return Reading(
             self.time_s,
             watts,
             max(self.time_error, _SMALLEST_ERROR),
-            max(stdev(powers_w) / math.sqrt(batches) / (fmean(powers_w) or 1), _SMALLEST_ERROR),
+            max(power_error, _SMALLEST_ERROR),
             counters=counters,
             duration_s=self.length_s,
-            spread=pstdev(steps_s) / fmean(steps_s),
+            spread=float(paces_s.std() / paces_s.mean()),
         )
 
 
 @dataclass(frozen=True)
 class Sizing:
-    """A window is as long as the noise demands, between two bounds. Long steps stretch it to hold a few."""
+    """A window is as long as the noise demands, between two bounds. Long steps and cycles stretch it to hold a few."""
 
     shortest_s: float = 1.0
     longest_s: float = 3.0
+    """Twice this where it would leave an error of over 2%."""
     time_error: float = 0.007
 
-    def suffices(self, window: Window) -> bool:
-        if window.length_s < self.shortest_s or len(window.spans) < (2 if window.length_s > 4 * self.longest_s else 3):
+    def suffices(self, window: Window, cycle_steps: int = 1) -> bool:
+        """`cycle_steps` is a cycle that the job is known to have, and that this window may not show yet."""
+        is_cyclic = window.period > 1
+        fewest_batches = 2 if is_cyclic or window.length_s > 4 * self.longest_s else 3
+        if window.length_s < self.shortest_s or window.batches < fewest_batches or window.steps_seen < 2 * cycle_steps:
             return False
-        long_enough = window.length_s >= self.longest_s and (len(window.spans) >= 6 or window.length_s > 30)
-        return long_enough or window.time_error <= self.time_error
+        if window.time_error <= self.time_error:
+            return True
+        longest_s = self.longest_s * (2 if window.time_error > _NOISY_ERROR else 1)
+        holds_enough = is_cyclic or window.steps_seen >= max(6, 4 * cycle_steps) or window.length_s > 30
+        return window.length_s >= longest_s and holds_enough

@@ -72,7 +72,7 @@ class LiveRig:
             reading = self._clean_reading(under or {}, math.inf)
         except _Failure as failure:
             raise self._own_fault(failure) from None
-        self.observer.steps.settle()
+        self.observer.settle()
         self._nan_is_failure = not (self.observer.steps.saw_nan or self.limits.must_survive)
         self._baseline, self.windows, self._measuring_s = reading, 0, 0.0
         self._start_up_s = self._clock.now() - (self.observer.started_s or 0)

@@ -79,8 +79,8 @@ class Session:
             try:
                 self.begin()
                 return self.finish(self.attempt())
-            except StepsChanged:
-                self._say(f"The job has moved on to {self.rig.observer.steps.label}; starting over with those.")
+            except StepsChanged as change:
+                self._say(f"{change}; starting over.")
         raise JobError("The job keeps changing what it does. Mark its steps with autotune.step(), or give --progress.")
 
     def attempt(self) -> dict[str, Any]:

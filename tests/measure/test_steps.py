@@ -27,11 +27,11 @@ def test_several_functions_make_one_step():
     assert (steps.label, steps.count) == ("calls of 3 x critic + actor", 30)
 
 
-def test_evaluation_passes_are_no_steps_and_spoil_none():
+def test_evaluation_passes_are_no_steps_but_their_time_counts():
     steps = feed(Steps(), (["train"] * 40 + ["evaluate"] * 20) * 3)
     assert (steps.label, steps.count) == ("calls of train", 120)
     marks = steps.since(0)
-    assert {round(b.at_s - a.at_s, 3) for a, b in zip(marks, marks[1:], strict=False) if b.clean} == {0.05}  # noqa: RUF007
+    assert {round(b.at_s - a.at_s, 3) for a, b in zip(marks, marks[1:], strict=False) if b.clean} == {0.05, 1.05}  # noqa: RUF007
 
 
 def test_calls_in_no_order_are_ambiguous():
