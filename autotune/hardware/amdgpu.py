@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from autotune.hardware import hwmon, sysfs
-from autotune.hardware.inventory import Inventory, Scope
+from autotune.hardware.inventory import GpuGauge, Inventory, Scope
 from autotune.hardware.knobs import Range, Refused, State, Value
 
 _MODE = "power_dpm_force_performance_level"
@@ -62,8 +62,10 @@ def discover(scope: Scope, found: Inventory) -> None:
         if not (monitor := next(device.glob("hwmon/hwmon*"), None)):
             continue
         found.gpus[device.name] = sysfs.text(device / "product_name") or f"AMD GPU {sysfs.text(device / 'device')}"
-        found.gauges.append(partial(_counters, device))
-        if meter := hwmon.meter_of(f"gpu-{position}", monitor):
+        domain = f"gpu-{position}"
+        found.gpu_of |= dict.fromkeys((sysfs.identity(device), sysfs.identity(monitor), domain), device.name)
+        found.gauges.append(GpuGauge(device.name, partial(_counters, device)))
+        if meter := hwmon.meter_of(domain, monitor):
             found.meters.append(meter)
         if cap := hwmon.cap_of("gpu_cap_w", monitor):
             found.offer(cap)

@@ -1,10 +1,12 @@
 """The CPU's energy preference, turbo switch and uncore frequency."""
 
+import errno
 from pathlib import Path
 
+from autotune.errors import MachineError
 from autotune.hardware import cpufreq, sysfs
 from autotune.hardware.inventory import Inventory, Scope
-from autotune.hardware.knobs import Range, Value
+from autotune.hardware.knobs import Range, Refused, Value
 
 _PREFERENCES = ("performance", "balance_performance", "balance_power", "power")
 
@@ -18,7 +20,12 @@ class EnergyPreference(sysfs.FileKnob):
         self.range = Range(tuple(sorted({*offered} - {"default"} | {start})), start)  # Intel may show a number
 
     def _write(self, value: Value) -> None:
-        self._restore([str(value)])
+        try:
+            self._restore([str(value)])
+        except MachineError as error:
+            if getattr(error.__cause__, "errno", None) == errno.EBUSY:
+                raise Refused("the performance governor allows no other preference. Use powersave with it.") from error
+            raise
 
 
 class Turbo(sysfs.FileKnob):

@@ -27,6 +27,10 @@ class Ceiling(sysfs.FileKnob):
         ceiling_khz = round(float(value) * 1e3)
         self._restore([ceiling_khz, min(ceiling_khz, int(self.read()[1]))])
 
+    def state_to_save(self, unmoved: State, now: State) -> State:
+        """Takes the higher ceiling. With turbo off the kernel shows a lower one, which would last if written back."""
+        return max(unmoved, now)
+
     def _restore(self, state: State) -> None:
         # Old kernels refuse a floor above the ceiling, even for a moment.
         order = 1 if int(state[0]) >= int(self.read()[0]) else -1

@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from autotune.hardware.knobs import UNITS, Knob, Range
@@ -48,6 +48,17 @@ class Gap:
     remedy: str
 
 
+@dataclass(frozen=True)
+class GpuGauge:
+    """Reads the counters of one GPU. A counter that is missing is left out."""
+
+    uuid: str
+    read: Callable[[], Mapping[str, float]]
+
+    def __call__(self) -> Mapping[str, float]:
+        return self.read()
+
+
 @dataclass
 class Inventory:
     knobs: list[Knob] = field(default_factory=list)
@@ -55,10 +66,11 @@ class Inventory:
     second_meters: list[Meter] = field(default_factory=list)
     """Other ways to read the same domains, for a cross-check. They are never added to the first."""
     gaps: list[Gap] = field(default_factory=list)
-    gauges: list[Callable[[], Mapping[str, float]]] = field(default_factory=list)
-    """Each reads the counters of one device; a counter that is missing is left out."""
+    gauges: list[GpuGauge] = field(default_factory=list)
     gpus: dict[str, str] = field(default_factory=dict)
     """Model by UUID."""
+    gpu_of: dict[str, str] = field(default_factory=dict)
+    """The UUID of the GPU that a knob's device, or a meter's domain, belongs to."""
     tenants: dict[str, Callable[[], list[int]]] = field(default_factory=dict)
     """By device: lists the processes that use it, as far as the driver tells."""
     driver: str | None = None
@@ -75,6 +87,20 @@ class Inventory:
         else:
             only = f"its only value is {knob.range.start}"
             self.lack(knob.name, only, "Nothing to do: the hardware offers no choice.")
+
+    def with_gpus(self, uuids: Container[str]) -> "Inventory":
+        """Returns a copy without anything of the other GPUs. Domains keep their names."""
+        dropped = {part for part, uuid in self.gpu_of.items() if uuid not in uuids}
+        return replace(
+            self,
+            knobs=[knob for knob in self.knobs if knob.device not in dropped],
+            meters=[meter for meter in self.meters if meter.domain not in dropped],
+            second_meters=[meter for meter in self.second_meters if meter.domain not in dropped],
+            gauges=[gauge for gauge in self.gauges if gauge.uuid in uuids],
+            gpus={uuid: model for uuid, model in self.gpus.items() if uuid in uuids},
+            gpu_of={part: uuid for part, uuid in self.gpu_of.items() if uuid in uuids},
+            tenants={device: listing for device, listing in self.tenants.items() if device not in dropped},
+        )
 
     def ranges(self) -> dict[str, Range]:
         by_name = {name: [knob.range for knob in self.knobs if knob.name == name] for name in UNITS}

@@ -31,6 +31,8 @@ UNITS: dict[str, str | None] = {
     "dram_cap_w": "W",
     "cpu_cores": "",
 }
+MOVES = {"cpu_boost": "cpu_freq_mhz", "cpu_governor": "cpu_epp"}
+"""Writing the first knob of each pair changes what the second one shows."""
 
 
 def part_of(name: str) -> str:
@@ -162,6 +164,10 @@ class Knob(ABC):
     def own_part(self, state: State) -> State:
         """The part of a state by which to tell whether someone else has written."""
         return state
+
+    def state_to_save(self, unmoved: State, now: State) -> State:
+        """Chooses the state to restore, of those shown before and after the knob that moves this one was written."""
+        return now
 
     def accepts(self, state: State) -> bool:
         """Whether a state from a journal has the form of this knob's."""

@@ -42,6 +42,17 @@ class CounterMeter:
         return self._total_j
 
 
+class SlowMeter:
+    """Marks a meter whose driver may take milliseconds to answer. Such meters are read side by side."""
+
+    def __init__(self, meter: Meter) -> None:
+        self.domain, self.method, self.tick_s = meter.domain, meter.method, meter.tick_s
+        self._meter = meter
+
+    def read(self) -> float | None:
+        return self._meter.read()
+
+
 class CounterBroke(Exception):
     """The energy between the last reading and this one is unknown. Later readings are good again."""
 

@@ -6,9 +6,9 @@ import pynvml
 
 from autotune.errors import MachineError
 from autotune.hardware import nvml
-from autotune.hardware.inventory import Inventory, Scope
+from autotune.hardware.inventory import GpuGauge, Inventory, Scope
 from autotune.hardware.knobs import Knob, Range, State, Value
-from autotune.hardware.meters import CounterMeter, Meter, PowerMeter
+from autotune.hardware.meters import CounterMeter, Meter, PowerMeter, SlowMeter
 from autotune.hardware.nvidia_counters import GpuCounters
 from autotune.hardware.nvml import Gpu
 
@@ -109,11 +109,13 @@ def discover(scope: Scope, found: Inventory) -> None:
     found.driver = nvml.ask("nvmlSystemGetDriverVersion")
     for position, gpu in enumerate(gpus):
         found.gpus[gpu.uuid] = gpu.model
-        found.gauges.append(GpuCounters(gpu))
-        if meter := _meter(f"gpu-{position}", gpu):
-            found.meters.append(meter)
+        domain = f"gpu-{position}"
+        found.gpu_of |= dict.fromkeys((gpu.uuid, domain), gpu.uuid)
+        found.gauges.append(GpuGauge(gpu.uuid, GpuCounters(gpu)))
+        if meter := _meter(domain, gpu):
+            found.meters.append(SlowMeter(meter))
         if isinstance(meter, CounterMeter) and _power_w(gpu):
-            found.second_meters.append(PowerMeter(meter.domain, "NVML power, integrated", partial(_power_w, gpu)))
+            found.second_meters.append(SlowMeter(PowerMeter(domain, "NVML power, integrated", partial(_power_w, gpu))))
         found.tenants[gpu.uuid] = gpu.processes
         if gpu.get("VirtualizationMode") == _VGPU:
             found.notes.append(f"{gpu.uuid} is a vGPU: its host owns the settings, and it may have no energy reading.")

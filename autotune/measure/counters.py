@@ -6,11 +6,14 @@ import platform
 import struct
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
 
 from autotune.hardware import sysfs
 from autotune.hardware.cores import ProcessTree
+from autotune.hardware.gpu_use import CountersByGpu
+from autotune.hardware.inventory import GpuGauge
+from autotune.hardware.side_by_side import SideBySide
 
 Gauge = Callable[[], Mapping[str, float]]
 
@@ -19,6 +22,8 @@ _PERF_EVENTS = {"cycles": 0, "instructions": 1, "cache_references": 2, "cache_mi
 _INHERIT, _EXCLUDE_KERNEL, _EXCLUDE_HYPERVISOR = 1 << 1, 1 << 5, 1 << 6
 _WITH_TIMES = 3
 _CLOSE_ON_EXEC = 8
+_GPU_TIME_PER_POLL_S = 0.06
+_MOST_SKIPPED_POLLS = 8
 
 
 class Rates:
@@ -74,24 +79,85 @@ def process_gauge(tree: ProcessTree, cpus: int) -> Gauge:
     return Rates(lambda: {"cpu_busy": tree.cpu_time_s() / cpus})
 
 
-class CounterMeans:
-    """Averages over time, and over the devices that have a counter."""
+class Counters(dict[str, float]):
+    """Mean counters by name, which also carry each GPU's own means. A copy into a plain dict has only the former."""
 
-    def __init__(self, gauges: Sequence[Gauge]) -> None:
-        self._gauges = gauges
-        self._sums: dict[str, list[float]] = {}
+    by_gpu: CountersByGpu = {}
 
-    def reset(self) -> None:
-        self.poll()  # rates begin here
-        self._sums = {}
 
-    def poll(self, also: Callable[[Mapping[str, float]], None] = lambda _: None) -> None:
-        for gauge in self._gauges:
-            also(counters := gauge())
-            for name, value in counters.items():
-                total = self._sums.setdefault(name, [0.0, 0])
-                total[0] += value
-                total[1] += 1
+def by_gpu_of(counters: Mapping[str, float]) -> CountersByGpu:
+    """Returns each GPU's own means by UUID, or nothing where the counters do not carry them."""
+    return counters.by_gpu if isinstance(counters, Counters) else {}
+
+
+class _RunningMeans:
+    def __init__(self) -> None:
+        self._sums: dict[str, float] = defaultdict(float)
+        self._samples: dict[str, int] = defaultdict(int)
+
+    def add(self, counters: Mapping[str, float]) -> None:
+        for name, value in counters.items():
+            self._sums[name] += value
+            self._samples[name] += 1
 
     def means(self) -> dict[str, float]:
-        return {name: total / count for name, (total, count) in self._sums.items()}
+        return {name: total / self._samples[name] for name, total in self._sums.items()}
+
+
+class CounterMeans:
+    """Averages counters over time: for each GPU, and over all the devices that have a counter."""
+
+    def __init__(self, gauges: Sequence[Gauge]) -> None:
+        self._gpu_gauges = [gauge for gauge in gauges if isinstance(gauge, GpuGauge)]
+        self._other_gauges = [gauge for gauge in gauges if not isinstance(gauge, GpuGauge)]
+        self._readers = SideBySide()
+        self._forget()
+
+    def _forget(self) -> None:
+        self._gpus = {gauge.uuid: _RunningMeans() for gauge in self._gpu_gauges}
+        self._others = _RunningMeans()
+        self._polls_to_skip = 0
+
+    def keep_gpus(self, uuids: Container[str]) -> None:
+        """Stops reading every other GPU, and leaves it out of the means."""
+        self._gpu_gauges = [gauge for gauge in self._gpu_gauges if gauge.uuid in uuids]
+        self._gpus = {uuid: own for uuid, own in self._gpus.items() if uuid in uuids}
+
+    def reset(self) -> None:
+        """Starts the means afresh."""
+        self._polls_to_skip = 0
+        self.poll()  # rates begin here
+        self._forget()
+
+    def poll(self, also: Callable[[Mapping[str, float]], None] = lambda _: None) -> None:
+        """Takes a sample, and shows each gauge's counters to `also`."""
+        for uuid, counters in self._read_gpus().items():
+            self._gpus[uuid].add(counters)
+            also(counters)
+        for gauge in self._other_gauges:
+            counters = gauge()
+            self._others.add(counters)
+            also(counters)
+
+    def _read_gpus(self) -> CountersByGpu:
+        """Reads the GPUs side by side. Energy is not polled meanwhile, so the longer it takes, the rarer it is done."""
+        if self._polls_to_skip:
+            self._polls_to_skip -= 1
+            return {}
+        began_s = time.monotonic()
+        answers = self._readers.map(lambda gauge: (gauge.uuid, gauge()), self._gpu_gauges)
+        self._polls_to_skip = min(int((time.monotonic() - began_s) / _GPU_TIME_PER_POLL_S), _MOST_SKIPPED_POLLS)
+        return dict(answers)
+
+    def by_gpu(self) -> dict[str, dict[str, float]]:
+        """Returns each GPU's own means, by UUID."""
+        return {uuid: own.means() for uuid, own in self._gpus.items()}
+
+    def means(self) -> Counters:
+        """Returns the means over the window so far, with those of the GPUs averaged."""
+        by_gpu, overall = self.by_gpu(), _RunningMeans()
+        for own in (*by_gpu.values(), self._others.means()):
+            overall.add(own)
+        counters = Counters(overall.means())
+        counters.by_gpu = by_gpu
+        return counters

@@ -1,11 +1,18 @@
 """Energy as a function of time, from the moments at which each counter advances."""
 
+import math
+import time
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from statistics import fmean
 
-from autotune.hardware.meters import CounterBroke, Meter
+from autotune.hardware.meters import CounterBroke, Meter, SlowMeter
+from autotune.hardware.side_by_side import SideBySide
 
-_LONGEST_POLL_GAP_S = 0.06  # after a longer gap we cannot tell when a slow counter advanced
+_FINE_BRACKET_S = 0.06  # a tick that is placed within this long is always worth keeping
+_BRACKET_GROWTH = 1.25
+_RECENT_TICKS = 30
 _SHORTEST_PAUSE_S, _EARLY_S, _LONGEST_PAUSE_S = 0.012, 0.024, 0.04
 _MOST_PLAUSIBLE_W = 5000.0
 
@@ -20,23 +27,36 @@ class Trace:
         self.broke_s: float | None = None
         """When the counter last jumped or lost energy."""
         self._polled: tuple[float, float] | None = None
+        self._last_bracket_s = 0.0
+        self._kept_brackets_s: deque[float] = deque(maxlen=_RECENT_TICKS)
 
-    def poll(self, now_s: float) -> None:
+    def poll(self, now: Callable[[], float]) -> None:
+        """Reads the meter, and records a tick if it has advanced. `now` is asked once the answer is in."""
         try:
             joules = self.meter.read()
         except CounterBroke:
-            self.broke_s, joules = now_s, None
+            self.broke_s, joules = now(), None
         if joules is None:
             return
+        now_s = now()
         before, self._polled = self._polled, (now_s, joules)
         if before is None or joules == before[1]:
             return
         gap_s = now_s - before[0]
         if joules - before[1] > _MOST_PLAUSIBLE_W * (gap_s + 2 * self.meter.tick_s + 1):
             self.broke_s = now_s
-        if min(gap_s, self.meter.tick_s) < _LONGEST_POLL_GAP_S:
-            self.times_s.append(now_s - min(gap_s, self.meter.tick_s) / 2)
+        bracket_s = min(gap_s, self.meter.tick_s)  # the tick came at some moment within this long before now
+        # After one late poll, the next tick is placed better. Where all are late, coarse ticks must do.
+        if bracket_s < max(_FINE_BRACKET_S, _BRACKET_GROWTH * self._last_bracket_s):
+            self.times_s.append(now_s - bracket_s / 2)
             self.joules.append(joules)
+            self._kept_brackets_s.append(bracket_s)
+        self._last_bracket_s = bracket_s
+
+    @property
+    def timing_error_s(self) -> float:
+        """The standard error of a recent tick's time, which is equally likely anywhere in its bracket."""
+        return math.sqrt(fmean(bracket_s**2 for bracket_s in self._kept_brackets_s or [0.0]) / 12)
 
     def at(self, at_s: float) -> float:
         i = min(max(bisect_left(self.times_s, at_s), 1), len(self.times_s) - 1)
@@ -50,13 +70,35 @@ class Trace:
 
 
 class EnergyLog:
+    """The ticks of all of a machine's meters."""
+
     def __init__(self, meters: Sequence[Meter]) -> None:
-        self.traces = [Trace(meter) for meter in meters]
+        self.traces: list[Trace] = []
+        self._readers = SideBySide()
+        self.use(meters)
+
+    def use(self, meters: Sequence[Meter]) -> None:
+        """Follows these meters from now on. Those that it followed before keep their ticks."""
+        known = {id(trace.meter): trace for trace in self.traces}
+        self.traces = [known.get(id(meter)) or Trace(meter) for meter in meters]
         self.tick_s = max((meter.tick_s for meter in meters), default=0.0)
 
     def poll(self, now_s: float) -> None:
+        """Reads every meter. Slow ones are read side by side, and each is stamped with the time of its own answer."""
+        began_s = time.monotonic()
+        slow = [trace for trace in self.traces if isinstance(trace.meter, SlowMeter)]
         for trace in self.traces:
-            trace.poll(now_s)
+            if trace not in slow:
+                trace.poll(lambda: now_s)
+        self._readers.map(lambda trace: trace.poll(lambda: now_s + time.monotonic() - began_s), slow)
+
+    @property
+    def timing_error_s(self) -> float:
+        """The standard error of a tick's time, for the meter whose recent ticks are placed worst.
+
+        Mean power over a stretch has two such ends, so its relative error is `sqrt(2) * timing_error_s / length_s`.
+        """
+        return max((trace.timing_error_s for trace in self.traces), default=0.0)
 
     def pause_s(self, now_s: float) -> float:
         """How long no meter needs a poll. Only the moments before a slow counter's next tick need close watching."""

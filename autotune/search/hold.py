@@ -29,12 +29,20 @@ def typed_recommendation(written: str, site: Site) -> Recommendation:
 
 
 def claim_for(site: Site, recommendation: Recommendation) -> None:
-    """Raises unless the whole setting is meant for this hardware and can be set."""
+    """Claims the knobs of a recommendation, on the GPUs that its job used if they are among the site's.
+
+    Raises unless the whole setting is meant for this hardware and can be set.
+    """
+    if recommendation.gpus and set(recommendation.gpus) < site.found.gpus.keys():
+        site.narrow(recommendation.gpus)
     theirs, ours = recommendation.hardware, site.hardware
     for part in sorted(theirs.keys() | ours.keys(), reverse=True):
         if theirs.get(part) != ours.get(part):
             difference = f"its {part} is {theirs.get(part, 'absent')}, and here it is {ours.get(part, 'absent')}"
-            raise InputError(f"The recommendation is for other hardware: {difference}. Tune on this machine.")
+            remedy = "Tune on this machine"
+            if part == "gpu" and recommendation.gpus:
+                remedy += ", or name the job's GPUs in CUDA_VISIBLE_DEVICES"
+            raise InputError(f"The recommendation is for other hardware: {difference}. {remedy}.")
     values = [
         item for setting in (recommendation.setting, *recommendation.regions.values()) for item in setting.items()
     ]

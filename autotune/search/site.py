@@ -3,16 +3,17 @@
 import os
 import socket
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from autotune import paths
 from autotune.clock import Clock
-from autotune.errors import MachineError
+from autotune.errors import InputError, MachineError
 from autotune.hardware import cores, machine, pyrapl, simulated
-from autotune.hardware.guard.client import Guard
+from autotune.hardware.gpu_use import CountersByGpu, Neighbours, used_by_job
+from autotune.hardware.guard.client import Guard, OutdatedGuardError
 from autotune.hardware.guard.leases import Undone
 from autotune.hardware.inventory import Inventory, Scope, slurm_job
 from autotune.hardware.knobs import Range, Setting, part_of, read_only
@@ -21,6 +22,7 @@ from autotune.measure.counters import PerfTotals, Rates, process_gauge
 from autotune.measure.job import ChildJob, Job
 from autotune.measure.observer import Observer
 from autotune.measure.reading import Reading
+from autotune.measure.regions import Regions
 from autotune.measure.target import Target
 from autotune.measure.window import Sizing
 
@@ -49,6 +51,11 @@ class Site:
     sizing: Sizing | None = None
     underlay: Setting = {}
     """What is in force wherever a setting names nothing else."""
+    may_have_idle_gpus = False
+    """Whether several GPUs are in scope, and it is not yet decided which of them the job uses."""
+    narrowed_to: Sequence[str] = ()
+    """The UUIDs of the GPUs that are left, once any has been dropped."""
+    _neighbours: Neighbours | None = None
 
     def __init__(self, say: Say, *, meter: str = "powercap", guarded: bool = True, scope: Scope | None = None) -> None:
         machine.require_linux()
@@ -60,6 +67,7 @@ class Site:
         self.found = Inventory()
         self._tree: cores.ProcessTree | None = None
         self._setting: Setting = {}
+        self._before_launch: list[CountersByGpu] = []
         with ExitStack() as on_error:
             on_error.push(self)
             if guarded and not read_only():
@@ -69,10 +77,14 @@ class Site:
                     say(f"Repaired after an earlier run: {line}.")
                 tell_of(replace(repaired, warnings=[]), say)
             self._describe(self._discover(meter))
+            self._given_gpus = list(self.found.gpus)
+            self.idle_counters = [gauge() for gauge in self.found.gauges]
+            self.may_have_idle_gpus = len(self.found.gpus) > 1
             on_error.pop_all()
 
     def _discover(self, meter: str) -> Inventory:
         found = machine.discover(self.scope)
+        self._neighbours = Neighbours(found.gpus)
         if meter == "pyrapl":
             found.meters = [m for m in found.meters if part_of(m.domain) == "gpu"] + pyrapl.meters()
         return found
@@ -83,7 +95,6 @@ class Site:
         self.source = "measured" if found.meters else "estimated"
         self.ranges: dict[str, Range] = found.ranges() | {"cpu_cores": cores.cores_range(len(self.cpus))}
         self.missing = {gap.name: f"{gap.reason}. {gap.remedy}" for gap in found.gaps}
-        self.idle_counters = [gauge() for gauge in found.gauges]
 
     def __enter__(self) -> "Site":
         return self
@@ -110,6 +121,63 @@ class Site:
     def domains(self) -> list[str]:
         return [meter.domain for meter in self.found.meters]
 
+    def keep_to_busy_gpus(self, observer: Observer) -> bool:
+        """Narrows the site and the observer to the GPUs that the job used in the window just measured.
+
+        Call it before any claim, so that the others are never locked or written. Returns whether any was dropped.
+        """
+        if not self.may_have_idle_gpus:
+            return False
+        self.may_have_idle_gpus = False
+        visible = list(self.found.gpus)
+        used = used_by_job(visible, observer.counters.by_gpu(), self._before_launch)
+        if used == visible:
+            return False
+        domains_before = set(self.domains)
+        try:
+            self.narrow(used)
+        except OutdatedGuardError as error:
+            self._say(str(error))
+            return False
+        self._narrow_observer(observer, domains_before - set(self.domains))
+        numbers = ", ".join(str(visible.index(uuid)) for uuid in used)
+        self._say(
+            f"The job uses {len(used)} of the {len(visible)} GPUs that it can see (GPU {numbers}), "
+            "so the rest are neither changed nor counted."
+        )
+        return True
+
+    def _narrow_observer(self, observer: Observer, dropped_domains: Collection[str]) -> None:
+        meters = [trace.meter for trace in observer.energy.traces if trace.meter.domain not in dropped_domains]
+        if not meters and self._tree:  # only the dropped GPUs had a sensor
+            meters = [cores.CpuTimeMeter(self._tree, self._idle_cpus)]
+        observer.energy.use(meters)
+        observer.counters.keep_gpus(self.found.gpus)
+        regions = Regions()  # the visits so far hold the joules of the dropped GPUs
+        regions.position = observer.regions.position
+        observer.regions = regions
+
+    def narrow(self, uuids: Collection[str]) -> None:
+        """Drops every other GPU from what is guarded, set and metered, for good. The job still sees them all."""
+        if not uuids or not self.found.gpus.keys() >= set(uuids):
+            raise InputError(f"Choose one or more of the job's GPUs: {', '.join(self.found.gpus) or 'it has none'}.")
+        self.may_have_idle_gpus = False
+        if self.found.gpus.keys() == set(uuids):
+            return
+        if self.guard:
+            self.guard.narrow(uuids)
+        self.idle_counters = [counters for uuid, counters in self._idle_by_gpu().items() if uuid in uuids]
+        self._describe(self.found.with_gpus(uuids))
+        self.narrowed_to = list(self.found.gpus)
+        self._neighbours = Neighbours(uuids)
+
+    def _idle_by_gpu(self) -> CountersByGpu:
+        return {gauge.uuid: counters for gauge, counters in zip(self.found.gauges, self.idle_counters, strict=True)}
+
+    def neighbours(self) -> tuple[int, float]:
+        """Returns how many of the node's other GPUs are busy now, and the watts that those draw together."""
+        return self._neighbours.read() if self._neighbours else (0, 0.0)
+
     def claim(self, knobs: Iterable[str]) -> dict[str, str]:
         """Returns the reason for each knob that cannot be set."""
         if not self.guard:
@@ -121,6 +189,7 @@ class Site:
     def leave_devices_to_another_task(self) -> None:
         """For a task whose node is guarded and metered by another. Its own CPU time still counts in an estimate."""
         self.found, self._idle_cpus = Inventory(), 0
+        self.may_have_idle_gpus, self._neighbours = False, None
 
     def apply(self, setting: Setting) -> float:
         """Returns the seconds that the change needs to settle."""
@@ -163,12 +232,14 @@ class Site:
             and self.scope == Scope.of_this_process()
             and env.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
         ):
-            env["CUDA_VISIBLE_DEVICES"] = ",".join(self.found.gpus)  # CUDA and NVML may number the cards differently
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(self._given_gpus)  # CUDA and NVML may number the cards differently
         log = (
             paths.home()
             / "logs"
             / f"{Path(target.label).name}-{time.strftime('%Y%m%d-%H%M%S')}-{socket.gethostname()}-{os.getpid()}.log"
         )
+        if self.may_have_idle_gpus:  # two samples, since another job's GPU may rest at the moment of one
+            self._before_launch = [self._idle_by_gpu(), {gauge.uuid: gauge() for gauge in self.found.gauges}]
         job = ChildJob(target, log, env)
         self._say(f"The job's output goes to {log}")
         try:

@@ -1,6 +1,9 @@
 """Reasons to distrust a window, seen by comparing it with the baseline."""
 
+from collections.abc import Mapping
+
 from autotune.hardware.knobs import Setting
+from autotune.measure.counters import by_gpu_of
 from autotune.measure.reading import Reading
 
 CLOCKS_SEEN = {"gpu_clock_mhz": "gpu_clock_seen_mhz", "gpu_mem_clock_mhz": "gpu_mem_clock_seen_mhz"}
@@ -9,9 +12,10 @@ _CAPPED = {"gpu_cap_w": "gpu", "cpu_cap_w": "package"}
 
 
 def ignored_knob(setting: Setting, reading: Reading, baseline: Reading) -> str | None:
-    """A knob that the hardware accepted and does not enforce. Falling short of a lock or a cap is normal."""
+    """Finds a knob that some device accepted and does not enforce. Falling short of a lock or a cap is normal."""
+    gpus = by_gpu_of(reading.counters).values() or [reading.counters]
     for name in setting.keys() & CLOCKS_SEEN.keys():
-        if reading.counters.get(CLOCKS_SEEN[name], 0) > 1.1 * float(setting[name]) + 15:
+        if max(own.get(CLOCKS_SEEN[name], 0) for own in gpus) > 1.1 * float(setting[name]) + 15:
             return name
     for name in setting.keys() & _CAPPED.keys():
         for domain, watts in reading.watts.items():
@@ -22,8 +26,17 @@ def ignored_knob(setting: Setting, reading: Reading, baseline: Reading) -> str |
 
 
 def disturbance(reading: Reading, baseline: Reading) -> str | None:
-    """Processes are counted, not identified: in a container, NVML gives the host's numbers for our own."""
-    now, before = reading.counters, baseline.counters
+    """Says what disturbed any one GPU during a window, and did not during the baseline."""
+    gpus, baseline_gpus = by_gpu_of(reading.counters), by_gpu_of(baseline.counters)
+    pairs = [(gpus[uuid], baseline_gpus[uuid]) for uuid in gpus if uuid in baseline_gpus]
+    for now, before in pairs or [(reading.counters, baseline.counters)]:
+        if reason := _disturbance_of_gpu(now, before):
+            return reason
+    return None
+
+
+def _disturbance_of_gpu(now: Mapping[str, float], before: Mapping[str, float]) -> str | None:
+    # Processes are counted, not identified: in a container, NVML gives the host's numbers for our own.
     if now.get("gpu_processes", 0) > before.get("gpu_processes", float("inf")) + 0.2:
         return "another process is using the GPU"
     if now.get("gpu_thermal_throttled", 0) > before.get("gpu_thermal_throttled", 0) + 0.2:

@@ -22,6 +22,7 @@ class Card(ctypes.Structure):
         *((name, U32) for name in ("limit_mw", "low_mw", "high_mw", "top_mhz", "lock_mhz", "memory_lock_mhz")),
         ("memory_mhz", U32 * 6),
         *((name, U32) for name in ("architecture", "gpm", "reasons", "mig", "virtualization", "foreign_pid", "writes")),
+        *((name, U32) for name in ("busy_percent", "ignores_lock")),
         *((name, ctypes.c_double) for name in ("since_s", "joules", "earlier_w")),
     ]
 
@@ -32,7 +33,7 @@ class Card(ctypes.Structure):
     @property
     def speed(self):
         capped = max(0.01, (self.limit_mw / self.high_mw - 0.2) / 0.8) ** (1 / 3)
-        return min(capped, self.lock_mhz / self.top_mhz if self.lock_mhz else 1)
+        return min(capped, self.lock_mhz / self.top_mhz if self.lock_mhz and not self.ignores_lock else 1)
 
     @property
     def slowdown(self):
@@ -40,7 +41,11 @@ class Card(ctypes.Structure):
 
 
 class Host(ctypes.Structure):
-    _fields_ = [("count", U32), ("failing", ctypes.c_char * 508), ("cards", Card * 8)]
+    _fields_ = [
+        *((name, U32) for name in ("count", "call_us", "one_at_a_time")),
+        ("failing", ctypes.c_char * 508),
+        ("cards", Card * 8),
+    ]
 
     @classmethod
     def at(cls, path):
@@ -48,13 +53,14 @@ class Host(ctypes.Structure):
             file.truncate(ctypes.sizeof(cls))
             return cls.from_buffer(mmap.mmap(file.fileno(), 0))
 
-    def add(self, model="A100-SXM4-80GB"):
+    def add(self, model="A100-SXM4-80GB", busy_percent=97):
         card = self.cards[self.count]
         low_w, high_w, card.top_mhz, memory_mhz, card.architecture = CARDS[model]
         card.uuid, card.name = f"GPU-{uuid.uuid4()}".encode(), model.encode()
         card.low_mw, card.high_mw, card.limit_mw = low_w * 1000, high_w * 1000, high_w * 1000
         card.memory_mhz[: len(memory_mhz)] = memory_mhz
         card.gpm, card.since_s, card.joules = card.architecture >= 9, time.monotonic() - 1, 1e5
+        card.busy_percent = busy_percent
         self.count += 1
         return card
 

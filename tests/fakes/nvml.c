@@ -1,7 +1,9 @@
 /* A stand-in for libnvidia-ml.so.1, loaded by the real pynvml. Its state is the file $FAKE_NVML, mapped into every
- * process; gpus.py mirrors the two structures. Any function fails with a chosen code when `failing` names it. */
+ * process; gpus.py mirrors the two structures. Any function fails with a chosen code when `failing` names it.
+ * Every call takes `call_us`; with `one_at_a_time`, the calls of a process also queue for each other. */
 #include <fcntl.h>
 #include <math.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,12 +15,21 @@ typedef unsigned u32;
 typedef struct {
     char uuid[64], name[64];
     u32 limit_mw, low_mw, high_mw, top_mhz, lock_mhz, memory_lock_mhz, memory_mhz[6];
-    u32 architecture, gpm, reasons, mig, virtualization, foreign_pid, writes;
+    u32 architecture, gpm, reasons, mig, virtualization, foreign_pid, writes, busy_percent, ignores_lock;
     double since_s, joules, earlier_w;
 } Card;
-typedef struct { u32 count; char failing[508]; Card cards[8]; } Host;
+typedef struct { u32 count, call_us, one_at_a_time; char failing[508]; Card cards[8]; } Host;
 
 static Host *host;
+
+static void linger(void) {
+    static pthread_mutex_t driver = PTHREAD_MUTEX_INITIALIZER;
+    if (!host || !host->call_us) return;
+    int queues = host->one_at_a_time;
+    if (queues) pthread_mutex_lock(&driver);
+    usleep(host->call_us);
+    if (queues) pthread_mutex_unlock(&driver);
+}
 
 static int fault(const char *function) {
     if (!host) return 1;
@@ -27,7 +38,7 @@ static int fault(const char *function) {
     char *found = strstr(host->failing, wanted);
     return found ? atoi(found + strlen(wanted)) : 0;
 }
-#define ENTER do { int code = fault(__func__); if (code) return code; } while (0)
+#define ENTER do { linger(); int code = fault(__func__); if (code) return code; } while (0)
 #define GETTER(name, value) int nvmlDeviceGet##name(Card *c, u32 *out) { ENTER; *out = (value); return 0; }
 
 static double now(void) {
@@ -37,11 +48,12 @@ static double now(void) {
 }
 static double speed(Card *c) {
     double capped = cbrt(fmax(0.01, (c->limit_mw / (double)c->high_mw - 0.2) / 0.8));
-    return fmin(capped, c->lock_mhz ? c->lock_mhz / (double)c->top_mhz : 1);
+    return fmin(capped, c->lock_mhz && !c->ignores_lock ? c->lock_mhz / (double)c->top_mhz : 1);
 }
 static double watts(Card *c) { return c->high_mw / 1e3 * (0.2 + 0.8 * pow(speed(c), 3)); }
 
 static int change(Card *c, const char *function, u32 *field, u32 value, int valid) {
+    linger();
     c->writes++;
     if (fault(function)) return fault(function);
     if (!valid) return 2;
@@ -78,7 +90,7 @@ GETTER(PowerManagementLimit, c->limit_mw)
 GETTER(EnforcedPowerLimit, c->limit_mw)
 GETTER(PowerUsage, watts(c) * 1e3)
 int nvmlDeviceGetMigMode(Card *c, u32 *mode, u32 *pending) { ENTER; *mode = *pending = c->mig; return 0; }
-int nvmlDeviceGetUtilizationRates(Card *c, u32 *out) { ENTER; out[0] = 97, out[1] = 35; return 0; }
+int nvmlDeviceGetUtilizationRates(Card *c, u32 *out) { ENTER; out[0] = c->busy_percent, out[1] = 35; return 0; }
 int nvmlDeviceGetCurrentClocksEventReasons(Card *c, unsigned long long *out) { ENTER; *out = c->reasons; return 0; }
 int nvmlDeviceGetCurrentClocksThrottleReasons(Card *c, unsigned long long *out) { ENTER; *out = c->reasons; return 0; }
 int nvmlDeviceGetPowerManagementLimitConstraints(Card *c, u32 *low, u32 *high) {

@@ -1,5 +1,9 @@
 """Sysfs trees, with the layout and values of real machines."""
 
+import errno
+import os
+from pathlib import Path
+
 INTEL_RANGE_UJ, AMD_RANGE_UJ = 262143328850, 65532610987
 GENERIC = "conservative ondemand userspace powersave performance schedutil "
 
@@ -86,3 +90,50 @@ class Sysfs:
     def snapshot(self):
         files = (path for path in (self.root / "devices").rglob("*") if path.is_file())
         return {str(path): path.read_text().strip() for path in files if path.name not in ("energy_uj", "pp_dpm_sclk")}
+
+
+class PstateKernel:
+    """Couples the files of active P-state policies as the kernel does. Put `write` in the place of `os.write`.
+
+    The performance governor forces the energy preference, and refuses any other. With turbo off, the frequency limits
+    show no more than the base frequency, while the kernel keeps what was asked for.
+    """
+
+    BASE_KHZ = 2400000
+    LIMITS = ("scaling_max_freq", "scaling_min_freq")
+
+    def __init__(self, sysfs, policies, *, remembers_preference):
+        self._sysfs, self._remembers, self._write = sysfs, remembers_preference, os.write
+        self._preferences = dict.fromkeys(policies, "balance_performance")
+        self.asked_khz = {file: int(file.read_text()) for p in policies for file in (p / n for n in self.LIMITS)}
+        self._show_limits()
+
+    def write(self, descriptor, data):
+        path = Path(os.readlink(f"/proc/self/fd/{descriptor}"))
+        if not path.is_relative_to(self._sysfs.cpus):
+            return self._write(descriptor, data)
+        value = data.decode().strip()
+        if path.name == "scaling_governor":
+            self._change_governor(path.parent, value)
+        elif path.name == "energy_performance_preference" and value != "performance" and self._is_forced(path.parent):
+            raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))
+        elif path in self.asked_khz:
+            self.asked_khz[path] = int(value)
+        path.write_bytes(data)
+        self._show_limits()
+        return path.stat().st_size
+
+    def _is_forced(self, policy):
+        return (policy / "scaling_governor").read_text() == "performance\n"
+
+    def _change_governor(self, policy, governor):
+        if governor == "performance" and not self._is_forced(policy):
+            self._preferences[policy] = (policy / "energy_performance_preference").read_text().strip()
+            self._sysfs.put(policy, energy_performance_preference="performance")
+        elif governor != "performance" and self._is_forced(policy) and self._remembers:
+            self._sysfs.put(policy, energy_performance_preference=self._preferences[policy])
+
+    def _show_limits(self):
+        turbo = (self._sysfs.cpus / "intel_pstate/no_turbo").read_text() == "0\n"
+        for file, khz in self.asked_khz.items():
+            file.write_text(f"{khz if turbo else min(khz, self.BASE_KHZ)}\n")

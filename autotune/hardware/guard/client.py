@@ -27,6 +27,10 @@ _ERRORS = {error.__name__: error for error in (InputError, Refused, Busy)}
 LAPSED = "the lease lapsed while the tuner stood still"
 
 
+class OutdatedGuardError(MachineError):
+    """The elevated guard was installed by an earlier version, and lacks a request."""
+
+
 def journal_folder() -> Path:
     """Root never replays what the user behind sudo could have written."""
     return ROOT_STATE / "journal" if caller() or install.chosen() else paths.home() / "journal"
@@ -66,6 +70,16 @@ class Guard:
 
     def restore(self, job: str | None = None) -> Undone:
         return Undone(**self._ask(op="restore", job=job))
+
+    def narrow(self, gpus: Iterable[str]) -> None:
+        """Takes every GPU but these out of the guard's scope, for good."""
+        try:
+            self._ask(op="narrow", gpus=list(gpus))
+        except InputError:
+            raise OutdatedGuardError(
+                "The installed guard is too old to leave idle GPUs alone. Name the job's GPUs in CUDA_VISIBLE_DEVICES, "
+                "or ask an administrator to run `autotune install-guard` again."
+            ) from None
 
     def claim(self, knobs: Iterable[str]) -> dict[str, str]:
         """Locks their devices, and returns the reason for each knob that cannot be set."""

@@ -9,7 +9,7 @@ from autotune.errors import InputError, MachineError
 from autotune.hardware.guard.journal import Entry, Journal
 from autotune.hardware.guard.locks import Busy, Locks
 from autotune.hardware.inventory import Inventory
-from autotune.hardware.knobs import UNITS, Knob, Refused, Setting, Value
+from autotune.hardware.knobs import MOVES, UNITS, Knob, Refused, Setting, State, Value
 
 if TYPE_CHECKING:
     from autotune.hardware.guard.policy import Policy
@@ -81,6 +81,20 @@ class Leases:
         self._values: dict[Knob, Value] = {}
         self.undone = Undone()
 
+    def narrow(self, gpus: Container[str]) -> None:
+        """Gives up every other GPU for good: its knobs go back, and its locks are freed."""
+        self._found = self._found.with_gpus(gpus)
+        kept = set(self._found.knobs)
+        dropped = [knob for knob in self._knobs if knob not in kept]
+        for knob in reversed(dropped):
+            if knob in self._entries:
+                self._undo(knob)
+        for knob in dropped:
+            self._locks.release(knob.device)
+        self._knobs = [knob for knob in self._knobs if knob in kept]
+        self._ranges = self._found.ranges()
+        self._claimed &= self._ranges.keys()
+
     def claim(self, names: Iterable[str]) -> dict[str, str]:
         """Locks the devices of these knobs. Returns the reason for each knob that cannot be set."""
         knobs = [knob for knob in self._knobs if knob.name in set(names)]
@@ -107,20 +121,31 @@ class Leases:
             if name not in self._claimed:
                 raise InputError(f"{name} cannot be set on this machine. `autotune doctor` shows what can.")
             self._ranges[name].check(name, value)
-        for knob in (knob for knob in self._knobs if knob.name in setting):
-            self._check_policy(knob, knob.range.nearest(setting[knob.name]))
+        wanted = {knob: knob.range.nearest(setting[knob.name]) for knob in self._knobs if knob.name in setting}
+        for knob, value in wanted.items():
+            self._check_policy(knob, value)
         if self.changed_outside():
             self.release()
         try:
-            self.release(keep=setting)
+            self.release(keep=setting.keys() - self._pairs_to_redo(wanted))
             if self.undone.failures:  # a further write would journal our own value as the old one
                 raise MachineError(self.undone.failures[0])
-            for knob in self._knobs:
-                if knob.name in setting:
-                    self._write(knob, knob.range.nearest(setting[knob.name]))
+            unmoved = {knob: knob.read() for knob in wanted if knob.name in MOVES.values()}
+            for knob, value in wanted.items():
+                self._write(knob, value, unmoved.get(knob))
         except Exception:
             self.release()
             raise
+
+    def _pairs_to_redo(self, wanted: dict[Knob, Value]) -> list[str]:
+        """Names the coupled knobs that must go back before they are written again.
+
+        Changed in place, one of a pair would save our own value of the other as the old one, or undo it unseen.
+        """
+        involved = {knob.name for knob in (*wanted, *self._values)}
+        changing = {knob.name for knob in self._knobs if wanted.get(knob) != self._values.get(knob)}
+        pairs = (pair for pair in MOVES.items() if pair[0] in involved and changing.intersection(pair))
+        return [name for pair in pairs for name in pair]
 
     def bounds(self) -> dict[str, tuple[float, float]]:
         """Those of the policy, for each numeric knob."""
@@ -139,16 +164,21 @@ class Leases:
                     f"The site's policy keeps {knob.name} from {low:g} to {high:g}. Stay within that.", knob.name
                 )
 
-    def _write(self, knob: Knob, value: Value) -> None:
+    def _write(self, knob: Knob, value: Value, unmoved: State | None) -> None:
         if self._values.get(knob) == value:
             return
-        entry = self._entries.get(knob) or Entry(knob.device, knob.name, knob.read(), job=self._job)
-        self._journal.put(pending := replace(entry, written=None))
-        first, self._entries[knob] = knob not in self._entries, pending
+        first = knob not in self._entries
+        if first:
+            shown = knob.read()
+            entry = Entry(knob.device, knob.name, knob.state_to_save(unmoved or shown, shown), job=self._job)
+        else:
+            entry = replace(self._entries[knob], written=None)
+        self._journal.put(entry)
+        self._entries[knob] = entry
         try:
             knob.write(value)
         except Refused as refusal:
-            if first and knob.read() == entry.old:  # nothing to undo, and trying would be refused too
+            if first and knob.read() == shown:  # nothing to undo, and trying would be refused too
                 self._journal.drop(self._entries.pop(knob))
             raise Refused(str(refusal), knob.name) from refusal
         self._values[knob] = value

@@ -71,4 +71,5 @@ class Locks:
                 self._held[device] = files.pop_all()
 
     def release(self, device: str) -> None:
-        self._held.pop(device).close()
+        if device in self._held:
+            self._held.pop(device).close()

@@ -54,6 +54,9 @@ class Server:
                 return asdict(
                     self._repair(Locks("autotune restore", self._private_locks), held=self._may_hold, job=job)
                 )
+            case {"op": "narrow", "gpus": list(gpus)}, Leases() as leases:
+                leases.narrow(gpus)
+                return {}
             case {"op": "claim", "knobs": list(names)}, Leases() as leases:
                 return {"refused": leases.claim(names), "bounds": leases.bounds()}
             case {"op": "set", "setting": dict(setting)}, Leases() as leases:
