@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from autotune.search.self_test import Finding
     from autotune.search.site import Site
 
+_NODE_METER_WAIT_S = 12.0
+
 
 def repair_first() -> None:
     """For commands that start no guard of their own."""
@@ -38,6 +40,24 @@ def _elevation() -> str:
         return f"To use the elevated guard, set AUTOTUNE_ELEVATE=1. It needs this sudoers line:\n  {line}"
     except MachineError as error:
         return str(error)
+
+
+def _node_meter() -> tuple[str, dict[str, Any] | None]:
+    """Reads the node meter once, and describes it as text and for JSON."""
+    from autotune.hardware.node import node_meter
+    from autotune.hardware.node_meter import await_reading
+
+    if not (meter := node_meter()):
+        return "None found. Set AUTOTUNE_IPMI or AUTOTUNE_REDFISH to use the BMC's, or give --static-power.", None
+    power_w = await_reading(meter, _NODE_METER_WAIT_S)
+    if power_w is None:
+        trouble = meter.trouble or f"No reading came in {_NODE_METER_WAIT_S:g} s. Check it, or give --static-power."
+        state = trouble
+    else:
+        trouble = None
+        state = f"{power_w:.0f} W, averaged over {meter.interval_s:g} s"
+    described = {"name": meter.name, "interval_s": meter.interval_s, "power_w": power_w, "trouble": trouble}
+    return f"{meter.name}: {state}", described
 
 
 def _self_test(site: "Site", words: list[str] | None) -> "list[Finding]":
@@ -87,6 +107,8 @@ def doctor(
         )
     )
     lines += ["", f"Meters ({site.source})", table((f"  {domain}", method) for domain, method in meters.items())]
+    node_text, node = ("None on a simulated machine.", None) if simulate else _node_meter()
+    lines += ["", "Node meter", f"  {node_text}"]
     troubles: dict[str, list[str]] = {}
     for name, text in {**refused, **site.missing}.items():
         troubles.setdefault(text, []).append(name)
@@ -97,6 +119,7 @@ def doctor(
         "energy_source": site.source,
         "knobs": knobs,
         "meters": meters,
+        "node_meter": node,
         "missing": [asdict(gap) for gap in site.found.gaps],
         "notes": site.found.notes,
     }
