@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import InputError
-from autotune.units import one_of
+from autotune.units import one_of, quantity
 
 _LARGEST_PROJECT_FILE = 1 << 20
 
@@ -26,12 +26,31 @@ def read_toml(path: Path, largest: int) -> dict[str, Any]:
 
 
 def project_options() -> tuple[Path, dict[str, str]]:
-    """From the nearest pyproject.toml, with its folder."""
+    """The folder of the nearest pyproject.toml, and its `[tool.autotune]` options as text."""
     for folder in (Path.cwd(), *Path.cwd().parents):
         if (file := folder / "pyproject.toml").is_file():
             tools = read_toml(file, _LARGEST_PROJECT_FILE).get("tool")
-            table = tools.get("autotune", {}) if isinstance(tools, dict) else {}
-            if not isinstance(table, dict) or not all(isinstance(value, str) for value in table.values()):
-                raise InputError(f'[tool.autotune] in {file} takes text in quotes, as in storage = "studies.db".')
-            return folder, {one_of(key, ["storage"], f"option in {file}"): value for key, value in table.items()}
+            return folder, _options_in(tools.get("autotune", {}) if isinstance(tools, dict) else {}, file)
     return Path.cwd(), {}
+
+
+def static_power_w() -> float | None:
+    """The project's `static-power`: the watts that no sensor sees. None when it is not set; 0 is a value."""
+    folder, options = project_options()
+    if "static-power" not in options:
+        return None
+    return quantity(options["static-power"], "W", f"static-power in {folder / 'pyproject.toml'}")
+
+
+def _options_in(table: object, file: Path) -> dict[str, str]:
+    if not isinstance(table, dict):
+        raise InputError(f'[tool.autotune] in {file} must be a table of options, such as storage = "studies.db".')
+    options: dict[str, str] = {}
+    for key, value in table.items():
+        name = one_of(key, ["storage", "static-power"], f"option in {file}")
+        if name in options:
+            raise InputError(f"[tool.autotune] in {file} sets {name} twice, in two spellings. Remove one.")
+        if name == "storage" and not isinstance(value, str):
+            raise InputError(f'[tool.autotune] in {file} takes text in quotes, as in storage = "studies.db".')
+        options[name] = str(value)
+    return options
