@@ -1,5 +1,6 @@
 """Why a job has the setting that it has: a sentence, and the evidence."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -7,14 +8,22 @@ import numpy as np
 
 from autotune.analysis import pursuit
 from autotune.analysis.subject import Subject
-from autotune.hardware.knobs import describe, part_of
+from autotune.hardware.knobs import UNITS, describe, part_of
 from autotune.surrogate import neighbours, physics
-from autotune.surrogate.data import Array
+from autotune.surrogate.data import Array, Experience, Observation, Situation
 from autotune.surrogate.power import PowerModel, Run, numeric_knobs, samples_of, table_of
 from autotune.surrogate.selection import select
 
 FEWEST_SETTINGS = 5
 _FEWEST_FAMILIES = 4
+_COMPUTE_SHARE = 0.6
+_SHARE_TOLERANCE = 0.1
+_SMALL_CHANGE, _LEAST_NOISE = 0.05, 0.01
+_LEAST_REACHED = 0.8  # of its nominal clock, what a busy device may really run at
+_SLOWEST_UNDER_CAP = 0.45  # a loss that takes a lower speed to explain is not put down to the share
+_STEEPEST_POWER_LAW = 5  # power falls no faster than this power of the speed
+_CLOCK_OF = {"gpu": "gpu_clock_mhz", "cpu": "cpu_freq_mhz"}
+_MEMORY_KNOBS = {"gpu_mem_clock_mhz", "cpu_uncore_mhz", "dram_cap_w"}
 _UTILISATION = ("gpu_busy", "sm_active", "sm_efficiency", "cpu_busy")
 _IDLE_UNIT = 0.1  # scaling would blow the wobble of a unit that is hardly used up into a signal
 _RESOURCES_OF = {
@@ -40,6 +49,7 @@ class Explanation:
     bound: str
     sentence: str
     clock_share: float | None = None
+    """The share of the time that follows the clock. None when no one share agrees with the trials."""
     resources: dict[str, dict[str, float]] = field(default_factory=dict)
     """For each target, each resource's significance."""
     to_try: str | None = None
@@ -67,37 +77,113 @@ def resource_counters(runs: Sequence[Run]) -> list[str]:
     return [name for name, peak in zip(names, peaks, strict=True) if peak > _IDLE_UNIT * _full_scale(name)]
 
 
+@dataclass(frozen=True)
+class _Slowing:
+    """A trial that slowed one part of the machine, and what it says of the share of time that follows that part."""
+
+    seen: Observation
+    least_share: float
+    most_share: float
+
+    def __str__(self) -> str:
+        change = math.expm1(self.seen.log_time)
+        pace = "no slower" if change < 0.005 else f"{change:.0%} slower"
+        return f"{pace} at {describe(self.seen.setting)}"
+
+
+def _slowing_of(seen: Observation, situation: Situation, part: str) -> _Slowing | None:
+    """Bounds the share without the fitted model, by time = 1 + share * (1 / speed - 1).
+
+    None for a trial that changed too little to tell. Only a clock names a speed; for a cap, the fall in power hints.
+    """
+    slowdown, power = math.expm1(seen.log_time), math.exp(seen.log_power)
+    noise = 2 * seen.time_error * (1 + slowdown) + _LEAST_NOISE
+    slowest, fastest = _SLOWEST_UNDER_CAP, min(1.0, power ** (1 / _STEEPEST_POWER_LAW))
+    clock = _CLOCK_OF[part]
+    if clock in seen.setting and clock in situation.start:
+        asked_mhz, start_mhz = float(seen.setting[clock]), float(situation.start[clock])
+        reached_mhz = situation.counters.get(f"{part}_clock_seen_mhz") or _LEAST_REACHED * start_mhz
+        fastest = min(fastest, asked_mhz / reached_mhz) if asked_mhz > 0 else fastest
+        slowest = min(fastest, asked_mhz / start_mhz if len(seen.setting) == 1 else slowest)
+    saved_power = 1 - power > max(_SMALL_CHANGE, 2 * seen.power_error)
+    if not (slowdown > max(_SMALL_CHANGE, noise) or saved_power or 1 - fastest > max(_SMALL_CHANGE, noise)):
+        return None
+    least_stretch, most_stretch = (max(1 / max(speed, 0.01) - 1, 1e-6) for speed in (fastest, slowest))
+    return _Slowing(seen, (slowdown - noise) / most_stretch, (slowdown + noise) / least_stretch)
+
+
+def _slowings(experience: Experience, part: str) -> list[_Slowing]:
+    """The trials that tell of this part's speed, mildest first. Those that changed nothing else are preferred."""
+    knobs = {name for name in UNITS if part_of(name) == part} - _MEMORY_KNOBS
+    tried = sorted((seen for seen in experience.observations if seen.setting.keys() & knobs), key=lambda o: o.log_time)
+    found = [each for seen in tried if (each := _slowing_of(seen, experience.situation, part))]
+    return [each for each in found if each.seen.setting.keys() <= knobs] or found
+
+
+def _bound_of(share: float, situation: Situation, part: str) -> tuple[str, str]:
+    """What limits the job, as a word and as a phrase. The counters say what it waits for, if not for compute."""
+    pressure, busy = physics.memory_pressure(situation, part), situation.counters.get(f"{part}_busy", 1)
+    if share >= _COMPUTE_SHARE:
+        return "compute", "is bound by compute"
+    if busy < 0.6:
+        return "waiting", f"waits for its host or its input, with the {part.upper()} busy {busy:.0%} of the time"
+    if share < 0.4 and pressure is not None and pressure < 0.3:
+        return "waiting", "waits on latency or on its host, not on compute or memory bandwidth"
+    if share < 0.4 or (pressure or 0) >= 0.6:
+        return "memory", "is bound by memory" if pressure is not None else "is bound by memory, or by other waiting"
+    return "mixed", "is bound partly by compute and partly by memory or waiting"
+
+
+def _conclusion(subject: Subject, share: float, slowings: Sequence[_Slowing], *, steepens: bool) -> str:
+    """What slowing down is worth, and the setting that was chosen."""
+    if share >= _COMPUTE_SHARE:
+        so = "slowing down costs much time, and pays only where the voltage falls steeply"
+    elif all(each.seen.log_time + each.seen.log_power >= 0 for each in slowings):
+        so = "slowing down has cost more time than it saved power in every trial"
+    else:
+        so = "slowing down costs less time than it saves power" + (", but only up to a point" if steepens else "")
+    if subject.chosen is not None:
+        so += f": hence {describe(subject.chosen)}" if subject.chosen else "; no setting proved better than the start"
+    return f"So {so}."
+
+
+def _cannot_tell(subject: Subject, cause: str) -> Explanation:
+    sentence = f"The trials cannot tell what limits {subject.name}: {cause}."
+    remedy = "the limit needs trials at both mild and low settings; try `autotune sweep`"
+    return Explanation(subject.name, subject.source, "unknown", sentence, too_little_data=[remedy])
+
+
 def headline(subject: Subject) -> Explanation:
-    """From how the measured time follows the clock; the counters say what the job waits for instead."""
+    """Says what limits the job, from the fitted share of its time that follows the clock, if the trials bear it out.
+
+    That share holds just below the starting setting, and it is a mere guess when no trial slowed the device.
+    """
     if not (experience := subject.experience) or not experience.shapes:
         sentence = f"There is too little data to say what limits {subject.name}: no setting has been tried."
         return Explanation(subject.name, subject.source, "unknown", sentence, too_little_data=["no trial"])
     situation = experience.situation
-    part = max({part_of(name) for seen in experience.observations for name in seen.setting})  # the GPU, if it was tried
+    tried = {part_of(name) for seen in experience.observations for name in seen.setting}
+    part = "gpu" if "gpu" in tried else "cpu"
+    if not (slowings := _slowings(experience, part)):
+        return _cannot_tell(subject, f"none slowed the {part.upper()}'s cores by enough to show through the noise")
     share = physics.clock_share(experience.shapes.get(part, {}), situation, part)
-    pressure, busy = physics.memory_pressure(situation, part), situation.counters.get(f"{part}_busy", 1)
-    if share >= 0.6:
-        bound, why = "compute", "is bound by compute"
-    elif busy < 0.6:
-        bound, why = "waiting", f"waits for its host or its input, with the {part.upper()} busy {busy:.0%} of the time"
-    elif share < 0.4 and pressure is not None and pressure < 0.3:
-        bound, why = "waiting", "waits on latency or on its host, not on compute or memory bandwidth"
-    elif share < 0.4 or (pressure or 0) >= 0.6:
-        bound, why = (
-            "memory",
-            "is bound by memory" if pressure is not None else "is bound by memory, or by other waiting",
-        )
+    bound, why = _bound_of(share, situation, part)
+    worst = slowings[-1]
+
+    too_fast = [each for each in slowings if each.most_share < share - _SHARE_TOLERANCE]
+    if 2 * len(too_fast) >= len(slowings):
+        return _cannot_tell(subject, f"it was {too_fast[0]}, where the fitted model expects it to lose more time")
+    too_slow = [each for each in slowings if share < _COMPUTE_SHARE and each.least_share > share + _SHARE_TOLERANCE]
+    if not too_slow:
+        found = f"{why}: about {share:.0%} of its time follows the {part.upper()}'s speed, and it was {worst}"
+    elif mild := slowings[: slowings.index(too_slow[0])]:
+        unharmed = [each for each in mild if each.seen.log_time < _SMALL_CHANGE] or mild[:1]
+        deepest = min(unharmed, key=lambda each: each.seen.log_power)
+        found = f"{why}, but only near its starting setting: it was {deepest}, and {worst}"
     else:
-        bound, why = "mixed", "is bound partly by compute and partly by memory or waiting"
-    so = (
-        "slowing down costs much time, and pays only where the voltage falls steeply"
-        if share >= 0.6
-        else "slowing down costs less time than it saves power"
-    )
-    if subject.chosen is not None:
-        so += f": hence {describe(subject.chosen)}" if subject.chosen else "; no setting proved better than the start"
-    sentence = f"{subject.name} {why}: about {share:.0%} of its time follows the {part.upper()}'s speed. So {so}."
-    return Explanation(subject.name, subject.source, bound, sentence, share)
+        return _cannot_tell(subject, f"it was {too_slow[0]}, and no milder trial shows where that loss begins")
+    sentence = f"{subject.name} {found}. {_conclusion(subject, share, slowings, steepens=bool(too_slow))}"
+    return Explanation(subject.name, subject.source, bound, sentence, None if too_slow else share)
 
 
 def _by_resource(runs: Sequence[Run]) -> dict[str, dict[str, float]]:

@@ -1,3 +1,4 @@
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -6,9 +7,12 @@ from sklearn.linear_model import orthogonal_mp
 
 from autotune.analysis import pursuit
 from autotune.analysis.compare import compare
-from autotune.analysis.explain import explain
-from autotune.analysis.subject import of_study, of_sweep
+from autotune.analysis.explain import explain, headline
+from autotune.analysis.subject import Subject, of_study, of_sweep
 from autotune.store.sweep_file import format_sweep
+from autotune.surrogate import physics
+from autotune.surrogate.data import Experience, Observation, Situation
+from autotune.surrogate.fitting import fit_shapes
 from tests.conftest import cli, cli_json
 from tests.fakes.sweeps import invented_sweep
 from tests.fakes.virtual import World, session_in
@@ -41,6 +45,64 @@ def test_what_binds_a_job_is_said_with_its_evidence(workload, bound, neighbour):
     assert neighbour in found.similar and set(found.resources) == {"time", "power"}
     watts = [w for _, w in found.dependence[next(iter(found.importance))]]
     assert watts == sorted(watts) and not found.too_little_data
+
+
+def subject_with(*trials, error=0.01):
+    """Each trial is a setting, with its ratios of time and of power."""
+    start, limits = {"gpu_cap_w": 400, "gpu_clock_mhz": 1400}, {"gpu_cap_w": (100, 400), "gpu_clock_mhz": (200, 1400)}
+    situation = Situation(start, limits, 0.1, {"gpu0": 250})
+    seen = [Observation(setting, math.log(time), math.log(power), error, error) for setting, time, power in trials]
+    return Subject("job", "measured", start, [], Experience(situation, seen, fit_shapes(situation, seen)))
+
+
+@pytest.mark.parametrize(
+    ("knob", "mild", "low"), [("gpu_cap_w", 205, 160), ("gpu_clock_mhz", 1000, 600)], ids=["cap", "clock"]
+)
+def test_a_job_with_slack_is_not_given_one_small_share(knob, mild, low):
+    found = headline(subject_with(({knob: mild}, 1.01, 0.82), ({knob: low}, 1.44, 0.63)))
+    assert f"1% slower at {knob}={mild}, and 44% slower at {knob}={low}" in found.sentence
+    assert found.clock_share is None and "follows" not in found.sentence and "up to a point" in found.sentence
+
+
+@pytest.mark.parametrize(
+    ("share", "trial"),
+    [
+        (0.07, ({"gpu_cap_w": 160}, 1.44, 0.63)),
+        (0.07, ({"gpu_clock_mhz": 1200}, 1.15, 0.8)),
+        (0.9, ({"gpu_cap_w": 160}, 1.0, 0.63)),
+        (0.9, ({"gpu_clock_mhz": 700}, 1.05, 0.6)),
+    ],
+)
+def test_a_fit_that_the_trials_contradict_is_not_repeated(monkeypatch, share, trial):
+    monkeypatch.setattr(physics, "clock_share", lambda *_: share)
+    found = headline(subject_with(trial))
+    assert (found.bound, found.clock_share) == ("unknown", None) and "cannot tell" in found.sentence
+
+
+@pytest.mark.parametrize(
+    ("trial", "error"),
+    [
+        (({"gpu_cap_w": 300}, 1.0, 1.0), 0.01),
+        (({"gpu_clock_mhz": 1385}, 1.0, 0.99), 0.01),
+        (({"gpu_clock_mhz": 1100}, 1.1, 0.9), 0.2),
+    ],
+    ids=["a cap that does not bite", "a tiny step", "noise"],
+)
+def test_trials_that_show_nothing_do_not_pass_the_prior_off_as_a_finding(trial, error):
+    found = headline(subject_with(trial, error=error))
+    assert found.bound == "unknown" and "cannot tell" in found.sentence and found.clock_share is None
+
+
+def test_a_share_that_agrees_is_given_with_the_gpus_slowest_trial(monkeypatch):
+    monkeypatch.setattr(physics, "clock_share", lambda *_: 0.2)
+    held_back_by_host = {"gpu_clock_mhz": 700, "cpu_freq_mhz": 800}, 2.0, 0.5
+    found = headline(subject_with(({"gpu_clock_mhz": 700}, 1.2, 0.6), held_back_by_host))
+    assert found.clock_share == 0.2 and "about 20%" in found.sentence and "20% slower at" in found.sentence
+
+
+def test_slowing_down_is_not_said_to_pay_when_no_trial_saved_energy(monkeypatch):
+    monkeypatch.setattr(physics, "clock_share", lambda *_: 0.2)
+    assert "cost more time than it saved" in headline(subject_with(({"gpu_clock_mhz": 700}, 1.2, 0.95))).sentence
 
 
 def test_too_little_data_is_said(store):
