@@ -25,7 +25,9 @@ Words = Annotated[list[str] | None, Argument(metavar="SCRIPT.py [-- ARGS] | WORK
 Json = Annotated[bool, Option("--json", help="Put one JSON document on standard output.")]
 Objective = Annotated[str, Option(help="edp, ed2p, energy or time.")]
 MaxSlowdown = Annotated[str | None, Option(metavar="PERCENT", help="The most that a step may slow down, as in 5%.")]
-StaticPower = Annotated[str, Option(metavar="WATTS", help="What the node draws unseen by any sensor.")]
+StaticPower = Annotated[
+    str | None, Option(metavar="WATTS", help="What the node draws beyond GPU and CPU. [default: from its meter]")
+]
 SpaceName = Annotated[str | None, Option("--space", metavar="NAME|FILE", help="A preset, or a TOML file.")]
 Sampler = Annotated[str, Option(help="surrogate, tpe, random or grid.")]
 Trials = Annotated[int | None, Option(min=1, help="The most measurements of the search, the start's included.")]
@@ -48,11 +50,13 @@ StudyName = Annotated[str | None, Argument(metavar="[STUDY]", help="[default: th
 SharedCpu = Annotated[bool, Option("--shared-cpu", help="Under Slurm, also set CPU knobs that other jobs share.")]
 
 
-def goal_of(objective: str, max_slowdown: str | None, static_power: str = "0") -> "Goal":
+def goal_of(objective: str, max_slowdown: str | None, static_power: str | None = None) -> "Goal":
+    from autotune import config
     from autotune.search.goal import Goal
 
     limit = None if max_slowdown is None else quantity(max_slowdown, "%", "--max-slowdown")
-    return Goal(objective, limit, quantity(static_power, "W", "--static-power"))
+    static_w = config.static_power_w() if static_power is None else quantity(static_power, "W", "--static-power")
+    return Goal(objective, limit, static_w or 0.0, None if static_w is None else "given")
 
 
 def deadline_of(max_time: str | None) -> float:
@@ -80,8 +84,9 @@ def store_of(url: str | None) -> "Store":
 @contextmanager
 def durable_store(url: str | None, *, many_nodes: bool = False) -> "Iterator[Store]":
     """For commands that measure: their trials outlast a server that is away."""
-    from autotune.store.connect import is_sqlite_on_network, resolve
+    from autotune.store.connect import is_sqlite_on_network
     from autotune.store.durable import DurableStore
+    from autotune.store.location import resolve
 
     url, instead = resolve(url), "Use PostgreSQL, or a journal file: --storage studies.journal"
     if many_nodes and url.startswith("sqlite"):

@@ -30,7 +30,7 @@ def robustness(
     require_robust: o.RequireRobust = False,
     objective: o.Objective = "edp",
     max_slowdown: o.MaxSlowdown = None,
-    static_power: o.StaticPower = "0",
+    static_power: o.StaticPower = None,
     space: o.SpaceName = None,
     max_time: o.MaxTime = None,
     max_restarts: o.MaxRestarts = 30,
@@ -69,7 +69,9 @@ def _cell(found: "TechniqueResult | None") -> str:
     if not found:
         return "no knob"
     change = found.change
-    return f"{change.edp.ratio - 1:+.1%} / {change.time.ratio - 1:+.1%}" if found.verdict == "change" else "no gain"
+    if found.verdict == "change":
+        return f"{change.edp.ratio - 1:+.1%} / {change.time.ratio - 1:+.1%}"
+    return "refused" if found.verdict == "advice" else "open" if found.conclusive is False else "no gain"
 
 
 def techniques(

@@ -33,7 +33,7 @@ def run(
         str | None, Option(help="edp, ed2p, energy or time. [default: edp; under a budget, time]")
     ] = None,
     max_slowdown: o.MaxSlowdown = None,
-    static_power: o.StaticPower = "0",
+    static_power: o.StaticPower = None,
     power_budget: Annotated[str | None, Option(metavar="WATTS", help="Share this total among the caps.")] = None,
     space: o.SpaceName = None,
     sampler: o.Sampler = "surrogate",
@@ -89,7 +89,8 @@ def run(
         target, lineup = Target.parse(words or [], progress), variants.given(variant or [], progress)
         if tasks and task.rank:
             raise Exit(bool(tasks.follow(target, limits)) and to_completion)
-        offer = make_offer(site, goal, space, say, cautious=limits.must_survive)
+        all_gpus = distributed or budget_w is not None
+        offer = make_offer(site, goal, space, say, cautious=limits.must_survive, all_gpus=all_gpus)
         offer = tasks.agree(offer) if tasks else offer
         offer = offer if budget_w is None else offer_under(budget_w, site, offer)
         store = exits.enter_context(o.durable_store(storage, many_nodes=replicas and task.count > 1))
@@ -109,7 +110,7 @@ def run(
             # A script that was to run once is not started again on another back end.
             lineup = lineup or (None if to_completion else variants.keras_back_ends(target))
             lineup = lineup or variants.nearest_pair(recommendation.baseline)
-            check = Check(site, replace(offer, space=session.space), goal, store, limits, say)
+            check = Check(site, replace(session.offer, space=session.space), session.goal, store, limits, say)
             found = check.run(lineup, recommendation.setting, probe_limits=probe_limits)
             # Dated anew, so that it stays the latest result after its variants' studies.
             origin = recommendation.origin.model_copy(update={"at": now()})

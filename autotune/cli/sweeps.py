@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from autotune.cli import options as o
 from autotune.cli.console import result, say, table, write_file
-from autotune.errors import InputError, MachineError
+from autotune.errors import InputError
 from autotune.units import one_of, quantity
 
 if TYPE_CHECKING:
@@ -56,14 +56,13 @@ def sweep(
     from autotune.search.offer import make_offer
     from autotune.search.request import Request
     from autotune.search.session import launched
-    from autotune.search.sweep import sweep
+    from autotune.search.sweep import refuse_if_denied, sweep
 
     limits = o.limits_of(max_time, max_restarts, hang_timeout)
     with o.site_of(simulate, meter) as site, o.durable_store(storage) as store:
         target = Target.parse(words or [], progress)
         offer = make_offer(site, Goal(), space, say)
-        if offer.refusal:
-            raise MachineError(f"A sweep must change settings. {offer.refusal}")
+        refuse_if_denied(offer)
         with launched(site, target, offer, Request.of(target, name=name), store, limits, say) as session:
             sweep(session, repeats, say)
     _write([store.study(session.ledger.study)], store, output, as_json)

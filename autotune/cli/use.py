@@ -127,6 +127,7 @@ def recommend(
     if form == "slurm":
         lines, undo = sbatch_lines(found.setting), ["Nothing: Slurm puts these back when the job ends."]
     else:
-        lines, undo = shell_commands(found.setting, found.start, os.environ.get("CUDA_VISIBLE_DEVICES", "").split())
+        gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "").split() or found.gpus
+        lines, undo = shell_commands(found.setting, found.start, gpus)
     text = "\n".join([f"# {' '.join(about.split())}", *lines, "# To undo:", *(f"#   {line}" for line in undo)])
     result(text, {**found.as_json(), "commands": lines, "undo": undo}, as_json)

@@ -51,7 +51,7 @@ def tune(
     objective: str | Callable[[float, float], float] = "edp",
     *,
     max_slowdown: float | str | None = None,
-    static_power: float | str = 0,
+    static_power: float | str | None = None,
     space: str | os.PathLike[str] | None = None,
     trials: int | None = None,
     max_time: float | str | None = None,

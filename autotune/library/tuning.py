@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from autotune import probe
+from autotune import config, probe
 from autotune.errors import InputError
 from autotune.library.trouble import Trouble, say
 from autotune.paths import module_command
@@ -30,9 +30,10 @@ def frameworks_loaded() -> dict[str, str]:
     return {name: str(getattr(sys.modules[name], "__version__", "")) for name in _FRAMEWORKS if name in sys.modules}
 
 
-def goal_options(max_slowdown: float | str | None, static_power: float | str) -> dict[str, Any]:
+def goal_options(max_slowdown: float | str | None, static_power: float | str | None) -> dict[str, Any]:
     limit = None if max_slowdown is None else quantity(max_slowdown, "%", "max_slowdown")
-    return {"max_slowdown": limit, "static_w": quantity(static_power, "W", "static_power")}
+    static_w = config.static_power_w() if static_power is None else quantity(static_power, "W", "static_power")
+    return {"max_slowdown": limit, "static_w": static_w or 0.0, "static_source": None if static_w is None else "given"}
 
 
 class Tuner:
@@ -134,7 +135,7 @@ def tuning(
     total_steps: int | None = None,
     *,
     max_slowdown: float | str | None = None,
-    static_power: float | str = 0,
+    static_power: float | str | None = None,
     space: str | os.PathLike[str] | None = None,
     name: str | None = None,
     batch_shape: Sequence[int] | None = None,

@@ -19,10 +19,11 @@ from autotune.measure.steps import Steps
 from autotune.measure.window import Sizing, Window
 
 _LOOK_S = 0.05
-_COUNTERS_S = 0.25
+_COUNTERS_S, _FIRST_COUNTERS_S = 0.25, 0.1  # the surrogate starts from the first window's counters
 _STALLED_S = 2.0
 _WARM_UP_STEPS = 2
 _LONGEST_SETTLING_S = 8.0
+_BEFORE_PAUSE_S = 0.6
 _LAGS_REMEMBERED = 5
 _SMALLEST_MISSED_SHARE = 0.05
 _WHOLE_RUN_ERROR = 0.02  # one run shows no spread of its own
@@ -64,6 +65,7 @@ class Observer:
         self._heard_of: str | None = None
         self._lags_s: deque[float] = deque(maxlen=_LAGS_REMEMBERED)
         self._last = self._baseline = Window([])
+        self._is_first = False
 
     @property
     def running(self) -> bool:
@@ -92,23 +94,27 @@ class Observer:
             self.steps.add(events, final=self.ending is not None)
             self.regions.add(events, self.energy)
             self._follow_rhythm()
-        if self.clock.now() - self._counted_s >= _COUNTERS_S:
+        if self.clock.now() - self._counted_s >= (_FIRST_COUNTERS_S if self._is_first else _COUNTERS_S):
             self._counted_s = self.clock.now()
             self.counters.poll(self.regions.count)
         for callback in self.on_look:
             callback()
 
+    @property
+    def has_cycle(self) -> bool:
+        return self._baseline.period > 1
+
     def settle(self) -> None:
         """Takes the last window as the baseline: later ones count the same steps, and hold its cycle."""
         self.steps.settle()
-        self._baseline = self._last
+        self._baseline, self._is_first = self._last, False
 
     def window(self, settle_s: float, sizing: Sizing, patience_s: float, hopeless_s: float = math.inf) -> Reading:
         """Measures the steps that follow a change of setting, once it has taken effect.
 
         That is after `settle_s`, or later if the readings show so. It gives up early on steps over `hopeless_s`.
         """
-        asked_s = self.clock.now()
+        asked_s, self._is_first = self.clock.now(), not self.steps.settled
         self.energy.thin(self.started_s or 0, asked_s - 1)
         self.steps.forget(asked_s - 1)
         lag_s = median_low(self._lags_s) if settle_s and len(self._lags_s) > 1 else 0.0
@@ -177,8 +183,12 @@ class Observer:
                 self.rhythm.add(step)
         for pause in self.rhythm.left_out[-2:]:
             if not (pause.watts or self.energy.lagging(pause.end_s)):
-                joules = self.energy.between(pause.start_s, pause.end_s)
-                pause.watts = {domain: each / (pause.end_s - pause.start_s) for domain, each in joules.items()}
+                pause.watts = self._watts(pause.start_s, pause.end_s)
+                before = self._watts(pause.start_s - _BEFORE_PAUSE_S, pause.start_s)
+                pause.activity = {domain: pause.watts[domain] / w for domain, w in before.items() if w > 0}
+
+    def _watts(self, start_s: float, end_s: float) -> dict[str, float]:
+        return {domain: joules / (end_s - start_s) for domain, joules in self.energy.between(start_s, end_s).items()}
 
     def whole_run(self, patience_s: float = math.inf) -> Reading:
         """Waits for the job's end, and measures all of it."""
@@ -191,7 +201,7 @@ class Observer:
         began_s, ended_s = self.ending.began_s, self.ending.ended_s
         self._check_energy(began_s, ended_s)
         time_s = ended_s - began_s
-        watts = {domain: joules / time_s for domain, joules in self.energy.between(began_s, ended_s).items()}
+        watts = self._watts(began_s, ended_s)
         error = math.hypot(_WHOLE_RUN_ERROR, self.energy.tick_s / time_s / 3)
         return Reading(time_s, watts, _WHOLE_RUN_ERROR, error, counters=self.counters.means(), duration_s=time_s)
 

@@ -47,6 +47,8 @@ class Pause:
     """All that the job had done by then."""
     watts: Mapping[str, float] = field(default_factory=dict)
     """Empty until the energy counters have advanced past it."""
+    activity: Mapping[str, float] = field(default_factory=dict)
+    """Each domain's watts over those of the steps before it."""
 
 
 class Rhythm:
@@ -67,7 +69,7 @@ class Rhythm:
 
     @property
     def pauses(self) -> list[Pause]:
-        return [pause for pause in self.left_out if pause.first_step > _START_UP_STEPS]
+        return [pause for pause in self.left_out if pause.first_step > _START_UP_STEPS and pause.watts]
 
     @property
     def long_share(self) -> float:

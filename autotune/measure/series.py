@@ -35,8 +35,8 @@ def error_of_sum(misses: Series, batch: int) -> float:
 
 
 class Shift(NamedTuple):
-    index: int
-    """Of the first value at the new level."""
+    first: int
+    """The index of the first value at the new level."""
     size: float
     """Relative to the mean."""
 

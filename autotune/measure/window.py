@@ -79,7 +79,7 @@ class Window:
         coarse = range(0, len(self.steps) + 1, self._batch(_SHORTEST_POWER_BATCH_S))
         for edges, values in ((fine, self._paces_s(fine)), (coarse, self._powers_w(energy, coarse))):
             if (shift := shift_in(values)) and shift.size > _SMALLEST_SHIFT:
-                return self.steps[edges[shift.index]].start_s
+                return self.steps[edges[shift.first]].start_s
         return None
 
     def reading(self, energy: EnergyLog, counters: Mapping[str, float]) -> Reading:
@@ -89,6 +89,7 @@ class Window:
         parts = min(_POWER_BATCHES, cycles)
         powers_w = self._powers_w(energy, [self.period * (cycles * i // parts) for i in range(parts + 1)])
         power_error = float(powers_w.std(ddof=1) / math.sqrt(parts) / (powers_w.mean() or 1))
+        power_error = math.hypot(power_error, math.sqrt(2) * energy.timing_error_s / self.length_s)
         paces_s = self._lengths_s / self._work
         return Reading(
             self.time_s,

@@ -29,14 +29,11 @@ class Rates:
 def savings_of(found: Recommendation | None, rates: Rates) -> list[tuple[str, str]]:
     if not (found and found.setting and found.baseline):
         return []
-    untuned_kwh, energy, longer_h = (
-        found.baseline.power_w * rates.hours / 1e3,
-        found.change.energy,
-        rates.hours * (found.change.time.ratio - 1),
-    )
-    kwh, most, least = (
-        untuned_kwh * (1 - r) - found.static_power_w * longer_h / 1e3 for r in (energy.ratio, energy.low, energy.high)
-    )
+    counted_w = found.static_power_w if found.static_power_source else 0
+    untuned_kwh = (found.baseline.power_w + counted_w) * rates.hours / 1e3
+    energy, longer_h = found.change.energy, rates.hours * (found.change.time.ratio - 1)
+    uncounted_kwh = (found.static_power_w - counted_w) * longer_h / 1e3
+    kwh, most, least = (untuned_kwh * (1 - r) - uncounted_kwh for r in (energy.ratio, energy.low, energy.high))
     rows = [("Energy saved", f"{kwh:.3g} kWh ({least:.3g} to {most:.3g})"), ("The run takes", f"{longer_h:+.2g} h")]
     rows += [("Money saved", f"{kwh * rates.price:.2f} at {rates.price:g} a kWh")] if rates.price is not None else []
     return rows + (

@@ -8,7 +8,7 @@ from typing import Any
 
 from autotune.errors import AutotuneError, JobError, MachineError
 from autotune.hardware.knobs import Setting, parse_setting
-from autotune.measure.observer import Observer
+from autotune.measure.observer import Observer, StepsChanged
 from autotune.measure.reading import Reading
 from autotune.search.link import Link
 from autotune.search.live import Controls, Limits, LiveRig
@@ -70,6 +70,8 @@ class LeadingRig(LiveRig):
                 pass  # the late answer to a window that was given up here
             if "exhausted" in answer:
                 raise Exhausted(answer["exhausted"])
+            if "changed" in answer:
+                raise StepsChanged(answer["changed"])
             if "error" in answer:
                 raise JobError(f"Task {link.rank}: {answer['error']}")
             readings.append(Reading(**answer["reading"]))
@@ -103,6 +105,8 @@ def follow(rig: LiveRig, leader: Link) -> None:
             answer = {"reading": asdict(replace(reading, regions={}))}
         except Exhausted as reason:
             answer = {"exhausted": str(reason)}
+        except StepsChanged as change:
+            answer = {"changed": str(change)}
         except AutotuneError as error:
             leader.send({"number": order["number"], "error": str(error)})
             raise

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,27 +16,34 @@ from autotune.search.rig import Exhausted
 from autotune.store.results import Change, Ratio
 
 SMALLEST_GAIN = 0.01
-LOOKS = (4, 8)
-"""The numbers of pairs after which it may stop. They share the 5% of error, so each interval is made at 97.5%."""
+NOTABLE_GAIN = 0.03
+"""A question stays open while a gain of this size can be neither proved nor ruled out."""
+LOOKS = {4: 0.02, 8: 0.0125, 16: 0.01, 32: 0.0075}
+"""The numbers of pairs after which it may stop, and how they share the 5% chance that any interval is wrong."""
+
+Measure = Callable[[Setting], Reading]
 Pair = tuple[Reading, Reading]
+"""The candidate's window, and the start's."""
+Finding = Literal["gain", "no gain", "too slow", "open"]
 
 
-def interval(log_ratios: NDArray[np.float64], error: float = 0.05 / len(LOOKS)) -> Ratio:
+def interval(log_ratios: NDArray[np.float64], error: float) -> Ratio:
+    """Student's interval, which misses the truth with probability `error`."""
     mean = float(log_ratios.mean())
     half = float(stdtrit(len(log_ratios) - 1, 1 - error / 2) * log_ratios.std(ddof=1) / math.sqrt(len(log_ratios)))
     return Ratio(ratio=math.exp(mean), low=math.exp(mean - min(half, 10)), high=math.exp(mean + min(half, 10)))
 
 
-def compare(pairs: Sequence[Pair], goal: Goal) -> Change:
-    """From two or more pairs of (candidate, start)."""
+def compare(pairs: Sequence[Pair], goal: Goal, error: float) -> Change:
+    """The change that two or more pairs show, with the goal's static power counted."""
     time = np.log([new.time_s / old.time_s for new, old in pairs])
-    power = np.log([new.power_w / old.power_w for new, old in pairs])
-    objective = goal.log_cost(pairs[0][1], time, power)
+    metered = np.log([new.power_w / old.power_w for new, old in pairs])
+    power = goal.log_node_power(pairs[0][1], metered)
     return Change(
-        edp=interval(2 * time + power),
-        time=interval(time),
-        energy=interval(time + power),
-        objective=interval(objective),
+        edp=interval(2 * time + power, error),
+        time=interval(time, error),
+        energy=interval(time + power, error),
+        objective=interval(goal.log_cost(pairs[0][1], time, metered), error),
     )
 
 
@@ -43,33 +51,90 @@ def compare(pairs: Sequence[Pair], goal: Goal) -> Change:
 class Confirmation:
     change: Change | None
     """None if there was no room for two pairs."""
-    proved: bool
+    finding: Finding
+    pairs: Sequence[Pair] = ()
     cut_short: str | None = None
 
+    @property
+    def proved(self) -> bool:
+        return self.finding == "gain"
 
-def confirm(measure: Callable[[Setting], Reading], setting: Setting, goal: Goal) -> Confirmation:
-    """The order alternates (BA AB BA AB), so that a steady drift of the machine cancels."""
+
+class WholeJob:
+    """Turns pairs of windows into what the whole job would show. This one is for windows that leave nothing out."""
+
+    def versions(self, pairs: Sequence[Pair], setting: Setting) -> Sequence[Sequence[Pair]]:
+        """The likeliest version first, and then the extremes that cannot be excluded."""
+        return [pairs]
+
+    def complete(self, measure: Measure, setting: Setting) -> None:
+        """Takes any further windows that a proof for the whole job needs."""
+
+
+def confirm(measure: Measure, setting: Setting, goal: Goal, job: WholeJob | None = None) -> Confirmation:
+    """Measures pairs until the question is settled. The order alternates (BA AB), so that a steady drift cancels."""
+    job = job or WholeJob()
     pairs: list[Pair] = []
-    cut_short = None
     try:
-        while len(pairs) < LOOKS[-1]:
-            if len(pairs) % 2:
-                old = measure({})
-                pairs.append((measure(setting), old))
-            else:
-                pairs.append((measure(setting), measure({})))
-            if len(pairs) in LOOKS and _settled(compare(pairs, goal), goal):
+        for look in LOOKS:
+            while len(pairs) < look:
+                if len(pairs) % 2:
+                    old = measure({})
+                    pairs.append((measure(setting), old))
+                else:
+                    pairs.append((measure(setting), measure({})))
+            if _judge(pairs, setting, goal, job).proved:
+                job.complete(measure, setting)
+            if not _is_worth_more(found := _judge(pairs, setting, goal, job), goal):
                 break
     except Exhausted as reason:
-        cut_short = str(reason)
-    change = compare(pairs, goal) if len(pairs) > 1 else None
-    return Confirmation(change, bool(change and _proves(change, goal)), cut_short)
+        return _judge(pairs, setting, goal, job, str(reason))
+    return found
 
 
-def _proves(change: Change, goal: Goal) -> bool:
-    return change.objective.high < 1 and change.objective.ratio <= 1 - SMALLEST_GAIN and goal.allows(change.time.ratio)
+def _judge(
+    pairs: Sequence[Pair], setting: Setting, goal: Goal, job: WholeJob, cut_short: str | None = None
+) -> Confirmation:
+    """Between two looks, the pairs spend the later look's share of the error."""
+    if len(pairs) < 2:
+        return Confirmation(None, "open", pairs, cut_short)
+    error = next(share for look, share in LOOKS.items() if look >= len(pairs))
+    change = _hull([compare(version, goal, error) for version in job.versions(pairs, setting)])
+    objective = change.objective
+    if not goal.allows(change.time.low):
+        return Confirmation(change, "too slow", pairs, cut_short)
+    if objective.high < 1 and objective.ratio <= 1 - SMALLEST_GAIN:
+        return Confirmation(change, "gain" if goal.allows(change.time.high) else "open", pairs, cut_short)
+    is_ruled_out = objective.low > 1 - NOTABLE_GAIN
+    return Confirmation(change, "no gain" if is_ruled_out else "open", pairs, cut_short)
 
 
-def _settled(change: Change, goal: Goal) -> bool:
-    hopeless = change.objective.ratio > 1 - SMALLEST_GAIN / 2 or not goal.allows(change.time.low)
-    return hopeless or (_proves(change, goal) and goal.allows(change.time.high))
+def _hull(changes: Sequence[Change]) -> Change:
+    """The first change, with intervals that hold all the others'."""
+
+    def widest(ratios: Sequence[Ratio]) -> Ratio:
+        return Ratio(ratio=ratios[0].ratio, low=min(r.low for r in ratios), high=max(r.high for r in ratios))
+
+    return Change(**{name: widest([getattr(change, name) for change in changes]) for name in Change.model_fields})
+
+
+def _is_worth_more(found: Confirmation, goal: Goal) -> bool:
+    """Whether further pairs could still change the finding."""
+    assert found.change
+    objective, time = found.change.objective, found.change.time
+    if found.finding == "no gain":  # a small gain may yet be proved, at little cost
+        return len(found.pairs) == min(LOOKS) and objective.ratio <= 1 - SMALLEST_GAIN
+    if found.finding != "open":
+        return False
+    # What would be left of each interval at the last look, were it to shrink about a fixed centre.
+    left = math.sqrt(len(found.pairs) / max(LOOKS)) * (0.65 if len(found.pairs) == min(LOOKS) else 0.9)
+    if objective.high < 1:
+        return goal.allows(time.ratio * (time.high / time.ratio) ** (left / 2))
+    return objective.ratio < 1 or objective.ratio * (objective.low / objective.ratio) ** left > 1 - NOTABLE_GAIN
+
+
+def pairs_expected(reading: Reading) -> int:
+    """About how many pairs it takes to prove a gain of a tenth with windows as noisy as this one."""
+    spread = math.sqrt(2) * math.hypot(2 * reading.time_error, reading.power_error)
+    enough = (look for look, error in LOOKS.items() if stdtrit(look - 1, 1 - error / 2) * spread < 0.1 * look**0.5)
+    return next(enough, max(LOOKS))

@@ -21,6 +21,7 @@ from autotune.surrogate.data import Array
 
 LARGEST_LOSS = 0.05
 _LOOKS = (4, 8, 16)
+_ERROR = 0.05
 _OWN_TRIALS = 6
 _NEIGHBOUR_DISTANCE = 0.07
 _BISECTIONS = 3
@@ -122,7 +123,8 @@ class Examination:
         if len(pairs := self._pairs("rival")) < 2:
             return None
         seen = [observe({}, ours, theirs) for ours, theirs in pairs]
-        found = interval(self._goal.log_cost(pairs[0][1], [o.log_time for o in seen], [o.log_power for o in seen]))
+        costs = self._goal.log_cost(pairs[0][1], [o.log_time for o in seen], [o.log_power for o in seen])
+        found = interval(costs, _ERROR / len(_LOOKS))
         return Ratio(ratio=max(1, found.ratio), low=max(1, found.low), high=max(1, found.high))
 
     def _find_limit(self, name: str) -> None:
@@ -152,7 +154,9 @@ class Examination:
         return VariantResult(
             reason=reason,
             unstable=bool(reason),
-            change=compare(self._pairs(start), self._goal) if len(self._pairs(start)) > 1 else None,
+            change=compare(self._pairs(start), self._goal, _ERROR / len(_LOOKS))
+            if len(self._pairs(start)) > 1
+            else None,
             own_best=dict(recommended if loss and loss.ratio == 1 else rival),
             loss=loss,
             spread=spread,

@@ -4,8 +4,10 @@ The sampler works on a study in memory, so that choosing never waits for a datab
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
+import numpy as np
 import optuna
 from optuna.samplers import BaseSampler, RandomSampler, TPESampler
 from optuna.trial import TrialState
@@ -22,6 +24,8 @@ from autotune.surrogate.prior import Prior
 
 SAMPLERS = ("surrogate", "tpe", "random", "grid")
 _BLIND_TRIALS = 20
+_STAGE_TRIALS = (6, 8, 2)
+"""The most trials for the part that does the work, for the second stage, and for the last."""
 
 
 class Explorer:
@@ -49,7 +53,15 @@ class Explorer:
         if not untried or not self._sampler:
             return untried[-1] if untried else None
         self._asked = self._study.ask(self._parameters.distributions)
-        return self._parameters.nearest(self._asked.params, untried)
+        setting = self._parameters.nearest(self._asked.params, untried)
+        for stage in self.space.stages:
+            finer = [each for each in self.open(self.space.varied(setting, stage)) if key_of(each) not in done]
+            setting = self._parameters.nearest(self._asked.params, finer or [setting])
+        return setting
+
+    def is_done(self) -> bool:
+        """Whether no further trial is wanted."""
+        return len(self.observations) + len(self.failed) + 1 >= min(self.default_trials, self.space.size)
 
     def tell(self, setting: Setting, observation: Observation | None) -> None:
         """Without an observation, the setting failed. It need not have been asked for."""
@@ -68,15 +80,33 @@ class Explorer:
         else:
             self.failed.append(setting)
 
+    def revise(self, before: Sequence[Observation], after: Sequence[Observation]) -> None:
+        """Replaces observations. Optuna's finished trials cannot change, so the study is filled anew."""
+        revised = dict(zip(map(id, before), after, strict=True))
+        observations, failed = [revised.get(id(seen), seen) for seen in self.observations], self.failed
+        self._study, self._asked = optuna.create_study(sampler=self._study.sampler), None
+        self.observations, self.failed = [], []
+        for seen in observations:
+            self.tell(seen.setting, seen)
+        for setting in failed:
+            self.tell(setting, None)
+
     def bar(self, setting: Setting) -> None:
         """Takes one setting out of the running, without blaming its neighbours."""
         self._barred.append(setting)
 
     def best(self) -> Setting:
-        allowed = [seen for seen in self.observations if self.goal.allows(math.exp(seen.log_time))]
-        usable = self.open([seen.setting for seen in allowed])
-        best = min((seen for seen in allowed if seen.setting in usable), key=self.cost_of, default=None)
-        return best.setting if best and self.cost_of(best) < 1 else {}
+        return self.best_for(self.goal)[0]
+
+    def best_for(self, goal: Goal) -> tuple[Setting, float]:
+        """The setting that the trials favour under any goal, and the ratio of that goal's objective."""
+        usable = self.open([seen.setting for seen in self.observations])
+        costs = [
+            (seen.setting, math.exp(goal.log_cost(self.baseline, seen.log_time, seen.log_power)))
+            for seen in self.observations
+            if seen.setting in usable and goal.allows(math.exp(seen.log_time))
+        ]
+        return min([({}, 1.0), *costs], key=lambda each: each[1])
 
     def open(self, settings: Sequence[Setting]) -> list[Setting]:
         """Those that are neither barred nor in a region that fails."""
@@ -85,28 +115,78 @@ class Explorer:
 
 
 class GuidedExplorer(Explorer):
-    """With the surrogate. It stops by itself, and may pick a setting that lies between the measured ones."""
+    """With the surrogate. It stops by itself, and may pick a setting that lies between the measured ones.
 
-    def __init__(self, space: Space, goal: Goal, baseline: Reading, prior: Prior, payoff: Payoff) -> None:
-        self.sampler = SurrogateSampler(space, goal, baseline, prior, payoff)
-        super().__init__(space, goal, baseline, self.sampler)
-        self.default_trials = 4 + 4 * len(space.knobs)
+    A space with stages is searched one stage at a time, around the best setting so far. All trials stay in one study
+    and inform one model, so a later stage knows what the earlier ones found.
+    """
+
+    def __init__(
+        self,
+        space: Space,
+        goal: Goal,
+        baseline: Reading,
+        prior_over: Callable[[Sequence[Setting]], Prior],
+        payoff: Payoff,
+    ) -> None:
+        super().__init__(space, goal, baseline, None)
+        self._prior_over, self._payoff = prior_over, payoff
+        budgets = _STAGE_TRIALS if len(space.stages) > 2 else (_STAGE_TRIALS[1],) * 2
+        self._to_come = list(zip(space.stages, budgets, strict=False))
+        self.default_trials = (
+            1 + sum(trials for _, trials in self._to_come) if space.stages else 4 + 4 * len(space.knobs)
+        )
+        self._trials_left = math.inf
+        self._offer(self._next_stage({}) if space.stages else space.settings)
+
+    def _next_stage(self, best: Setting) -> list[Setting]:
+        stage, self._trials_left = self._to_come.pop(0)
+        return self.space.varied(best, stage)
+
+    def _offer(self, settings: Sequence[Setting]) -> None:
+        """Gives the study a sampler that chooses among these settings."""
+        space = replace(self.space, settings=list({key_of(each): each for each in ({}, *settings)}.values()))
+        known = {key_of(each): each for each in (*space.settings, *(seen.setting for seen in self.observations))}
+        self.sampler = SurrogateSampler(
+            space, self.goal, self.baseline, self._prior_over(list(known.values())), self._payoff
+        )
+        self.sampler.barred, self._study.sampler, self._offered = self._barred, self.sampler, space.settings
 
     def ask(self, taken: Sequence[Setting] = ()) -> Setting | None:
         self.sampler.taken = taken
-        if self.plan().next is None:
-            return None
+        while self._is_stage_done():
+            if not self._to_come:
+                return None
+            measured = [seen.setting for seen in self.observations if seen.setting in self.space]
+            self._offer([*self._next_stage(self.best()), *measured])
+            self.sampler.taken = taken
+        self._trials_left -= 1
         self._asked = self._study.ask(self._parameters.distributions)
-        return self._parameters.nearest(self._asked.params, self.space.settings)
+        return self._parameters.nearest(self._asked.params, self._offered)
+
+    def _is_stage_done(self) -> bool:
+        return self._trials_left <= 0 or self.plan().next is None
+
+    def is_done(self) -> bool:
+        return self._is_stage_done() and not self._to_come
 
     def plan(self) -> Plan:
+        """What the surrogate makes of all observations. One of a setting that is new to it widens its list."""
+        if any(self.sampler.prior.column(seen.setting) is None for seen in self.observations):
+            taken, news = self.sampler.taken, [seen.setting for seen in self.observations if seen.setting in self.space]
+            self._offer([*self._offered, *news])
+            self.sampler.taken = taken
         return self.sampler.plan(self._study)
-
-    def bar(self, setting: Setting) -> None:
-        self.sampler.barred = [*self.sampler.barred, setting]
 
     def best(self) -> Setting:
         return self.plan().best
+
+    def best_for(self, goal: Goal) -> tuple[Setting, float]:
+        plan = self.plan()
+        log_time, log_power = plan.belief.means()
+        allowed = plan.usable & [goal.allows(ratio) for ratio in np.exp(log_time)]
+        costs = np.where(allowed, goal.log_cost(self.baseline, log_time, log_power), 0)
+        return self.sampler.prior.settings[int(costs.argmin())], math.exp(costs.min())
 
 
 def blind_sampler(name: str, seed: int | None) -> BaseSampler | None:

@@ -7,13 +7,16 @@ from dataclasses import replace
 from typing import Any
 
 from autotune.hardware.knobs import Setting, describe
+from autotune.measure.observer import StepsChanged
 from autotune.measure.reading import Reading
 from autotune.search import verdict
-from autotune.search.confirm import SMALLEST_GAIN, Confirmation, confirm
+from autotune.search.confirm import SMALLEST_GAIN, Confirmation, Measure, WholeJob, confirm
 from autotune.search.evidence import observe
 from autotune.search.explorer import GuidedExplorer
 from autotune.search.goal import Goal
 from autotune.search.ledger import agree, reading_of
+from autotune.search.loop import StartChecks
+from autotune.search.opening import Opening
 from autotune.search.payback import payback_of
 from autotune.search.rig import Exhausted
 from autotune.search.session import Session
@@ -22,6 +25,9 @@ from autotune.store.recommendation import Recommendation
 
 _LONGEST_HORIZON = 300.0  # windows; beyond it, further trials would chase less than the noise
 _CONFIRMATION_SHARE = 0.1  # of the saving on the remaining steps, the most that windows at the start may forgo
+_CHECKS = StartChecks(first=6, longest=6, while_drifting=2)  # a window at the start forgoes the gain
+_ROOM_FOR_A_SEARCH = 10  # windows
+_TOO_SHORT = "Too few steps remained to repay a full search. `autotune run` would settle it."
 _SHIFT = 0.1
 _SHIFTED_WINDOWS = 5
 _WINDOWS_BETWEEN_CHECKS = 300
@@ -31,21 +37,27 @@ class InsideTuner:
     def __init__(
         self, session: Session, total_steps: float | None, publish: Callable[[Recommendation], None], say: Say
     ) -> None:
-        self._session, self._rig, self._goal = session, session.rig, session.request.goal
+        self._session, self._rig = session, session.rig
         self._total_steps, self._publish, self._say = total_steps or math.inf, publish, say
         # Expected gains are optimistic, and here a trial is paid for by the user's run: it must return twice its cost.
-        session.payoff, session.prove = lambda: self._windows_left() / 2, self._prove
+        session.payoff, session.prove, session.checks = lambda: self._windows_left() / 2, self._prove, _CHECKS
 
-    def run(self) -> None:
-        """Returns when the job has ended."""
-        patience = _SHIFTED_WINDOWS
+    @property
+    def _goal(self) -> Goal:
+        return self._session.goal
+
+    def run(self, opening: Opening | None = None) -> None:
+        """Returns when the job has ended. It goes on from the windows of `opening`, if any were measured."""
+        patience, first = _SHIFTED_WINDOWS, True
         with suppress(Exhausted):
-            setting = self._recall()
             while True:
-                setting = self._search() if setting is None else setting
-                self._say(f"{self._watch(setting, patience)}; tuning again.")
-                self._session.begin(self._rig.baseline())
-                setting, patience = None, 2 * patience  # a job that keeps changing is followed ever more slowly
+                try:
+                    why = self._watch(self._first_setting(opening) if first else self._search(), patience)
+                    patience *= 2  # a job that keeps changing is followed ever more slowly
+                except StepsChanged as change:
+                    why = str(change)
+                self._say(f"{why}; tuning again.")
+                first = False
         self._rig.hold({})
 
     def _windows_left(self) -> float:
@@ -54,32 +66,41 @@ class InsideTuner:
             return _LONGEST_HORIZON
         return min(_LONGEST_HORIZON, max(1e-9, steps_left * self._session.baseline.time_s / self._rig.window_s))
 
-    def _recall(self) -> Setting | None:
-        """A stored result stands if one window under it has the pace and the power that it had. Else, a baseline."""
+    def _first_setting(self, opening: Opening | None) -> Setting:
+        """A stored result stands if one window under it has the pace and the power that it had. Else, a search."""
         session = self._session
         identity = session.request.identity(session.site, self._rig.observer.steps)
         study = session.store.open(identity)
         earlier = study.recommendation
-        if earlier and earlier.baseline and session.request.is_answered_by(earlier, identity, session.space):
-            finished = earlier.confirmed or (earlier.verdict == "keep" and earlier.trials > 1)
-            if finished and not any(failure.setting == earlier.setting for failure in study.failures):
-                then, change = reading_of(earlier.baseline), earlier.change
-                watts = {"all": then.power_w * change.energy.ratio / change.time.ratio}
-                now = self._rig.baseline(under=earlier.setting)
-                if agree(replace(now, watts={"all": now.power_w}), Reading(then.time_s * change.time.ratio, watts)):
-                    session.baseline = then
-                    notes = [*earlier.notes, "A stored result, which a short recheck agreed with."]
-                    self._publish(earlier.model_copy(update={"trials": 0, "payback": None, "notes": notes}))
-                    return earlier.setting
-        session.begin(self._rig.baseline())
-        return None
+        if not (earlier and earlier.baseline and session.request.is_answered_by(earlier, identity, session.space)):
+            return self._search(opening)
+        if any(failure.setting == earlier.setting for failure in study.failures):
+            return self._search(opening)
+        if not self._still_holds(earlier, then := reading_of(earlier.baseline)):
+            return self._search()
+        session.baseline = then
+        notes = [*earlier.notes, "A stored result, which a short recheck agreed with."]
+        self._publish(earlier.model_copy(update={"trials": 0, "payback": None, "notes": notes}))
+        return earlier.setting
 
-    def _search(self) -> Setting:
-        session, first_step = self._session, self._rig.observer.steps.count
+    def _still_holds(self, earlier: Recommendation, then: Reading) -> bool:
+        time, counted_w = earlier.change.time.ratio, earlier.static_power_w if earlier.static_power_source else 0
+        energy = Goal(static_w=counted_w).metered_energy(then, time, earlier.change.energy.ratio)
+        now = self._rig.baseline(under=earlier.setting)
+        expected = Reading(then.time_s * time, {"all": then.power_w * energy / time})
+        same_node = self._session.weigh_node(then).counts_about(earlier.static_power_w, then)
+        return same_node and agree(replace(now, watts={"all": now.power_w}), expected)
+
+    def _search(self, opening: Opening | None = None) -> Setting:
+        session = self._session
+        opening = opening or Opening(self._rig.baseline(), [], self._rig.observer.steps.count)
+        session.begin(opening.baseline, opening.trials)
         fields = session.attempt()
         if fields["verdict"] == "keep" and (unproved := self._unproved()):
             fields |= unproved
-        steps = first_step, self._rig.observer.steps.count
+        elif fields["verdict"] == "keep" and session.payoff() < _ROOM_FOR_A_SEARCH:
+            fields |= {"conclusive": False, "notes": [*fields["notes"], _TOO_SHORT]}
+        steps = opening.first_step, self._rig.observer.steps.count
         payback = payback_of(
             [reading for _, reading in session.recorder.windows],
             self._rig.window_s,
@@ -103,11 +124,11 @@ class InsideTuner:
             return None
         if measured and (measured.objective.ratio > 1 - SMALLEST_GAIN or not self._goal.allows(measured.time.ratio)):
             return None
-        fields = verdict.gain("change", setting, change, self._goal, self._session.baseline)
+        fields = verdict.gain("change", setting, change, self._session.explorer, self._goal)
         note = f"The confirmation is incomplete, as {confirmation.cut_short}: these figures are the search's estimate."
         return fields | {"rejected": None, "notes": [note, *fields["notes"]]}
 
-    def _prove(self, measure: Callable[[Setting], Reading], setting: Setting, goal: Goal) -> Confirmation:
+    def _prove(self, measure: Measure, setting: Setting, goal: Goal, job: WholeJob) -> Confirmation:
         allowance = _CONFIRMATION_SHARE * self._windows_left()
 
         def within_means(tried: Setting) -> Reading:
@@ -116,7 +137,7 @@ class InsideTuner:
                 raise Exhausted("too few steps remained to repay it")
             return measure(tried)
 
-        return confirm(within_means, setting, goal)
+        return confirm(within_means, setting, goal, job)
 
     def _too_slow(self, reading: Reading, baseline: Reading | None = None) -> bool:
         baseline = baseline or self._session.baseline

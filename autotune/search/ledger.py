@@ -4,6 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from statistics import fmean
 
 from autotune.hardware.knobs import Setting
@@ -20,6 +21,7 @@ from autotune.surrogate.fitting import fit_shapes
 from autotune.surrogate.prior import Knowledge
 
 _SAME_PACE, _SAME_POWER = 0.15, 0.08
+_SMALLEST_ERROR = 0.002
 _MOST_POINTS = 200
 _CLAIM_S = 300.0
 
@@ -51,23 +53,45 @@ def agree(one: Reading, other: Reading) -> bool:
     )
 
 
-def pooled(trials: Iterable[Trial]) -> list[Observation]:
-    """One observation for each setting other than the start: the mean of its ratios."""
+def pooled(trials: Sequence[Trial]) -> list[Observation]:
+    """One observation for each setting other than the start: the weighted mean of its ratios."""
+    usable = [(t, t.measured) for t in trials if t.measured and min(t.measured.power_w, t.baseline.power_w) > 0]
+    moves = {
+        trial.baseline.time_s: observe({}, reading_of(measured), reading_of(trial.baseline))
+        for trial, measured in usable
+        if not trial.setting and trial.phase == "confirm"
+    }
     by_setting: dict[Key, list[Observation]] = defaultdict(list)
-    for trial in trials:
-        if trial.setting and trial.measured and min(trial.measured.power_w, trial.baseline.power_w) > 0:
-            seen = observe(trial.setting, reading_of(trial.measured), reading_of(trial.baseline))
-            by_setting[key_of(trial.setting)].append(seen)
-    return [
-        Observation(
-            each[0].setting,
-            fmean(seen.log_time for seen in each),
-            fmean(seen.log_power for seen in each),
-            max(0.002, fmean(seen.time_error for seen in each) / math.sqrt(len(each))),
-            max(0.002, fmean(seen.power_error for seen in each) / math.sqrt(len(each))),
-        )
-        for each in by_setting.values()
-    ]
+    for trial, measured in usable:
+        if trial.setting:
+            seen = observe(trial.setting, reading_of(measured), reading_of(trial.baseline))
+            by_setting[key_of(trial.setting)].append(_amid(seen, moves.get(trial.baseline.time_s)))
+    return [_mean_of(each) for each in by_setting.values()]
+
+
+def _amid(seen: Observation, move: Observation | None) -> Observation:
+    """Where the start had moved by its next reading, a trial counts against the middle of the two, less surely."""
+    if not move:
+        return seen
+    return replace(
+        seen,
+        log_time=seen.log_time - move.log_time / 2,
+        log_power=seen.log_power - move.log_power / 2,
+        time_error=math.hypot(seen.time_error, move.log_time / 2),
+        power_error=math.hypot(seen.power_error, move.log_power / 2),
+    )
+
+
+def _mean_of(each: Sequence[Observation]) -> Observation:
+    by_time = [max(seen.time_error, _SMALLEST_ERROR) ** -2 for seen in each]
+    by_power = [max(seen.power_error, _SMALLEST_ERROR) ** -2 for seen in each]
+    return Observation(
+        each[0].setting,
+        fmean([seen.log_time for seen in each], by_time),
+        fmean([seen.log_power for seen in each], by_power),
+        max(_SMALLEST_ERROR, sum(by_time) ** -0.5),
+        max(_SMALLEST_ERROR, sum(by_power) ** -0.5),
+    )
 
 
 def curve_of(situation: Situation, baseline: Reading, seen: Sequence[Observation]) -> Curve:
@@ -167,7 +191,7 @@ class Ledger:
                 explorer.tell(seen.setting, seen)
             for trial in (trial for trial in news if trial.failure):
                 explorer.tell(trial.setting, None)
-            again = [claim.setting for claim in dead if claim.setting in explorer.open(explorer.space.settings)]
+            again = explorer.open([claim.setting for claim in dead if claim.setting in explorer.space])
             setting = again[0] if again else explorer.ask([claim.setting for claim in standing])
             until = time.time() + _CLAIM_S + 20 * self._baseline.duration_s
             return None if setting is None else Claim(setting=dict(setting), start=self._start, until=until)
@@ -181,10 +205,11 @@ class Ledger:
             self._claim = None
             self.store.sort_claims(self.study, given_up=claim.id)
 
-    def record(self, phase: str, setting: Setting, outcome: Reading | str) -> None:
-        """`outcome` is the reading, or the reason for a failure."""
+    def record(self, phase: str, setting: Setting, outcome: Reading | str, start: Reading | None = None) -> None:
+        """`outcome` is the reading, or the reason for a failure. `start` is the baseline in force, if not the first."""
+        start = start or self._baseline
         software = self.identity.origin.software
-        fields = {"phase": phase, "setting": setting, "start": self._start, "baseline": measured_of(self._baseline)}
+        fields = {"phase": phase, "setting": setting, "start": self._start, "baseline": measured_of(start)}
         fields |= {"failure": outcome} if isinstance(outcome, str) else {"measured": measured_of(outcome)}
         if self._claim and self._claim.setting == setting:
             fields["id"], self._claim = self._claim.id, None
@@ -194,10 +219,8 @@ class Ledger:
             self.store.add_trial(self.study, trial, None)
             self.store.add_failure(self.study, Failure(setting=dict(setting), reason=outcome, software=software))
         else:
-            seen = observe(setting, outcome, self._baseline)
-            self.store.add_trial(
-                self.study, trial, math.exp(self._goal.log_cost(self._baseline, seen.log_time, seen.log_power))
-            )
+            seen = observe(setting, outcome, start)
+            self.store.add_trial(self.study, trial, math.exp(self._goal.log_cost(start, seen.log_time, seen.log_power)))
 
     def summarise(self, situation: Situation) -> None:
         if seen := pooled(self.trials):

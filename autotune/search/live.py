@@ -8,7 +8,8 @@ from typing import Protocol
 from autotune.errors import JobError
 from autotune.hardware.knobs import Refused, Setting, describe
 from autotune.measure.job import GRACE_S
-from autotune.measure.observer import Ended, Hung, Observer, Spoiled
+from autotune.measure.observer import Ended, Hung, Observer, Spoiled, StepsChanged
+from autotune.measure.pauses import Pauses
 from autotune.measure.reading import Reading
 from autotune.measure.window import Sizing
 from autotune.search.rig import Exhausted, SettingFailed
@@ -18,6 +19,9 @@ _BEAT_S = 1.0
 _ATTEMPTS = 3
 _SHORTEST_PARTIAL_S = 0.25
 _QUIET_START_S = 20.0
+_LONGEST_BACKLOG_S = 15.0
+_CLEAR_LEAD, _STALE_BASELINE = 0.015, 0.15
+_BUSY_WITH_WAITS = 0.85
 
 
 class Controls(Protocol):
@@ -63,7 +67,27 @@ class LiveRig:
         self._lost: str | None = None
         self._told_of_wait = False
         self._holding = self._nan_is_failure = False
+        self._changes: list[tuple[float, Setting]] = []
+        """Each setting, after the work that the job had done when it came into force."""
+        self._start_s, self._may_have_backlog, self._start_checked = math.nan, False, False
         observer.on_look.append(self._keep_up)
+
+    @property
+    def start(self) -> Reading:
+        """The baseline, once it is measured."""
+        assert self._baseline
+        return self._baseline
+
+    def pauses(self, setting: Setting | None = None) -> Pauses:
+        """The job's rare pauses so far: all, or those that fell under one setting."""
+        rhythm = self.observer.rhythm
+        seen = [pause for pause in rhythm.pauses if pause.watts.keys() >= self.start.watts.keys()]
+        if setting is None:
+            return Pauses(seen, rhythm.work)
+        ends = [*(work for work, _ in self._changes[1:]), rhythm.work]
+        spells = [(begin, end) for (begin, held), end in zip(self._changes, ends, strict=True) if held == setting]
+        under = [pause for pause in seen if any(begin <= pause.work_before < end for begin, end in spells)]
+        return Pauses(under, sum(end - begin for begin, end in spells))
 
     def baseline(self, under: Setting | None = None) -> Reading:
         """The first window. It settles what counts as a step, or that there are none."""
@@ -75,13 +99,14 @@ class LiveRig:
         self.observer.settle()
         self._nan_is_failure = not (self.observer.steps.saw_nan or self.limits.must_survive)
         self._baseline, self.windows, self._measuring_s = reading, 0, 0.0
+        self._start_s = math.nan if under else reading.time_s
         self._start_up_s = self._clock.now() - (self.observer.started_s or 0)
         return reading
 
     def measure(self, setting: Setting, hopeless_s: float = math.inf) -> Reading:
         began_s, self._pauses = self._clock.now(), 0
         try:
-            return self._clean_reading(setting, hopeless_s)
+            return self._steady_reading(setting, hopeless_s)
         except _Failure as failure:
             if self.limits.must_survive:
                 cause = f"The job {failure} under {describe(setting)}, which may or may not be the cause."
@@ -118,9 +143,38 @@ class LiveRig:
                 self._apply({})
                 self._lost, self.by_region = None, {}
 
+    def wait_under(self, setting: Setting, is_over: Callable[[], bool]) -> None:
+        """Measures nothing meanwhile."""
+        self._apply(setting)
+        while self.observer.running and not is_over():
+            self.observer.look()
+            self.observer.forget()
+
     def stop(self) -> None:
         self._apply({})
         self.observer.stop(min(self.limits.grace_s, max(0.5, self.limits.deadline_s - self._clock.now())))
+
+    def _steady_reading(self, setting: Setting, hopeless_s: float) -> Reading:
+        """Input that queued up under a slow setting lets a job outrun its loader, so it is worked off first."""
+        reading = self._clean_reading(setting, hopeless_s)
+        if self._may_have_backlog and self._lead(reading) > 0:
+            until_s = self._clock.now() + _LONGEST_BACKLOG_S
+            while self._lead(at_start := self._clean_reading({}, math.inf)) > 0 and self._clock.now() < until_s:
+                pass
+            reading = self._clean_reading(setting, hopeless_s) if setting else at_start
+            self._may_have_backlog = False
+            self._start_s = at_start.time_s if self._lead(at_start) > 0 else self._start_s
+        waits = self.observer.has_cycle or self.start.counters.get("gpu_busy", 1) < _BUSY_WITH_WAITS
+        self._may_have_backlog |= waits and reading.time_s > (1 + _CLEAR_LEAD) * self._start_s
+        if not (setting or self._start_checked or self.whole_runs or self.by_region):
+            self._start_checked = True
+            if reading.time_s * (1 - _STALE_BASELINE - 3 * reading.time_error) > self._start_s:
+                raise StepsChanged("The job's first steps were quicker than it can keep up")
+        return reading
+
+    def _lead(self, reading: Reading) -> float:
+        """How much quicker than at the start a window is, beyond doubt."""
+        return 1 - _CLEAR_LEAD - 2 * self.start.time_error - reading.time_s / self._start_s
 
     def _second_chance(self, setting: Setting, hopeless_s: float) -> Reading:
         """A setting is to blame only if the failure recurs there, and the job gets further at the start."""
@@ -229,6 +283,8 @@ class LiveRig:
         return self.limits.hang_s + 10 * self._baseline.time_s + (2 * self._start_up_s if fresh else 0)
 
     def _apply(self, setting: Setting) -> float:
+        if not self._changes or self._changes[-1][1] != setting:
+            self._changes.append((self.observer.rhythm.work, setting))
         self._wanted = self._in_force = setting
         return self._controls.apply(setting)
 

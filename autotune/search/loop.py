@@ -2,21 +2,22 @@
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 from autotune.hardware.knobs import Setting, describe
 from autotune.measure.reading import Reading
-from autotune.search.confirm import LOOKS, Confirmation, confirm
-from autotune.search.evidence import observe
+from autotune.search.confirm import LOOKS, Confirmation, Measure, confirm
 from autotune.search.explorer import Explorer
+from autotune.search.goal import Goal
+from autotune.search.reference import Reference
 from autotune.search.rig import Exhausted, Rig, SettingFailed
+from autotune.surrogate.data import Observation
 
 Phase = Literal["search", "confirm"]
-_CONFIRMATION_WINDOWS = 2 * LOOKS[0]
+Prove = Callable[[Measure, Setting, Goal], Confirmation]
+_CONFIRMATION_WINDOWS = 2 * min(LOOKS)
 _CANDIDATES = 3
-_TRIALS_BETWEEN_STARTS, _DRIFT_ERRORS = 6, 4
 _HOPELESS_SLOWDOWN = 0.4  # two steps of such a trial tell enough
 
 
@@ -32,53 +33,103 @@ class Witness:
     def failed(self, phase: Phase, setting: Setting, reason: str) -> None: ...
 
 
+@dataclass(frozen=True)
+class StartChecks:
+    """When the start is measured again, to follow a machine that warms up or a job that wanders."""
+
+    first: float = math.inf
+    """Trials before the first check. The distance doubles from there."""
+    longest: float = math.inf
+    while_drifting: float = math.inf
+
+    def is_due(self, trials_since: int, checks: int, *, drifts: bool) -> bool:
+        return trials_since >= (self.while_drifting if drifts else min(self.first * 2**checks, self.longest))
+
+
+NO_CHECKS = StartChecks()
+
+
 @dataclass
+class _Trial:
+    position: int
+    reading: Reading
+    seen: Observation
+
+
 class Search:
-    rig: Rig
-    explorer: Explorer
-    witness: Witness = field(default_factory=Witness)
-    trials: int = 1
-    """Measurements so far, the baseline included."""
-    notes: list[str] = field(default_factory=list)
-    drifts: bool = False
-    """Whether the machine may warm up slowly, so that the start must be measured again now and then."""
-    _reference: Reading | None = None
+    def __init__(
+        self, rig: Rig, explorer: Explorer, witness: Witness | None = None, checks: StartChecks = NO_CHECKS
+    ) -> None:
+        self.rig, self.explorer, self._witness, self._checks = rig, explorer, witness or Witness(), checks
+        self.trials = 1
+        """Measurements so far, the baseline included."""
+        self.notes: list[str] = []
+        self.unfinished: str | None = None
+        """Why the search stopped while it still had settings to try."""
+        self._reference = Reference(explorer.baseline)
+        self._made: list[_Trial] = []
+        self._position = self._unchecked = self._checks_made = 0
 
     def explore(self, most_trials: int | None = None) -> None:
-        """Leaves room for the confirmation."""
-        most_trials = most_trials or self.explorer.default_trials - len(self.explorer.observations)
+        """Makes trials while the explorer asks for them, and leaves room for the confirmation."""
+        default = self.explorer.default_trials - len(self.explorer.observations)
+        reserve = min(_CONFIRMATION_WINDOWS, 0.7 * self.rig.windows_left())
+        try:
+            while self.trials < (most_trials or default) and (setting := self._next(reserve)) is not None:
+                self._make_room(reserve)
+                self.try_setting(setting)
+                if self._checks.is_due(self._unchecked, self._checks_made, drifts=self._reference.drifts):
+                    self._check_start(reserve)
+        except Exhausted as reason:
+            self.unfinished = str(reason)
+        else:
+            if most_trials and 1 < most_trials <= self.trials < default and not self.explorer.is_done():
+                self.unfinished = f"the limit of {most_trials} trials was reached"
+
+    def try_setting(self, setting: Setting) -> None:
         limit = self.explorer.goal.max_slowdown
         hopeless = _HOPELESS_SLOWDOWN if limit is None else min(_HOPELESS_SLOWDOWN, 2 * limit + 0.1)
-        reserve = min(_CONFIRMATION_WINDOWS, 0.7 * self.rig.windows_left())
-        while self.trials < most_trials and (setting := self.witness.choose(self.explorer)) is not None:
-            try:
-                if self.rig.windows_left() < reserve + 1:
-                    raise Exhausted("what was left was needed for the confirmation")
-                reading = self.measure("search", setting, (1 + hopeless) * self.explorer.baseline.time_s)
-                self.explorer.tell(setting, observe(setting, reading, self._reference or self.explorer.baseline))
-            except SettingFailed:
-                self.explorer.tell(setting, None)
-            except Exhausted as reason:
-                self.notes.append(f"The search stopped early: {reason}.")
-                return
+        try:
+            self.take(setting, self.measure("search", setting, (1 + hopeless) * self.explorer.baseline.time_s))
+        except SettingFailed:
+            self.explorer.tell(setting, None)
             self.trials += 1
-            if self.drifts and self.trials % _TRIALS_BETWEEN_STARTS == 0 and self.trials < most_trials:
-                self._follow_drift(setting)
 
-    def _follow_drift(self, latest: Setting) -> None:
-        """If the start has moved, later trials count against its new reading, and the latest one is made again."""
-        with suppress(Exhausted, SettingFailed):
-            now, before = self.measure("confirm", {}), self._reference or self.explorer.baseline
-            moved = observe({}, now, before)
-            if max(abs(moved.log_time) / now.time_error, abs(moved.log_power) / now.power_error) > _DRIFT_ERRORS:
-                self._reference = now
-                self.notes.append("The machine drifted during the search, so the start was measured anew.")
-                if latest not in self.explorer.failed:
-                    self.explorer.tell(latest, observe(latest, self.measure("confirm", latest), now))
+    def take(self, setting: Setting, reading: Reading) -> None:
+        """Counts the latest window as a trial."""
+        self.trials, self._position, self._unchecked = self.trials + 1, self._position + 1, self._unchecked + 1
+        seen = self._reference.observe(self._position, setting, reading)
+        self._made.append(_Trial(self._position, reading, seen))
+        self.explorer.tell(setting, seen)
 
-    def conclude(self, prove: Callable[..., Confirmation] = confirm) -> tuple[Setting, Confirmation | None]:
-        """The best setting and its confirmation. One that crashes or is too slow gives way to the next best."""
-        goal, baseline = self.explorer.goal, self.explorer.baseline
+    def _next(self, reserve: float) -> Setting | None:
+        """The start is never called the best on the word of a baseline that was not checked."""
+        setting = self._witness.choose(self.explorer)
+        if setting is None and self._unchecked and self._checks != NO_CHECKS and not self.explorer.best():
+            self._check_start(reserve)
+            return self._witness.choose(self.explorer)
+        return setting
+
+    def _make_room(self, reserve: float) -> None:
+        if self.rig.windows_left() < reserve + 1:
+            raise Exhausted("the time that was left was needed for the confirmation")
+
+    def _check_start(self, reserve: float) -> None:
+        """Every trial so far is then compared with the start as it was at that trial's moment."""
+        if self.rig.windows_left() < reserve + 1:
+            return
+        self._position, self._unchecked, self._checks_made = self._position + 1, 0, self._checks_made + 1
+        self._reference.add(self._position, self.measure("confirm", {}))
+        before = [trial.seen for trial in self._made]
+        for trial in self._made:
+            trial.seen = self._reference.observe(trial.position, trial.seen.setting, trial.reading)
+        self.explorer.revise(before, [trial.seen for trial in self._made])
+        if self._reference.drifts:
+            self.notes.append("Pace or power drifted during the search, so the start was measured between trials.")
+
+    def conclude(self, prove: Prove = confirm, goal: Goal | None = None) -> tuple[Setting, Confirmation | None]:
+        """The best setting and its confirmation. One that crashes or may be too slow gives way to the next best."""
+        goal = goal or self.explorer.goal
         outcome: tuple[Setting, Confirmation | None] = ({}, None)
         for _ in range(_CANDIDATES):
             if not (setting := self.explorer.best()):
@@ -89,19 +140,28 @@ class Search:
                 self.explorer.tell(setting, None)
                 continue
             outcome, change = (setting, confirmation), confirmation.change
-            if not change or confirmation.cut_short or goal.allows(change.time.ratio):
+            if not change or confirmation.cut_short or confirmation.finding == "no gain":
                 break
-            self.notes.append(f"{describe(setting)} proved slower than the limit allows.")
-            watts = {"all": baseline.power_w * change.energy.ratio / change.time.ratio}
-            self.explorer.tell(setting, observe(setting, Reading(baseline.time_s * change.time.ratio, watts), baseline))
+            if goal.allows(change.time.high):
+                break
+            self.notes.append(f"{describe(setting)} did not prove to keep the slowdown limit.")
+            self._learn_from(setting, confirmation)
             self.explorer.bar(setting)
         return outcome
+
+    def _learn_from(self, setting: Setting, confirmation: Confirmation) -> None:
+        assert confirmation.change
+        time, pairs = confirmation.change.time, confirmation.pairs
+        log_power = sum(math.log(new.power_w / old.power_w) for new, old in pairs) / len(pairs)
+        error = max(0.002, math.log(time.high / time.ratio) / 3)
+        # Taken as slow as it may be, so that the next candidate keeps its distance from the limit.
+        self.explorer.tell(setting, Observation(setting, math.log(time.high), log_power, error, error))
 
     def measure(self, phase: Phase, setting: Setting, hopeless_s: float = math.inf) -> Reading:
         try:
             reading = self.rig.measure(setting, hopeless_s)
         except SettingFailed as failure:
-            self.witness.failed(phase, setting, str(failure))
+            self._witness.failed(phase, setting, str(failure))
             raise
-        self.witness.measured(phase, setting, reading)
+        self._witness.measured(phase, setting, reading)
         return reading

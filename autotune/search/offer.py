@@ -1,15 +1,17 @@
 """Decides which knobs a search may use, and says why it leaves out each other one."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from autotune.errors import MachineError
 from autotune.hardware.knobs import Value, part_of
 from autotune.measure.reading import Reading
 from autotune.search.goal import Goal
+from autotune.search.live import LiveRig
 from autotune.search.site import Say, Site
-from autotune.search.space import Space, default_axis
+from autotune.search.space import Axes, Space, default_axis
 from autotune.search.space_file import read_axes
 from autotune.search.spoilers import CLOCKS_SEEN
 
@@ -23,6 +25,8 @@ class Offer:
     """Set when nothing in the space may be changed, so that the result can only be advice."""
     named: bool
     """Whether the user chose the knobs."""
+    final: "Callable[[], Offer] | None" = None
+    """Set while no device is locked yet, as the job may leave some GPUs idle. It makes the offer that counts."""
 
 
 def _default_axes(site: Site, goal: Goal, say: Say) -> dict[str, Sequence[Value]]:
@@ -43,10 +47,22 @@ def _default_axes(site: Site, goal: Goal, say: Say) -> dict[str, Sequence[Value]
     return {name: default_axis(name, site.ranges[name]) for name in knobs}
 
 
-def make_offer(site: Site, goal: Goal, space_name: str | None, say: Say, *, cautious: bool = False) -> Offer:
-    """Locks the devices of the chosen knobs. A file is checked before anything else happens."""
-    axes: Mapping[str, Sequence[Value]]
-    axes = read_axes(space_name, site.ranges, site.missing) if space_name else _default_axes(site, goal, say)
+def _axes(site: Site, goal: Goal, space_name: str | None, say: Say) -> Axes:
+    return read_axes(space_name, site.ranges, site.missing) if space_name else _default_axes(site, goal, say)
+
+
+def make_offer(
+    site: Site, goal: Goal, space_name: str | None, say: Say, *, cautious: bool = False, all_gpus: bool = False
+) -> Offer:
+    """Locks the devices of the chosen knobs. A file is checked before anything else happens.
+
+    Where the job sees several GPUs, the offer is provisional and locks nothing, unless `all_gpus` are meant.
+    """
+    if site.may_have_idle_gpus and site.source == "measured" and not all_gpus:
+        axes = _axes(site, goal, space_name, lambda _: None)
+        final = partial(make_offer, site, goal, space_name, say, cautious=cautious, all_gpus=True)
+        return Offer(Space.grid(site.ranges, axes), None, bool(space_name), final)
+    axes = _axes(site, goal, space_name, say)
     refused = site.claim(axes)
     refusal = next(iter(refused.values())) if axes and len(refused) == len(axes) else None
     if refused and not refusal:
@@ -58,6 +74,16 @@ def make_offer(site: Site, goal: Goal, space_name: str | None, say: Say, *, caut
     ranges = {name: known for name, known in site.ranges.items() if name != "cpu_cores" or name in axes}
     space = Space.grid(ranges, axes)
     return Offer(space.away_from_extremes() if cautious else space, refusal, bool(space_name))
+
+
+def first_window(site: Site, rig: LiveRig, offer: Offer) -> tuple[Reading, Offer]:
+    """The baseline of the devices that the job turns out to use, and the final offer of their knobs."""
+    baseline = rig.baseline()
+    if not offer.final:
+        return baseline, offer
+    if site.keep_to_busy_gpus(rig.observer):
+        baseline = rig.baseline()
+    return baseline, offer.final()
 
 
 def suspected_locks(site: Site, baseline: Reading) -> list[str]:

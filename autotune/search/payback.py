@@ -25,12 +25,15 @@ def payback_of(
         """Of the whole run's objective, in steps at the start, to first order."""
         return (of_time - of_power) * (time_ratio - 1) + of_power * (energy_ratio - 1)
 
+    def joules(reading: Reading) -> float:
+        return reading.energy_j + goal.static_w * reading.time_s
+
     cost_s = cost_j = debt = 0.0
     for reading in windows:
         done = window_s / reading.time_s
         cost_s += window_s - done * baseline.time_s * change.time.ratio
-        cost_j += done * (reading.energy_j - baseline.energy_j * change.energy.ratio)
-        debt += done * loss(reading.time_s / baseline.time_s, reading.energy_j / baseline.energy_j)
+        cost_j += done * (joules(reading) - joules(baseline) * change.energy.ratio)
+        debt += done * loss(reading.time_s / baseline.time_s, joules(reading) / joules(baseline))
     saving = -loss(change.time.ratio, change.energy.ratio)
     break_even = steps[1] + math.ceil(max(0, debt) / saving) if saving > 0 else None
     return Payback(search_steps=steps[1] - steps[0], cost_s=cost_s, cost_j=cost_j, break_even_step=break_even)

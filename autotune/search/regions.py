@@ -29,7 +29,7 @@ class RegionSearch:
         self, rig: LiveRig, explorer: Explorer, windows: list[tuple[Setting, Reading]], single: Setting
     ) -> None:
         self._rig, self._goal, self._baseline, self._single = rig, explorer.goal, explorer.baseline, single
-        self._settings = explorer.open(explorer.space.settings)
+        self._settings = explorer.open(explorer.space.around(single).settings)
         self._space, self._windows = explorer.space, [(dict.fromkeys(r.regions, s), r) for s, r in windows]
 
     def run(self, settle_s: float) -> dict[str, Any]:

@@ -63,8 +63,9 @@ class Request:
         """Whether an earlier result of the same study may be applied unsearched. Any other is only a prior."""
         return (
             earlier.verdict != "advice"
+            and (earlier.confirmed if earlier.conclusive is None else earlier.conclusive)
             and (earlier.origin.software, earlier.start) == (identity.origin.software, space.start)
             and earlier.max_slowdown == self.goal.max_slowdown
-            and earlier.setting in space.settings
+            and earlier.setting in space
             and all(earlier.searched.get(name, 0) >= len(space.values(name)) for name in space.knobs)
         )

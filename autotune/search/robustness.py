@@ -82,12 +82,13 @@ class Check:
         space = self._offer.space
         if self._offer.refusal or not space.knobs:
             return Robustness(result="inconclusive", reason="not checked, as no setting can be tried here")
-        self._offer = replace(
-            self._offer, space=Space.of(space.start, space.ranges, [*space.settings, recommended or {}])
-        )
+        self._offer = replace(self._offer, space=space.around(recommended or {}))
         outcomes: dict[str, Examined | str] = {}
         for position, variant in enumerate(lineup.variants):
             share_s = (self._limits.deadline_s - time.monotonic()) / (len(lineup.variants) - position)
+            if lineup.basis == "proxy" and self._site.narrowed_to:
+                env = {**variant.target.env, "CUDA_VISIBLE_DEVICES": ",".join(self._site.narrowed_to)}
+                variant = replace(variant, target=replace(variant.target, env=env))
             reason = variant.missing or ("--max-time was reached" if share_s < 5 else None)
             self._say(f"Robustness: {variant.name}" + (", a proxy for your job." if lineup.basis == "proxy" else "."))
             outcomes[variant.name] = outcome = reason or self._examine(variant, recommended, share_s, probe_limits)
@@ -104,6 +105,11 @@ class Check:
         try:
             with launched(self._site, variant.target, self._offer, request, self._store, limits, self._say) as session:
                 session.begin()
+                if self._offer.final:
+                    if session.offer.refusal:
+                        return "no setting can be tried here"
+                    self._offer = replace(session.offer, space=session.space.around(recommended or {}))
+                    session.space = self._offer.space
                 software = session.ledger.identity.origin.software
                 if (backend := variant.target.env.get("KERAS_BACKEND")) and software.frameworks.get(
                     "keras_backend"
@@ -115,8 +121,8 @@ class Check:
                     examined = Examination(session.search("surrogate")).run(recommended, probe_limits=probe_limits)
                 finally:
                     session.summarise()
-        except StepsChanged:
-            return "it moved on to another kind of step; mark its steps with autotune.step()"
+        except StepsChanged as change:
+            return f"{str(change).replace('The job', 'it', 1)}; mark its steps with autotune.step()"
         except (JobError, Spoiled) as error:
             self._say(str(error))
             return str(error).partition(" Its output ends")[0]

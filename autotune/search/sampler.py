@@ -13,12 +13,13 @@ from optuna.samplers import BaseSampler, RandomSampler
 from optuna.trial import FrozenTrial, TrialState
 from scipy.special import ndtr, ndtri
 
-from autotune.hardware.knobs import Setting
+from autotune.hardware.knobs import Setting, Value
 from autotune.measure.reading import Reading
 from autotune.search.evidence import ruled_out
 from autotune.search.goal import Goal
 from autotune.search.parameters import Parameters
 from autotune.search.space import Space
+from autotune.search.stages import futile
 from autotune.surrogate.belief import Belief, Indices
 from autotune.surrogate.data import Array, Observation
 from autotune.surrogate.prior import Prior
@@ -26,6 +27,8 @@ from autotune.surrogate.prior import Prior
 _SHORTLIST = 64
 _SURE_ENOUGH = 0.75  # that a setting keeps the slowdown limit
 _PRICE_OF_A_KNOB = 0.003  # one that gains less is left alone
+_PRICE_OF_A_WORD = 0.01  # a governor or a preference: no model vouches for what one window showed
+_MOST_REPEATS = 2
 _PRICE_OF_A_TRIAL = 0.05  # of a window, even at a perfect setting: for the switch and the wait
 _OUTCOMES = ndtri((np.arange(31) + 0.5) / 31)
 
@@ -36,6 +39,10 @@ Payoff = Callable[[], float]
 def long_run() -> float:
     """Small on purpose: a user waits for each trial, so one is made only for a gain of over 0.1%."""
     return 50.0
+
+
+def _price_of(value: Value) -> float:
+    return _PRICE_OF_A_WORD if isinstance(value, str) else _PRICE_OF_A_KNOB
 
 
 def attributes_of(setting: Setting, observation: Observation | None) -> dict[str, Any]:
@@ -50,6 +57,8 @@ class Plan:
     next: Setting | None
     """None when no trial is likely to pay."""
     belief: Belief
+    usable: NDArray[np.bool_]
+    """For each setting of the prior, whether it may be recommended."""
 
 
 class SurrogateSampler(BaseSampler):
@@ -60,7 +69,9 @@ class SurrogateSampler(BaseSampler):
         self._space, self._goal, self._baseline, self._payoff = space, goal, baseline, payoff
         self._parameters = Parameters(space)
         self._start = Observation({}, 0, 0, baseline.time_error, baseline.power_error, baseline.error_correlation)
-        self._knobs_changed = np.array([len(setting) for setting in prior.settings])
+        self._prices = np.array([sum(map(_price_of, setting.values())) for setting in prior.settings])
+        self._offered = np.arange(len(prior.settings)) < len(space.settings)
+        self._offered &= ~np.array(futile(prior.settings, prior.situation)) & ~prior.redundant()
         self._planned: tuple[object, Plan] | None = None
 
     def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
@@ -80,7 +91,7 @@ class SurrogateSampler(BaseSampler):
 
     def plan(self, study: optuna.Study) -> Plan:
         ended = [trial.user_attrs for trial in study.get_trials(False, (TrialState.COMPLETE, TrialState.FAIL))]
-        state = (len(ended), list(self.taken), list(self.barred))
+        state = (study.study_name, len(ended), list(self.taken), list(self.barred))
         if not self._planned or self._planned[0] != state:
             seen = [Observation(**each["observation"]) for each in ended if each.get("observation")]
             failed = [each["setting"] for each in ended if "setting" in each and not each["observation"]]
@@ -90,9 +101,8 @@ class SurrogateSampler(BaseSampler):
     def _plan(self, seen: Sequence[Observation], failed: Sequence[Setting]) -> Plan:
         settings, belief = self.prior.settings, self.prior.updated(seen, self._start)
         log_time, log_power = belief.means()
-        cost = self._goal.log_cost(self._baseline, log_time, log_power) + _PRICE_OF_A_KNOB * self._knobs_changed
-        usable = np.arange(len(settings)) < len(self._space.settings)
-        usable &= ~np.array(ruled_out(settings, failed, [o.setting for o in seen], self._space.start))
+        cost = self._goal.log_cost(self._baseline, log_time, log_power) + self._prices
+        usable = self._offered & ~np.array(ruled_out(settings, failed, [o.setting for o in seen], self._space.start))
         usable[[column for setting in self.barred if (column := self.prior.column(setting))]] = False
         limit = math.log1p(self._goal.max_slowdown) if self._goal.max_slowdown is not None else math.inf
         short = self._shortlist(cost + 3 * np.maximum(0, log_time - limit), usable)
@@ -109,8 +119,11 @@ class SurrogateSampler(BaseSampler):
             np.exp(cost[short] - cost[short[best]]) - 1 + _PRICE_OF_A_TRIAL
         )
         worth = gain - price / self._payoff()
-        worth[(short == 0) | np.isin(short, [self.prior.column(setting) or 0 for setting in self.taken])] = -1
-        return Plan(settings[short[best]], settings[short[worth.argmax()]] if worth.max() > 0 else None, belief)
+        repeats = sum(self.prior.alike(column)[short] for each in seen if (column := self.prior.column(each.setting)))
+        taken = np.isin(short, [0, *(self.prior.column(setting) or 0 for setting in self.taken)])
+        worth[taken | (repeats >= _MOST_REPEATS)] = -1
+        following = settings[short[worth.argmax()]] if worth.max() > 0 else None
+        return Plan(settings[short[best]], following, belief, usable)
 
     def _shortlist(self, cost: Array, usable: NDArray[np.bool_]) -> Indices:
         """The start, the most promising settings, and ever fewer of the rest."""

@@ -1,10 +1,11 @@
 """One tuning of one job, from its baseline to a stored recommendation."""
 
 import shlex
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from autotune.errors import AutotuneError, JobError
 from autotune.hardware.commands import shell_commands
@@ -13,79 +14,72 @@ from autotune.measure.observer import StepsChanged
 from autotune.measure.reading import Reading
 from autotune.measure.target import Target
 from autotune.search import verdict
-from autotune.search.confirm import LOOKS, Confirmation, confirm
+from autotune.search.confirm import Confirmation, confirm, pairs_expected
 from autotune.search.explorer import Explorer, GuidedExplorer
+from autotune.search.goal import Goal
 from autotune.search.ledger import Ledger, measured_of
 from autotune.search.live import Limits, LiveRig
-from autotune.search.loop import Phase, Search, Witness
-from autotune.search.offer import Offer, suspected_locks
+from autotune.search.loop import Search, StartChecks
+from autotune.search.offer import Offer, first_window, suspected_locks
+from autotune.search.recorder import Recorder
 from autotune.search.regions import RegionSearch
 from autotune.search.request import Request
 from autotune.search.rig import Exhausted
 from autotune.search.sampler import Payoff, long_run
 from autotune.search.setup import explorer_for, situation_of
 from autotune.search.site import Say, Site
+from autotune.search.static_power import StaticPower
+from autotune.search.whole_job import JobWithPauses
 from autotune.store.recommendation import Recommendation
 from autotune.store.records import Origin
 from autotune.store.store import Store
 
-_TYPICAL_TRIALS = 7
-_FRESH_STARTS = 3
-
-
-class Recorder(Witness):
-    """Stores each measurement, and says it."""
-
-    def __init__(self, ledger: Ledger, baseline: Reading, source: str, say: Say) -> None:
-        self._ledger, self._baseline, self._source, self._say = ledger, baseline, source, say
-        self._counts = {"search": 1, "confirm": 0}
-        self.windows: list[tuple[Setting, Reading]] = []
-
-    def choose(self, explorer: Explorer) -> Setting | None:
-        return self._ledger.claim_next(explorer)
-
-    def _line(self, phase: Phase, setting: Setting, outcome: str) -> None:
-        self._counts[phase] += 1
-        self._say(
-            f"{'trial' if phase == 'search' else 'check'} {self._counts[phase]:>2}  {outcome}  {describe(setting)}"
-        )
-
-    def measured(self, phase: Phase, setting: Setting, reading: Reading) -> None:
-        self._ledger.record(phase, setting, reading)
-        self.windows.append((setting, reading))
-        time, energy = reading.time_s / self._baseline.time_s, reading.energy_j / self._baseline.energy_j
-        self._line(
-            phase,
-            setting,
-            f"EDP {time * energy - 1:+7.1%}  time {time - 1:+7.1%}  energy {energy - 1:+7.1%} ({self._source})",
-        )
-
-    def failed(self, phase: Phase, setting: Setting, reason: str) -> None:
-        self._ledger.record(phase, setting, reason)
-        self._line(phase, setting, f"failed: {reason}, twice here and not at the start:")
+_TYPICAL_TRIALS, _TYPICAL_STAGED_TRIALS = 7, 14
+_FRESH_STARTS = 4
+_CHECKS = StartChecks(first=1, longest=4, while_drifting=1)
+_CHECKS_OF_WHOLE_RUNS = StartChecks(first=5, longest=5, while_drifting=3)
+T = TypeVar("T")
 
 
 class Session:
-    def __init__(self, site: Site, rig: LiveRig, offer: Offer, request: Request, store: Store, say: Say) -> None:
+    def __init__(
+        self,
+        site: Site,
+        rig: LiveRig,
+        offer: Offer,
+        request: Request,
+        store: Store,
+        say: Say,
+        static: StaticPower | None = None,
+    ) -> None:
         self.site, self.rig, self.request, self.space = site, rig, request, offer.space
-        self._offer, self.store, self._say = offer, store, say
-        self._refusal = offer.refusal
+        self.offer, self.store, self._say = offer, store, say
+        self._static = static or StaticPower(request.goal, site, rig.observer)
+        self.goal = request.goal
+        """The request's, with the static power as it was last estimated."""
         self.payoff: Payoff = long_run
         self.prove: Callable[..., Confirmation] = confirm
+        self.checks = _CHECKS
         self.outcome: tuple[Setting, Confirmation | None] = ({}, None)
+        self._opening: Sequence[tuple[Setting, Reading]] = ()
 
     def run(self) -> Recommendation:
+        return self.afresh(lambda: self.finish(self.attempt()))
+
+    def afresh(self, work: Callable[[], T]) -> T:
+        """Does some work after a baseline, and again whenever that proves not to stand for the job."""
         for _ in range(_FRESH_STARTS):
             try:
                 self.begin()
-                return self.finish(self.attempt())
+                return work()
             except StepsChanged as change:
                 self._say(f"{change}; starting over.")
         raise JobError("The job keeps changing what it does. Mark its steps with autotune.step(), or give --progress.")
 
     def attempt(self) -> dict[str, Any]:
         """The fields of the recommendation. Some knobs show that they cannot be set only when they are."""
-        while not self._refusal:
+        why = self.offer.refusal
+        while not why:
             try:
                 return self._search()
             except Refused as refusal:
@@ -93,80 +87,107 @@ class Session:
                 if refusal.knob and (rest := self.space.without([refusal.knob])).knobs:
                     self.space = rest
                 else:
-                    self._refusal = refusal.reason
-        return self._advise()
+                    why = refusal.reason
+        return self._advise(why)
 
-    def begin(self, baseline: Reading | None = None) -> None:
-        """Measures the baseline, and opens the study."""
-        try:
-            self.baseline = baseline = baseline or self.rig.baseline()
-        except Exhausted as reason:
-            raise JobError(f"Nothing could be measured before {reason}. Allow more time, or mark the steps.") from None
+    def begin(self, baseline: Reading | None = None, opening: Sequence[tuple[Setting, Reading]] = ()) -> None:
+        """Measures the baseline, and opens the study. `opening` are trials that were made since a given baseline."""
+        self.baseline, self._opening = baseline or self._first_window(), opening
+        self.weigh_node(baseline := self.baseline)
         counted = f"{self.rig.observer.steps.label}: {self.rig.observer.steps.count} so far"
         self._say(
             "No steps were found, so each trial is a whole run." if self.rig.whole_runs else f"Counting {counted}."
         )
         self._say(f"baseline  {baseline.time_s:.4g} s a step, {baseline.power_w:.4g} W ({self.site.source})")
-        if not self._offer.named and (locked := suspected_locks(self.site, baseline)):
+        if self.goal.static_source == "node meter":
+            self._say(f"The node's meter shows a further {self.goal.static_w:g} W as this job's share. It is counted.")
+        if not self.offer.named and (locked := suspected_locks(self.site, baseline)):
             self._say(
                 f"{', '.join(locked)} looks locked already and is left out. Name it in --space to tune it anyway."
             )
             self.space = self.space.without(locked)
         identity = self.request.identity(self.site, self.rig.observer.steps)
         meters = sorted({meter.method for meter in self.site.found.meters})
-        self.ledger = Ledger(self.store, identity, self.space.start, baseline, self.request.goal, meters)
+        self.ledger = Ledger(self.store, identity, self.space.start, baseline, self.goal, meters)
         self.ledger.record("baseline", {}, baseline)
         self.recorder = Recorder(self.ledger, baseline, self.site.source, self._say)
 
+    def weigh_node(self, baseline: Reading) -> Goal:
+        """Brings the goal's static power up to date. A node meter's first estimate is waited for."""
+        with suppress(Exhausted):
+            self._static.await_estimate()
+        self.goal = self._static.goal(baseline)
+        return self.goal
+
+    def _first_window(self) -> Reading:
+        try:
+            baseline, offer = first_window(self.site, self.rig, self.offer)
+        except Exhausted as reason:
+            raise JobError(f"Nothing could be measured before {reason}. Allow more time, or mark the steps.") from None
+        if offer is not self.offer:
+            self.offer, self.space = offer, offer.space
+        return baseline
+
     def _explorer(self, sampler: str) -> Explorer:
-        request, ledger = self.request, self.ledger
-        known = ledger.knowledge(), ledger.reused
+        known = self.ledger.knowledge(), self.ledger.reused
         self.explorer = explorer_for(
-            sampler, self.space, request.goal, self.baseline, *known, self.payoff, request.seed
+            sampler, self.space, self.goal, self.baseline, *known, self.payoff, self.request.seed
         )
-        for setting in ledger.known_failures():
+        for setting in self.ledger.known_failures():
             self.explorer.tell(setting, None)
         return self.explorer
 
     def search(self, sampler: str) -> Search:
-        return Search(self.rig, self._explorer(sampler), self.recorder, drifts=self.payoff is long_run)
+        checks = _CHECKS_OF_WHOLE_RUNS if self.rig.whole_runs else self.checks
+        search = Search(self.rig, self._explorer(sampler), self.recorder, checks)
+        for setting, reading in self._opening:
+            self.recorder.measured("search", setting, reading)
+            search.take(setting, reading)
+        self._opening = ()
+        return search
 
     def summarise(self) -> None:
         self.ledger.give_up_claim()
         self.ledger.summarise(situation_of(self.space, self.baseline))
 
-    def _advise(self) -> dict[str, Any]:
+    def _advise(self, refusal: str) -> dict[str, Any]:
         explorer = self._explorer("surrogate")
         assert isinstance(explorer, GuidedExplorer)
-        why = f"Nothing could be tried: {self._refusal}"
+        why, untried = f"Nothing could be tried: {refusal}", {"trials": 1, "conclusive": False}
         if not (setting := explorer.best()):
-            return {"verdict": "advice", "trials": 1, "notes": [why, "No setting is predicted to beat the start."]}
-        fields = verdict.gain("advice", setting, verdict.predicted(explorer, setting), self.request.goal, self.baseline)
+            return untried | {"verdict": "advice", "notes": [why, "No setting is predicted to beat the start."]}
+        fields = verdict.gain("advice", setting, verdict.predicted(explorer, setting), explorer, self.goal)
         apply, undo = shell_commands(setting, self.space.start, list(self.site.found.gpus))
         notes = [*fields["notes"], why, "An administrator can set it, and undo it, with:"]
-        return fields | {"trials": 1, "notes": notes, "commands": [*apply, *(f"{line}  # undo" for line in undo)]}
+        return fields | untried | {"notes": notes, "commands": [*apply, *(f"{line}  # undo" for line in undo)]}
 
     def _search(self) -> dict[str, Any]:
         if not self.space.knobs:
-            return {"verdict": "keep", "trials": 1, "notes": ["There is no knob to turn. `autotune doctor` shows why."]}
-        search = self.search(self.request.sampler)
-        self._announce(search.explorer)
+            notes = ["There is no knob to turn. `autotune doctor` shows why."]
+            return {"verdict": "keep", "trials": 1, "conclusive": True, "notes": notes}
+        search, is_known = self.search(self.request.sampler), self._is_known()
+        needed_s = self._announce(search.explorer, is_known)
         try:
-            search.explore(1 if self._is_known() else self.request.trials)
-            setting, confirmation = self.outcome = search.conclude(self.prove)
+            search.explore(1 if is_known else self.request.trials)
+            prove = partial(self.prove, job=JobWithPauses(self.rig))
+            setting, confirmation = self.outcome = search.conclude(prove, self.weigh_node(self.baseline))
         finally:
             self.summarise()
-        fields = verdict.of_confirmation(setting, confirmation, self.request.goal, self.baseline)
-        fields["notes"] = [*dict.fromkeys(search.notes), *fields["notes"]]
+        fields = verdict.of_confirmation(setting, confirmation, search.explorer, self.goal)
+        notes = [*dict.fromkeys(search.notes), *fields["notes"]]
+        if search.unfinished:
+            stopped = f"The search stopped early, after {search.trials} trials: {search.unfinished}."
+            notes = [f"{stopped} A full search needs about {needed_s:.0f} s.", *(notes if confirmation else [])]
+            notes += [] if notes[-1].endswith(verdict.GO_ON) else [verdict.GO_ON]
+            fields["conclusive"] = False
         if self.baseline.regions:
-            settle_s = max(
-                (knob.settle_s for knob in self.site.found.knobs if knob.name in self.space.knobs), default=0
-            )
-            more = RegionSearch(self.rig, search.explorer, self.recorder.windows, fields.get("setting", {})).run(
-                settle_s
-            )
-            fields |= more | {"notes": [*fields["notes"], *more.get("notes", [])]}
-        return fields | {"trials": search.trials, "failed_settings": search.explorer.failed}
+            more = self._by_region(search.explorer, fields.get("setting", {}))
+            fields, notes = fields | more, [*notes, *more.get("notes", [])]
+        return fields | {"notes": notes, "trials": search.trials, "failed_settings": search.explorer.failed}
+
+    def _by_region(self, explorer: Explorer, single: Setting) -> dict[str, Any]:
+        settle_s = max((knob.settle_s for knob in self.site.found.knobs if knob.name in self.space.knobs), default=0)
+        return RegionSearch(self.rig, explorer, self.recorder.windows, single).run(settle_s)
 
     def _is_known(self) -> bool:
         """A finished search of this job, whose pace and power agree, leaves only the confirmation to do."""
@@ -176,38 +197,50 @@ class Session:
             unforced
             and earlier is not None
             and request.is_answered_by(earlier, self.ledger.identity, self.space)
+            and self.goal.counts_about(earlier.static_power_w, self.baseline)
             and earlier.confirmed
         )
 
-    def _announce(self, explorer: Explorer) -> None:
-        usual = (
-            min(_TYPICAL_TRIALS, explorer.default_trials)
-            if self.request.sampler == "surrogate"
-            else explorer.default_trials
-        )
-        windows = min(self.request.trials or usual, len(self.space.settings)) - 1 + 2 * LOOKS[0]
+    def _announce(self, explorer: Explorer, is_known: bool) -> float:
+        """Says how long the rest will take. Returns the seconds of a search that nothing cuts short."""
+        usual = explorer.default_trials
+        if self.request.sampler == "surrogate":
+            usual = min(usual, _TYPICAL_STAGED_TRIALS if self.space.stages else _TYPICAL_TRIALS)
+
+        def windows(trials: int) -> float:
+            checks = (trials - 1) / self.checks.longest + 1
+            return min(trials, self.space.size) - 1 + checks + 2 * pairs_expected(self.baseline)
+
+        planned = windows(1 if is_known else self.request.trials or usual)
         reused = f" {len(self.ledger.reused)} settings are known from the store." if self.ledger.reused else ""
+        stages = f" in {len(self.space.stages)} stages" if self.space.stages else ""
         self._say(
-            f"Searching {len(self.space.settings)} settings of {', '.join(self.space.knobs)}; about "
-            f"{min(windows, self.rig.windows_left()) * self.rig.window_s:.0f} s to go.{reused}"
+            f"Searching {self.space.size} settings of {', '.join(self.space.knobs)}{stages}; about "
+            f"{min(planned, self.rig.windows_left()) * self.rig.window_s:.0f} s to go.{reused}"
         )
+        return windows(usual) * self.rig.window_s
 
     def finish(self, fields: dict[str, Any]) -> Recommendation:
-        goal = self.request.goal
+        goal = self.goal
         if underlay := self.site.underlay:
             note = f"Ratios are against the most even split of the budget, {describe(underlay)}."
             fields |= {"verdict": "change", "setting": {**underlay, **fields.get("setting", {})}, "rejected": None}
             fields |= {"notes": [*fields["notes"], note], "power_budget_w": self.request.power_budget_w}
+        if not goal.static_source and (trouble := self._static.trouble):
+            fields |= {"notes": [trouble, *fields["notes"]]}
         recommendation = Recommendation(
             **fields,
+            coverage=self.rig.pauses().coverage(self.baseline),
             study=self.ledger.study,
             workload=self.ledger.identity.workload,
             objective=goal.name,
             max_slowdown=goal.max_slowdown,
             static_power_w=goal.static_w,
+            static_power_source=goal.static_source or ("given" if goal.static_w else None),
             trials_reused=len(self.ledger.reused),
             energy_source=self.site.source,
             hardware=self.site.hardware,
+            gpus=list(self.site.narrowed_to),
             start=dict(self.space.start),
             searched={name: len(self.space.values(name)) for name in self.space.knobs},
             baseline=measured_of(self.baseline),

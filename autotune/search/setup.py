@@ -1,13 +1,14 @@
 """Puts an explorer together from a baseline and what is known."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from autotune.hardware.knobs import UNITS
 from autotune.measure.reading import Reading
 from autotune.search.explorer import Explorer, GuidedExplorer, blind_sampler
 from autotune.search.goal import Goal
 from autotune.search.sampler import Payoff, long_run
-from autotune.search.space import Space, key_of, pins_lowest
+from autotune.search.space import Space, pins_lowest
 from autotune.surrogate.data import Observation, Situation
 from autotune.surrogate.prior import Knowledge, Prior
 
@@ -35,12 +36,12 @@ def explorer_for(
     explorer: Explorer
     if sampler == "surrogate":
         earlier = sorted(earlier, key=lambda o: float(goal.log_cost(baseline, o.log_time, o.log_power)))[:_MOST_REUSED]
-        settings = {key_of(s): s for s in (*space.settings, *(seen.setting for seen in earlier))}
-        prior = Prior(situation_of(space, baseline), list(settings.values()), knowledge)
-        explorer = GuidedExplorer(space, goal, baseline, prior, payoff)
+        explorer = GuidedExplorer(
+            space, goal, baseline, partial(Prior, situation_of(space, baseline), knowledge=knowledge), payoff
+        )
     else:
         explorer = Explorer(space, goal, baseline, blind_sampler(sampler, seed))
-        earlier = [seen for seen in earlier if seen.setting in space.settings]
+        earlier = [seen for seen in earlier if seen.setting in space]
     for seen in earlier:
         explorer.tell(seen.setting, seen)
     return explorer

@@ -11,7 +11,7 @@ from pathlib import Path
 from autotune import paths
 from autotune.clock import Clock
 from autotune.errors import InputError, MachineError
-from autotune.hardware import cores, machine, pyrapl, simulated
+from autotune.hardware import cores, machine, node, pyrapl, simulated
 from autotune.hardware.gpu_use import CountersByGpu, Neighbours, used_by_job
 from autotune.hardware.guard.client import Guard, OutdatedGuardError
 from autotune.hardware.guard.leases import Undone
@@ -174,6 +174,10 @@ class Site:
     def _idle_by_gpu(self) -> CountersByGpu:
         return {gauge.uuid: counters for gauge, counters in zip(self.found.gauges, self.idle_counters, strict=True)}
 
+    def node_meter(self) -> node.NodeMeter | None:
+        """The meter of the whole node. It is of use only beside meters of the parts."""
+        return node.node_meter() if self.found.meters else None
+
     def neighbours(self) -> tuple[int, float]:
         """Returns how many of the node's other GPUs are busy now, and the watts that those draw together."""
         return self._neighbours.read() if self._neighbours else (0, 0.0)
@@ -225,7 +229,8 @@ class Site:
     @contextmanager
     def launch(self, target: Target, *, tuning: bool = True) -> Iterator[Observer]:
         """Prepares the job; the observer starts it. At the end the settings go back first, and then the job stops."""
-        env = dict(os.environ) | ({"AUTOTUNE_TUNING": "1"} if tuning else {})
+        env = {name: value for name, value in os.environ.items() if name not in node.SECRET_VARIABLES}
+        env |= {"AUTOTUNE_TUNING": "1"} if tuning else {}
         if (
             self.found.driver
             and self.scope.gpus

@@ -2,12 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from autotune.hardware.knobs import UNITS, Range, Setting, Value, tidy
+from autotune.search.stages import stages_of
 
 MOST_SETTINGS = 1500
+_STAGE_ROOM = 2
 _CLOCK_AND_CAP = (("gpu_clock_mhz", "gpu_cap_w"), ("cpu_freq_mhz", "cpu_cap_w"))
 _MINOR = ("dram_cap_w", "cpu_uncore_mhz", "gpu_mem_clock_mhz")
 _MOST_VALUES = 28
@@ -36,7 +38,7 @@ def thinned(values: Sequence[Value], count: int) -> list[Value]:
 def default_axis(name: str, known: Range) -> list[Value]:
     """Never above what was found: a lower limit may be an administrator's decision."""
     if isinstance(known.start, str):
-        return list(known.values)
+        return [word for word in known.values if word != "default" or word == known.start]  # it stands for another
     lowest = 0 if name == "cpu_cores" else _LOWEST_SHARE * known.start
     return thinned([value for value in known.values if lowest <= float(value) <= known.start], _MOST_VALUES)
 
@@ -53,6 +55,11 @@ class Space:
     ranges: Mapping[str, Range]
     settings: Sequence[Setting]
     """Each names only what differs from the start. The first is the start itself."""
+    stages: Sequence["Space"] = ()
+    """Where the full grid is too large: one space for each group of knobs, with all their values.
+
+    The space then holds every combination of the stages' settings, and `settings` is only a coarse sample of it.
+    """
 
     @classmethod
     def of(cls, start: Setting, ranges: Mapping[str, Range], settings: Iterable[Setting]) -> "Space":
@@ -61,7 +68,17 @@ class Space:
 
     @classmethod
     def grid(cls, ranges: Mapping[str, Range], axes: Axes, most: int = MOST_SETTINGS) -> "Space":
-        """Every possible combination. A grid of more than `most` is made coarser."""
+        """Every possible combination. More than `most` are split into stages."""
+        space = cls._coarse(ranges, axes, most)
+        groups = stages_of([name for name in axes if axes[name]])
+        if len(groups) < 2 or math.prod(len(values) for values in axes.values() if values) <= most:
+            return space
+        stages = [cls._coarse(ranges, {name: axes[name] for name in group}, _STAGE_ROOM * most) for group in groups]
+        return replace(space, stages=tuple(stage for stage in stages if stage.knobs))
+
+    @classmethod
+    def _coarse(cls, ranges: Mapping[str, Range], axes: Axes, most: int) -> "Space":
+        """At most `most` combinations. The knobs that gain least are thinned first."""
         start = {name: known.start for name, known in ranges.items()}
         whole, axes = axes, {name: list(values) for name, values in axes.items() if values}
         crossed = math.prod(map(len, axes.values())) <= most
@@ -78,15 +95,46 @@ class Space:
 
     @property
     def knobs(self) -> list[str]:
-        return [name for name in UNITS if any(name in setting for setting in self.settings)]
+        named = {name for setting in self._every_part() for name in setting}
+        return [name for name in UNITS if name in named]
 
     def values(self, name: str) -> list[Value]:
         """Those that differ from the start."""
-        return sorted({setting[name] for setting in self.settings if name in setting})
+        return sorted({setting[name] for setting in self._every_part() if name in setting})
+
+    def _every_part(self) -> Iterable[Setting]:
+        return itertools.chain(self.settings, *(stage.settings for stage in self.stages))
+
+    @property
+    def size(self) -> int:
+        return math.prod(len(stage.settings) for stage in self.stages) if self.stages else len(self.settings)
+
+    def __contains__(self, setting: Setting) -> bool:
+        if not self.stages or not setting.keys() <= set(self.knobs):
+            return setting in self.settings
+        parts = ((stage, set(stage.knobs)) for stage in self.stages)
+        return all({k: setting[k] for k in setting if k in knobs} in stage.settings for stage, knobs in parts)
+
+    def varied(self, setting: Setting, stage: "Space") -> list[Setting]:
+        """The setting, with the knobs of one stage in all their combinations."""
+        knobs = set(stage.knobs)
+        rest = {name: value for name, value in setting.items() if name not in knobs}
+        combined = (without_start({**rest, **part}, self.start) for part in stage.settings)
+        return [each for each in combined if _possible(each, self.start, self.ranges)]
+
+    def around(self, setting: Setting) -> "Space":
+        """A space without stages. It holds the setting, and all that differs from it in one stage."""
+        near = [each for stage in self.stages for each in self.varied(setting, stage)]
+        return Space.of(self.start, self.ranges, [*(near or self.settings), setting])
 
     def without(self, knobs: Iterable[str]) -> "Space":
         gone = set(knobs)
-        return Space.of(self.start, self.ranges, ({k: s[k] for k in s if k not in gone} for s in self.settings))
+        return self._mapped(lambda setting: {name: setting[name] for name in setting if name not in gone})
+
+    def _mapped(self, change: Callable[[Setting], Setting]) -> "Space":
+        stages = (stage._mapped(change) for stage in self.stages)
+        space = Space.of(self.start, self.ranges, map(change, self.settings))
+        return replace(space, stages=tuple(stage for stage in stages if stage.knobs))
 
     def away_from_extremes(self) -> "Space":
         """For a job that must not crash: no knob at the bottom of its range, and no clock near it."""
@@ -109,8 +157,11 @@ class Space:
                 else value
             )
 
-        settings = ({name: eased(name, value) for name, value in setting.items()} for setting in self.settings)
-        return Space.of(self.start, self.ranges, (s for s in settings if all(safe(*item) for item in s.items())))
+        def cautious(setting: Setting) -> Setting:
+            setting = {name: eased(name, value) for name, value in setting.items()}
+            return setting if all(safe(*item) for item in setting.items()) else {}
+
+        return self._mapped(cautious)
 
 
 def _groups(axes: Axes, start: Setting, *, crossed: bool) -> list[list[Setting]]:

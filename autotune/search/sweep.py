@@ -2,17 +2,28 @@
 
 from collections import Counter
 
+from autotune.errors import MachineError
 from autotune.hardware.knobs import Setting
 from autotune.search.evidence import ruled_out
+from autotune.search.offer import Offer
 from autotune.search.rig import Exhausted, SettingFailed
 from autotune.search.session import Session
 from autotune.search.site import Say
 from autotune.search.space import key_of
 
 
+def refuse_if_denied(offer: Offer) -> None:
+    if offer.refusal:
+        raise MachineError(f"A sweep must change settings. {offer.refusal}")
+
+
 def sweep(session: Session, repeats: int, say: Say) -> None:
     """From the highest settings down, one round at a time. What the store already holds is not measured again."""
-    session.begin()
+    session.afresh(lambda: _measure_the_rest(session, repeats, say))
+
+
+def _measure_the_rest(session: Session, repeats: int, say: Say) -> None:
+    refuse_if_denied(session.offer)
     ledger, space = session.ledger, session.space
     failed: list[Setting] = ledger.known_failures()
     worked: list[Setting] = [trial.setting for trial in ledger.trials if trial.measured]

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 from autotune.errors import InputError
 from autotune.measure.target import Target
@@ -10,7 +12,7 @@ from autotune.search.goal import Goal
 from autotune.search.live import Limits
 from autotune.search.offer import Offer
 from autotune.search.request import Request
-from autotune.search.session import launched
+from autotune.search.session import Session, launched
 from autotune.search.site import Say, Site
 from autotune.search.space import Space
 from autotune.search.space_file import read_axes
@@ -30,6 +32,16 @@ def spaces_of(offer: Offer) -> dict[str, Space]:
     return spaces | {"all": offer.space}
 
 
+def _attempt(session: Session, technique: str) -> dict[str, Any]:
+    """With the knobs of one technique, less any that the baseline showed to be locked."""
+    whole = session.space
+    try:
+        session.space = spaces_of(replace(session.offer, space=whole)).get(technique) or whole.without(whole.knobs)
+        return session.attempt()
+    finally:
+        session.space = whole
+
+
 @dataclass(frozen=True)
 class Comparison:
     site: Site
@@ -47,6 +59,7 @@ class Comparison:
             if (about := study.identity)
             and (about.fingerprint, about.hardware, about.energy_source, about.objective) == wanted
             for technique, result in study.techniques.items()
+            if result.conclusive is not False
         }
 
     def run(self, target: Target, done: Mapping[str, TechniqueResult]) -> dict[str, TechniqueResult]:
@@ -56,11 +69,13 @@ class Comparison:
             return results
         request = Request.of(target, goal=self.goal)
         with launched(self.site, target, self.offer, request, self.store, self.limits, self.say) as session:
-            for technique, session.space in todo.items():
-                session.begin()
-                fields = session.attempt()
+            for technique in todo:
+                fields = session.afresh(partial(_attempt, session, technique))
                 found = TechniqueResult(
-                    verdict=fields["verdict"], setting=fields.get("setting", {}), change=fields.get("change", Change())
+                    verdict=fields["verdict"],
+                    setting=fields.get("setting", {}),
+                    change=fields.get("change", Change()),
+                    conclusive=fields["conclusive"],
                 )
                 self.store.set_technique(session.ledger.study, technique, found)
                 results[technique] = found

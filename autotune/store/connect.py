@@ -1,11 +1,9 @@
 """Finds and opens an Optuna storage: SQLite, a journal file, or a database server."""
 
 import json
-import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import optuna
 import psutil
@@ -14,34 +12,11 @@ from filelock import FileLock
 from optuna.storages import BaseStorage, JournalStorage, RDBStorage
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 
-from autotune import paths
-from autotune.config import project_options
 from autotune.errors import InputError, MachineError
+from autotune.store.location import file_of
 
 _NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "cifs", "smb", "ceph", "fuse.sshfs", "fuse.glusterfs")
 _CONNECT_TIMEOUT_S = 5
-
-
-def default_url() -> str:
-    return f"sqlite:///{paths.home() / 'studies.db'}"
-
-
-def resolve(given: str | None) -> str:
-    """The option, else AUTOTUNE_STORAGE, else pyproject.toml, else the default. A bare path is a file store."""
-    url, folder = given or os.environ.get("AUTOTUNE_STORAGE"), Path.cwd()
-    if not url:
-        folder, options = project_options()
-        url = options.get("storage") or default_url()
-    scheme, found, rest = url.strip().partition("://")
-    if not found:
-        scheme, rest = "journal" if url.endswith((".log", ".journal")) else "sqlite", f"/{url}"
-    if (scheme := scheme.lower()) in ("sqlite", "journal"):
-        return f"{scheme}:///{folder / Path(rest[1:]).expanduser()}"
-    return f"{'postgresql+psycopg' if scheme in ('postgres', 'postgresql') else scheme}://{rest}"
-
-
-def file_of(url: str) -> Path | None:
-    return Path(url.partition(":///")[2]) if url.startswith(("sqlite:///", "journal:///")) else None
 
 
 def is_sqlite_on_network(url: str) -> bool:

@@ -13,10 +13,11 @@ from autotune.errors import InputError, MachineError
 from autotune.hardware.knobs import describe
 from autotune.hardware.meters import EnergySource
 from autotune.store.records import Measured, Origin, Record, StoredSetting
-from autotune.store.results import Candidate, Change, Payback, Robustness
+from autotune.store.results import Candidate, Change, Payback, Ratio, Robustness, TypicalHost
 
 SCHEMA = 1
 _LARGEST_FILE = 4 << 20
+_OPEN_QUESTION = "Open question: no gain was proved, and none was ruled out."
 
 
 class Recommendation(Record):
@@ -30,6 +31,12 @@ class Recommendation(Record):
     change: Change = Change()
     confirmed: bool = False
     """Whether fresh windows, interleaved with the starting setting, proved the gain."""
+    conclusive: bool | None = None
+    """False when time, noise or the job's end left the question open. None in results from before this was kept."""
+    coverage: float | None = None
+    """The share of the job's wall time that the windows stand for. The rest, its rare pauses, is weighed back in."""
+    device_time: Ratio | None = None
+    """For a job that is paced from outside: how much longer its device works for each step."""
     regions: dict[str, StoredSetting] = {}
     """Settings that take the place of `setting` inside these regions."""
     regions_change: Change | None = None
@@ -39,6 +46,9 @@ class Recommendation(Record):
     objective: str
     max_slowdown: float | None = None
     static_power_w: float = 0.0
+    static_power_source: Literal["given", "node meter"] | None = None
+    """With a source, `change` counts the static power in energy and EDP too; without one, only in the objective."""
+    typical_host: TypicalHost | None = None
     power_budget_w: float | None = None
     gain_vanishes_at_w: float | None = None
     """The unmetered power at which the longer run eats the gain. None if there is no gain, or it never does."""
@@ -65,7 +75,13 @@ class Recommendation(Record):
 
     @classmethod
     def untuned(cls, workload: str, objective: str) -> "Recommendation":
-        about = {"study": "", "workload": workload, "objective": objective, "notes": ["Tuning failed."]}
+        about = {
+            "study": "",
+            "workload": workload,
+            "objective": objective,
+            "notes": ["Tuning failed."],
+            "conclusive": False,
+        }
         return cls.model_validate({**about, "verdict": "keep", "energy_source": None, "hardware": {}, "baseline": None})
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -101,10 +117,13 @@ class Recommendation(Record):
     @property
     def headline(self) -> str:
         if self.verdict == "keep":
-            return "Keep your current settings."
+            return "Keep your current settings." if self.conclusive is not False else _OPEN_QUESTION
         if self.verdict == "advice":
             return f"Advice, predicted and not tried: {describe(self.setting)}"
-        return f"Change to {describe(self.setting)}" + ("" if self.confirmed else " (confirmation incomplete)")
+        if not self.confirmed:
+            return f"Change to {describe(self.setting)} (confirmation incomplete)"
+        doubt = " (proved, but a better setting may exist)" if self.conclusive is False else ""
+        return f"Change to {describe(self.setting)}{doubt}"
 
     def _rows(self) -> list[tuple[str, str]]:
         rows = []
@@ -113,11 +132,17 @@ class Recommendation(Record):
         if self.setting or self.rejected:
             change = self.rejected.change if self.rejected else self.change
             rows += [("EDP", str(change.edp)), ("time", str(change.time)), ("energy", str(change.energy))]
-            if self.objective not in ("edp", "time", "energy") or self.static_power_w:
+            if self.objective not in ("edp", "time", "energy") or (
+                self.static_power_w and not self.static_power_source
+            ):
                 rows.append(("objective", str(change.objective)))
         rows += [("region", f"{name}: {describe(setting)}") for name, setting in self.regions.items()]
         if self.regions_change:
             rows.append(("by region", f"EDP a further {self.regions_change.edp}"))
+        if self.static_power_source:
+            rows.append(("node", f"{self.static_power_w:g} W beyond the metered parts ({self.static_power_source})"))
+        if self.coverage is not None and self.coverage < 0.995:
+            rows.append(("coverage", f"{self.coverage:.0%} of the job's time; its rare pauses are weighed back in"))
         reused = f", and {self.trials_reused} from the store" if self.trials_reused else ""
         return [
             *rows,
@@ -132,7 +157,9 @@ class Recommendation(Record):
         ]
 
     def _remarks(self) -> list[str]:
-        return [*self.notes, *(f"  {line}" for line in self.commands), *str(self.robustness or "").splitlines()]
+        commands = (f"  {line}" for line in self.commands)
+        others = (line for part in (self.typical_host, self.robustness) for line in str(part or "").splitlines())
+        return [*self.notes, *commands, *others]
 
     def __str__(self) -> str:
         table = (f"  {name:<11}{value}" for name, value in self._rows())

@@ -22,12 +22,31 @@ class Change(Record):
     time: Ratio = Ratio()
     energy: Ratio = Ratio()
     objective: Ratio = Ratio()
-    """What was minimised, with any static power counted."""
+    """What was minimised."""
 
 
 class Candidate(Record):
     setting: StoredSetting
     change: Change
+
+
+class TypicalHost(Record):
+    """What the answer would be if the rest of the node drew as much as a typical one. Assumed, not measured."""
+
+    static_power_w: float
+    objective: Ratio
+    """At the recommended setting."""
+    setting: StoredSetting
+    """The best one then, as the trials predict it. Empty for the start."""
+    predicted: float
+    """The objective's ratio there."""
+
+    def __str__(self) -> str:
+        best = f"{describe(self.setting)} (predicted {self.predicted - 1:+.1%})" if self.setting else "the start"
+        return (
+            f"Assuming a typical host of {self.static_power_w:g} W, this setting would give {self.objective}, "
+            f"and the best would be {best}."
+        )
 
 
 class Payback(Record):
@@ -106,3 +125,4 @@ class TechniqueResult(Record):
     verdict: str
     setting: StoredSetting
     change: Change
+    conclusive: bool | None = None

@@ -14,7 +14,8 @@ from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError, Pending
 from autotune.errors import InputError, MachineError
 from autotune.secrets import redact
 from autotune.store import study as layout
-from autotune.store.connect import connect, file_of, resolve, turn
+from autotune.store.connect import connect, turn
+from autotune.store.location import file_of, resolve
 from autotune.store.recommendation import Recommendation
 from autotune.store.records import Claim, Curve, Failure, Identity, Record, Trial
 from autotune.store.results import TechniqueResult

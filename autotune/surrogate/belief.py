@@ -42,7 +42,7 @@ class Geometry:
 
     speeds: Array
     words: Array
-    """For each setting, 1 for each governor or other word that it has."""
+    """For each setting, 1 for each governor or other word that it has, and its place on the scale of EPP."""
 
     def kernels(self, rows: Indices, columns: Indices) -> Array:
         """Three covariances between settings, all zero at the start: smooth, rough, and by word."""

@@ -11,6 +11,7 @@ from autotune.hardware.knobs import Setting, part_of
 Array = NDArray[np.float64]
 Shapes = Mapping[str, Mapping[str, float]]
 """Fitted physical parameters by name, for "gpu" and "cpu"."""
+_BUSY_WITHOUT_WAITS = 0.95  # the gaps between kernels
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,11 @@ class Situation:
     @property
     def parts(self) -> list[str]:
         return sorted({part_of(name) for name in (*self.limits, *self.start, *self.watts) if name != "total"})
+
+    @property
+    def gpu_waits(self) -> float:
+        """The share of the time in which the job's GPUs have nothing to do."""
+        return max(0.0, 1 - self.counters.get("gpu_busy", 1) / _BUSY_WITHOUT_WAITS)
 
     def share(self, part: str) -> float:
         """Of the metered power. A recording that gives one total for two parts is taken to be mostly the GPU's."""

@@ -2,6 +2,7 @@
 
 Time splits into a part that follows the core clock, one that follows the memory, and one that follows neither.
 Dynamic power goes with the square of a voltage that is flat up to a bend. A cap acts only by lowering the clock.
+A device that waits for another part has slack: it can slow down at no cost in time until it holds the job back.
 """
 
 from collections.abc import Mapping, Sequence
@@ -27,7 +28,7 @@ PARAMETERS = {
     "burst": (-2.3, 1.0),  # peak over mean dynamic power: a cap bites the peaks
     "held_back": (-4.2, 1.3),  # how far under its nominal clock the device already runs
     "floor": (-1.0, 0.5),  # the lowest clock that a cap can force
-    "host_share": (0.0, 1.0),  # scales the share of a GPU job's time that follows the CPU
+    "host_share": (0.0, 1.0),  # of a GPU, how far its waits overlap its work; of its host, how much of a step it needs
 }
 _CPU_MEANS = {"held_back": -2.8, "bend": 0.2, "static_share": -1.3, "voltage_rise": -0.6, "burst": -3.0}
 _CLOCKS = {"gpu": ("gpu_clock_mhz", "gpu_mem_clock_mhz"), "cpu": ("cpu_freq_mhz", "cpu_uncore_mhz")}
@@ -85,7 +86,8 @@ class _Device:
         self.memory_power, self.clocked = expit(raw["memory_power"]), expit(raw["clocked_power"])
         self.balance, self.norm = np.exp(raw["memory_balance"]), 1 + np.exp(np.minimum(raw["overlap"], 3))
         self.rise, self.curvature = np.exp(raw["voltage_rise"]), np.exp(raw["curvature"])
-        self.burst, self.floor, self.host = 1 + np.exp(raw["burst"]), expit(raw["floor"]), np.exp(raw["host_share"])
+        self.burst, self.floor, self.host = 1 + np.exp(raw["burst"]), expit(raw["floor"]), raw["host_share"]
+        self.slack = situation.gpu_waits * np.clip(0.7 + self.host, 0, 1) * (part == "gpu")
         clock = _CLOCKS[part][0]
         self.reached = 1 - 0.5 * expit(raw["held_back"] + np.log(2))
         if (seen_mhz := situation.counters.get(f"{part}_clock_seen_mhz")) and clock in situation.start:
@@ -120,7 +122,7 @@ class _Device:
         (caps, memory), column = np.unique([caps, memory], axis=1, return_inverse=True)
         # The job runs at full speed under the starting cap, so its peaks fit under that.
         room = np.maximum(1, float(self.situation.start.get(name, np.inf)) / draw_w)
-        burst = np.minimum(self.burst, (room - self.static) / (1 - self.static))
+        burst = np.minimum(self.burst / np.maximum(0.2, 1 - self.slack), (room - self.static) / (1 - self.static))
 
         def excess(core: Array) -> Array:
             return np.asarray(self.power(core, memory, self.time(core, memory), burst) - np.minimum(caps, 1e3))
@@ -157,6 +159,7 @@ class _Device:
     def respond(self, settings: Sequence[Setting]) -> tuple[Array, Array, list[Array]]:
         core, memory = self.speeds(settings)
         time = self.time(core, memory)
+        time = time - np.clip(time - 1, 0, self.slack)
         power, speeds = self.power(core, memory, time), [np.log(core).mean(axis=0), np.log(memory)]
         if self.part == "cpu" and "cpu_cores" in self.situation.limits:
             cores = self._ratios("cpu_cores", settings)
@@ -179,14 +182,19 @@ def curves(shapes: dict[str, Array], situation: Situation, settings: Sequence[Se
     """`shapes` has, for each part of the machine, one row of parameters for each imagined job."""
     devices = {part: _Device(part, shapes[part], situation) for part in situation.parts}
     responses = {part: device.respond(settings) for part, device in devices.items()}
-    weights: dict[str, Array | float] = dict.fromkeys(devices, 1.0)
-    if len(devices) == 2:
-        gpu_busy = situation.counters.get("gpu_busy", 0.9)
-        weights = {"gpu": min(1, gpu_busy / 0.3), "cpu": np.minimum(1, (1.03 - gpu_busy) * devices["cpu"].host)}
-    time = 1 + sum(weights[part] * (responses[part][0] - 1) for part in devices)
+    time = responses[situation.parts[0]][0]
     power = sum(situation.share(part) * responses[part][1] for part in devices)
-    if len(devices) == 2:  # a GPU that waits for its host draws less
+    if len(devices) == 2:
         own_time, own_power, _ = responses["gpu"]
-        waiting = np.maximum(0, 1 - own_time / time)
+        time = _with_host(devices, own_time, responses["cpu"][0])
+        waiting = np.maximum(0, 1 - own_time / time)  # a GPU that waits for its host draws less
         power = power - situation.share("gpu") * np.maximum(0, own_power - devices["gpu"].static) * waiting
     return Curves(np.log(time), np.log(power), np.array([s for response in responses.values() for s in response[2]]).T)
+
+
+def _with_host(devices: Mapping[str, _Device], gpu_time: Array, cpu_time: Array) -> Array:
+    """The host works beside the GPU until it is the slower of the two. Waits that overlap nothing are its work too."""
+    gpu, cpu, waits = devices["gpu"], devices["cpu"], devices["gpu"].situation.gpu_waits
+    in_series = (0.01 + waits - gpu.slack) * (cpu_time - 1)
+    needed = expit(1.1 * cpu.host + 8 * waits)
+    return np.asarray(np.maximum(1 + min(1, (1 - waits) / 0.3) * (gpu_time - 1) + in_series, needed * cpu_time))

@@ -7,11 +7,12 @@ from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import ndtri
 
-from autotune.hardware.knobs import Setting
+from autotune.hardware.knobs import Setting, Value
 from autotune.surrogate import neighbours, physics, shape_forest
-from autotune.surrogate.belief import Belief, Geometry, Source
+from autotune.surrogate.belief import Belief, Geometry, Indices, Source
 from autotune.surrogate.data import Array, Experience, Observation, Situation
 
 SHIPPED = Path(__file__).with_name("prior.json")
@@ -20,6 +21,9 @@ Forests = Mapping[str, Sequence[shape_forest.Node]]
 _IMAGINED_JOBS = 256
 _PHYSICS_BLURS = ((0.35, 0.015, 0.003), (0.3, 0.03, 0.012), (0.25, 0.03, 0.03), (0.1, 0.12, 0.015))
 _RELATIVES_BLURS = ((0.6, 0.005, 0.003), (0.3, 0.015, 0.01), (0.1, 0.02, 0.025))
+_THRIFT: Mapping[Value, float] = {"performance": -0.3, "balance_power": 0.5, "power": 1.0}
+"""The preferences of EPP lie on one scale, so a trial of one tells about all."""
+_SAME_SPEED = 0.02
 _FOREST_SAY = 0.85  # the rest of the weight is spread over all relatives, in case the forest is wrong
 
 
@@ -75,8 +79,13 @@ def _key(setting: Setting) -> frozenset[tuple[str, object]]:
 def _imagined(shapes: dict[str, Array], situation: Situation, settings: Sequence[Setting]) -> tuple[Source, Geometry]:
     curves = physics.curves(shapes, situation, settings)
     held = [{**situation.start, **setting} for setting in settings]
-    words = sorted({item for setting in held for item in setting.items() if isinstance(item[1], str)})
-    geometry = Geometry(curves.speeds, np.array([[float(word in each.items()) for word in words] for each in held]))
+    words = sorted(
+        {item for each in held for item in each.items() if isinstance(item[1], str) and item[0] != "cpu_epp"}
+    )
+    marks = [
+        [*(float(word in each.items()) for word in words), _THRIFT.get(each.get("cpu_epp", ""), 0)] for each in held
+    ]
+    geometry = Geometry(curves.speeds, np.array(marks))
     evenly = np.full(len(curves.log_time), 1 / len(curves.log_time))
     return Source(np.hstack([curves.log_time, curves.log_power]), evenly, 1.0, 0.3, _PHYSICS_BLURS), geometry
 
@@ -95,6 +104,26 @@ class Prior:
 
     def column(self, setting: Setting) -> int | None:
         return self._columns.get(_key(setting))
+
+    def alike(self, column: int) -> NDArray[np.bool_]:
+        """The settings under which the devices run as they do under this one, as far as physics can tell."""
+        return self._are_alike(np.arange(len(self.settings)), np.array([column]))
+
+    def redundant(self) -> NDArray[np.bool_]:
+        """The settings with a number that adds nothing to their others, such as a cap that their clock never meets."""
+        pairs = [
+            (column, simpler)
+            for column, setting in enumerate(self.settings)
+            for name, value in setting.items()
+            if not isinstance(value, str) and (simpler := self._columns.get(_key(setting) - {(name, value)}))
+        ]
+        columns, simpler_columns = np.array(pairs, dtype=np.intp).reshape(-1, 2).T
+        return np.isin(np.arange(len(self.settings)), columns[self._are_alike(columns, simpler_columns)])
+
+    def _are_alike(self, these: Indices, those: Indices) -> NDArray[np.bool_]:
+        speeds, words = self._geometry.speeds, self._geometry.words
+        same_speeds = np.abs(speeds[these] - speeds[those]).max(axis=1) < _SAME_SPEED
+        return np.asarray(same_speeds & (words[these] == words[those]).all(axis=1))
 
     def updated(self, observations: Sequence[Observation], start: Observation) -> Belief:
         """Observations of settings that are not on the list are passed over."""

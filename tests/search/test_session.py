@@ -7,7 +7,7 @@ from autotune.errors import JobError
 from autotune.measure.observer import Spoiled
 from autotune.search.goal import Goal
 from autotune.search.live import Limits
-from autotune.store.connect import default_url
+from autotune.store.location import default_url
 from tests.fakes.virtual import World, edp, session_in, typical
 
 

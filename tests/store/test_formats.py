@@ -12,7 +12,8 @@ from autotune.hardware.guard import journal
 from autotune.hardware.simulated import MODELS
 from autotune.search.space_file import read_axes
 from autotune.store import study as layout
-from autotune.store.connect import is_sqlite_on_network, resolve
+from autotune.store.connect import is_sqlite_on_network
+from autotune.store.location import resolve
 from autotune.store.recommendation import Recommendation
 from autotune.store.store import Store, copy_study
 
