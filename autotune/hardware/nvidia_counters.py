@@ -37,6 +37,8 @@ class GpuCounters:
         for name, clock in (("gpu_clock_seen_mhz", 0), ("gpu_mem_clock_seen_mhz", 2)):
             if mhz := self._gpu.get("ClockInfo", clock):
                 counters[name] = mhz
+        if celsius := self._gpu.get("Temperature", pynvml.NVML_TEMPERATURE_GPU):
+            counters["gpu_temperature_c"] = celsius
         if (processes := self._gpu.get("ComputeRunningProcesses")) is not None:
             counters["gpu_processes"] = len(processes)
         reasons = self._gpu.get("CurrentClocksEventReasons")

@@ -2,19 +2,22 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from statistics import median_low
+from statistics import fmean, median_low
 
 from autotune.clock import Clock
 from autotune.errors import MachineError
+from autotune.hardware.knobs import part_of
 from autotune.hardware.meters import Meter
 from autotune.measure.counters import CounterMeans, Gauge
 from autotune.measure.energy import EnergyLog
+from autotune.measure.heat import TEMPERATURE, HeatLog
 from autotune.measure.job import Ending, Job
 from autotune.measure.reading import Reading
 from autotune.measure.regions import Regions
 from autotune.measure.rhythm import Rhythm, steps_between
+from autotune.measure.sizes import WorkBySize
 from autotune.measure.steps import Steps
 from autotune.measure.window import Sizing, Window
 
@@ -55,7 +58,7 @@ class Observer:
     def __init__(self, job: Job, meters: Sequence[Meter], gauges: Sequence[Gauge], clock: Clock) -> None:
         self.job, self.clock = job, clock
         self.steps, self.energy = Steps(), EnergyLog(meters)
-        self.regions, self.rhythm = Regions(), Rhythm()
+        self.regions, self.rhythm, self.heat = Regions(), Rhythm(), HeatLog()
         self.ending: Ending | None = None
         self.started_s: float | None = None
         self.on_look: list[Callable[[], None]] = []
@@ -66,6 +69,7 @@ class Observer:
         self._lags_s: deque[float] = deque(maxlen=_LAGS_REMEMBERED)
         self._last = self._baseline = Window([])
         self._is_first = False
+        self._work = WorkBySize()
 
     @property
     def running(self) -> bool:
@@ -96,7 +100,7 @@ class Observer:
             self._follow_rhythm()
         if self.clock.now() - self._counted_s >= (_FIRST_COUNTERS_S if self._is_first else _COUNTERS_S):
             self._counted_s = self.clock.now()
-            self.counters.poll(self.regions.count)
+            self._poll_counters()
         for callback in self.on_look:
             callback()
 
@@ -147,6 +151,8 @@ class Observer:
             self._check_steps()
             if not self.steps.label:
                 self.forget()
+            if not self.steps.settled:
+                self._work = WorkBySize.fit(self.steps.since(start_s))
             window = self._window_from(start_s)
             if self._counted_s > counting_s and self._is_full(window, sizing, hopeless_s):
                 return window
@@ -156,7 +162,7 @@ class Observer:
                 raise Hung
 
     def _window_from(self, start_s: float) -> Window:
-        return Window(steps_between(self.steps.since(start_s)), self.rhythm.left_out)
+        return Window(steps_between(self._work.weigh(self.steps.since(start_s))), self.rhythm.left_out)
 
     def _is_full(self, window: Window, sizing: Sizing, hopeless_s: float) -> bool:
         if window.batches < 2 or self.rhythm.is_in_doubt(window.steps[0].start_s):
@@ -179,7 +185,7 @@ class Observer:
             self.rhythm, self._heard_of, self._heard_s = Rhythm(), self.steps.label, -math.inf
         if marks := self.steps.since(self._heard_s):
             self._heard_s = marks[-1].at_s
-            for step in steps_between(marks):
+            for step in steps_between(self._work.weigh(marks)):
                 self.rhythm.add(step)
         for pause in self.rhythm.left_out[-2:]:
             if not (pause.watts or self.energy.lagging(pause.end_s)):
@@ -221,6 +227,16 @@ class Observer:
         self._check_energy(start_s, end_s)
         regions = self.regions.between(start_s, end_s, window.time_s)
         return replace(window.reading(self.energy, self.counters.means()), regions=regions)
+
+    def _poll_counters(self) -> None:
+        polled: list[Mapping[str, float]] = []
+        self.counters.poll(polled.append)
+        for counters in polled:
+            self.regions.count(counters)
+        celsius = [counters[TEMPERATURE] for counters in polled if TEMPERATURE in counters]
+        gpus = [trace for trace in self.energy.traces if part_of(trace.meter.domain) == "gpu"]
+        if celsius and gpus and all(trace.joules for trace in gpus):
+            self.heat.add(fmean(t.times_s[-1] for t in gpus), fmean(celsius), sum(t.joules[-1] for t in gpus))
 
     def _poll_energy(self) -> None:
         self.clock.sleep(self.energy.pause_s(self.clock.now()))

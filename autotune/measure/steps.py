@@ -21,6 +21,8 @@ class Mark(NamedTuple):
     work: float
     clean: bool
     """False if start-up or a compilation happened since the last mark."""
+    size: float = 0
+    """The elements of the step's batches, where a framework shows them."""
 
 
 class StatedSteps:
@@ -47,6 +49,7 @@ class FoundSteps:
         self.pattern = pattern
         self.marks: list[Mark] = []
         self.calls: Counter[str] = Counter()
+        self.sizes: dict[str, float] = {}
         self._spent_s: dict[str, float] = defaultdict(float)
         self._recent: deque[tuple[str, float, float]] = deque(maxlen=_RECENT_CALLS)
         self._since_mark: deque[str] = deque(maxlen=_RECENT_CALLS)
@@ -104,7 +107,7 @@ class FoundSteps:
     def _match(self, name: str, at_s: float) -> None:
         self._since_mark.append(name)
         if self.pattern and name == self.pattern[-1] and tuple(self._since_mark)[-len(self.pattern) :] == self.pattern:
-            self.marks.append(Mark(at_s, 1, self._clean))
+            self.marks.append(Mark(at_s, 1, self._clean, sum(self.sizes.get(each, 0) for each in self.pattern)))
             self._since_mark.clear()
             self._clean, self._marked_s = True, at_s
 
@@ -141,6 +144,8 @@ class Steps:
                 self._stated[kind][process].add(at_s, detail if is_size else 1)
             elif kind == "call":
                 self._found[process].add(detail, at_s)
+            elif kind == "size":
+                self._found[process].sizes[detail[0]] = detail[1]
             elif kind == "compile":
                 self._found[process].spoil()
                 if process in self._stated["step"]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import itertools
+import math
 import sys
 import threading
 from collections.abc import Callable
@@ -17,8 +18,10 @@ from autotune import probe
 from autotune.probe import completion
 
 _MOST_NAMESAKES = 8
+_MOST_BATCH_ARRAYS = 8
 _local = threading.local()
 _seen: set[str] = set()
+_sizes: dict[str, int] = {}
 
 
 def _emit(kind: str, detail: object = None, wait: Callable[[], object] | None = None) -> None:
@@ -40,7 +43,23 @@ def _report(name: str, arguments: Any, wait: Callable[[], object] | None) -> Non
         with suppress(Exception):
             arrays = itertools.islice(completion.leaves(arguments), 5000)
             _emit("shapes", [name, sorted({f"{array.dtype}{list(array.shape)}" for array in arrays})])
+    if (size := _batch_size(arguments)) != _sizes.get(name, 0):
+        _sizes[name] = size
+        _emit("size", [name, size])
     _emit("call", name, wait)
+
+
+def _batch_size(arguments: Any) -> int:
+    """The elements of a call's small arguments: arrays, and flat containers of a few. Weights are nested deeper."""
+    size = 0
+    with suppress(Exception):
+        args, kwargs = arguments if isinstance(arguments, tuple) else ((), {})
+        for argument in itertools.islice((*args, *kwargs.values()), _MOST_BATCH_ARRAYS):
+            parts = argument.values() if isinstance(argument, dict) else argument
+            parts = parts if isinstance(argument, (dict, list, tuple)) else [argument]
+            if len(parts) <= _MOST_BATCH_ARRAYS:
+                size += sum(math.prod(part.shape) for part in parts if hasattr(part, "shape"))
+    return size
 
 
 def _call(name: str, function: Any, args: Any, kwargs: Any, is_real: Callable[[Any], bool]) -> Any:

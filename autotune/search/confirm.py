@@ -20,6 +20,7 @@ NOTABLE_GAIN = 0.03
 """A question stays open while a gain of this size can be neither proved nor ruled out."""
 LOOKS = {4: 0.02, 8: 0.0125, 16: 0.01, 32: 0.0075}
 """The numbers of pairs after which it may stop, and how they share the 5% chance that any interval is wrong."""
+_STANDARD_ERROR = 0.3  # about, as a share of an interval's half width
 
 Measure = Callable[[Setting], Reading]
 Pair = tuple[Reading, Reading]
@@ -130,7 +131,9 @@ def _is_worth_more(found: Confirmation, goal: Goal) -> bool:
     left = math.sqrt(len(found.pairs) / max(LOOKS)) * (0.65 if len(found.pairs) == min(LOOKS) else 0.9)
     if objective.high < 1:
         return goal.allows(time.ratio * (time.high / time.ratio) ** (left / 2))
-    return objective.ratio < 1 or objective.ratio * (objective.low / objective.ratio) ** left > 1 - NOTABLE_GAIN
+    widening = objective.high / objective.ratio
+    may_prove = objective.ratio * widening ** (left - _STANDARD_ERROR) < 1
+    return bool(may_prove or objective.ratio / widening**left > 1 - NOTABLE_GAIN)
 
 
 def pairs_expected(reading: Reading) -> int:

@@ -24,7 +24,8 @@ from autotune.surrogate.prior import Prior
 
 SAMPLERS = ("surrogate", "tpe", "random", "grid")
 _BLIND_TRIALS = 20
-_STAGE_TRIALS = (6, 8, 2)
+_HOST_SAVINGS = (0.4, 0.7)
+_STAGE_TRIALS = (5, 10, 2)
 """The most trials for the part that does the work, for the second stage, and for the last."""
 
 
@@ -126,7 +127,7 @@ class GuidedExplorer(Explorer):
         space: Space,
         goal: Goal,
         baseline: Reading,
-        prior_over: Callable[[Sequence[Setting]], Prior],
+        prior_over: Callable[[Sequence[Setting], Sequence[Observation]], Prior],
         payoff: Payoff,
     ) -> None:
         super().__init__(space, goal, baseline, None)
@@ -137,18 +138,27 @@ class GuidedExplorer(Explorer):
             1 + sum(trials for _, trials in self._to_come) if space.stages else 4 + 4 * len(space.knobs)
         )
         self._trials_left = math.inf
-        self._offer(self._next_stage({}) if space.stages else space.settings)
+        self._earlier: Sequence[Observation] = ()
+        self._offer(self._next_stage([{}]) if space.stages else space.settings)
 
-    def _next_stage(self, best: Setting) -> list[Setting]:
+    def _next_stage(self, bases: Sequence[Setting]) -> list[Setting]:
         stage, self._trials_left = self._to_come.pop(0)
-        return self.space.varied(best, stage)
+        return [setting for base in bases for setting in self.space.varied(base, stage)]
+
+    def _bases(self) -> list[Setting]:
+        """The best setting so far. Before the host's stage, also those that a thriftier host would make the best."""
+        if not self.sampler.prior.situation.has_host or len(self._to_come) < len(self.space.stages) - 1:
+            return [self.best()]
+        host_w = self.sampler.prior.situation.share("cpu") * self.baseline.power_w
+        goals = (replace(self.goal, static_w=self.goal.static_w - saved * host_w) for saved in _HOST_SAVINGS)
+        return list({key_of(each): each for each in (self.best(), *(self.best_for(g)[0] for g in goals))}.values())
 
     def _offer(self, settings: Sequence[Setting]) -> None:
         """Gives the study a sampler that chooses among these settings."""
         space = replace(self.space, settings=list({key_of(each): each for each in ({}, *settings)}.values()))
         known = {key_of(each): each for each in (*space.settings, *(seen.setting for seen in self.observations))}
         self.sampler = SurrogateSampler(
-            space, self.goal, self.baseline, self._prior_over(list(known.values())), self._payoff
+            space, self.goal, self.baseline, self._prior_over(list(known.values()), self._earlier), self._payoff
         )
         self.sampler.barred, self._study.sampler, self._offered = self._barred, self.sampler, space.settings
 
@@ -157,8 +167,9 @@ class GuidedExplorer(Explorer):
         while self._is_stage_done():
             if not self._to_come:
                 return None
+            self._earlier = list(self.observations)
             measured = [seen.setting for seen in self.observations if seen.setting in self.space]
-            self._offer([*self._next_stage(self.best()), *measured])
+            self._offer([*self._next_stage(self._bases()), *measured])
             self.sampler.taken = taken
         self._trials_left -= 1
         self._asked = self._study.ask(self._parameters.distributions)

@@ -27,7 +27,7 @@ from autotune.surrogate.prior import Prior
 _SHORTLIST = 64
 _SURE_ENOUGH = 0.75  # that a setting keeps the slowdown limit
 _PRICE_OF_A_KNOB = 0.003  # one that gains less is left alone
-_PRICE_OF_A_WORD = 0.01  # a governor or a preference: no model vouches for what one window showed
+_PRICE_OF_A_WORD = 0.025  # a governor or a preference: no model vouches for what one window showed
 _MOST_REPEATS = 2
 _PRICE_OF_A_TRIAL = 0.05  # of a window, even at a perfect setting: for the switch and the wait
 _OUTCOMES = ndtri((np.arange(31) + 0.5) / 31)

@@ -29,7 +29,7 @@ from autotune.search.sampler import Payoff, long_run
 from autotune.search.setup import explorer_for, situation_of
 from autotune.search.site import Say, Site
 from autotune.search.static_power import StaticPower
-from autotune.search.whole_job import JobWithPauses
+from autotune.search.whole_job import LiveJob
 from autotune.store.recommendation import Recommendation
 from autotune.store.records import Origin
 from autotune.store.store import Store
@@ -169,7 +169,7 @@ class Session:
         needed_s = self._announce(search.explorer, is_known)
         try:
             search.explore(1 if is_known else self.request.trials)
-            prove = partial(self.prove, job=JobWithPauses(self.rig))
+            prove = partial(self.prove, job=LiveJob(self.rig, self.recorder.windows))
             setting, confirmation = self.outcome = search.conclude(prove, self.weigh_node(self.baseline))
         finally:
             self.summarise()

@@ -1,7 +1,6 @@
 """Puts an explorer together from a baseline and what is known."""
 
 from collections.abc import Sequence
-from functools import partial
 
 from autotune.hardware.knobs import UNITS
 from autotune.measure.reading import Reading
@@ -36,8 +35,9 @@ def explorer_for(
     explorer: Explorer
     if sampler == "surrogate":
         earlier = sorted(earlier, key=lambda o: float(goal.log_cost(baseline, o.log_time, o.log_power)))[:_MOST_REUSED]
+        situation = situation_of(space, baseline)
         explorer = GuidedExplorer(
-            space, goal, baseline, partial(Prior, situation_of(space, baseline), knowledge=knowledge), payoff
+            space, goal, baseline, lambda settings, seen: Prior(situation, settings, knowledge, seen), payoff
         )
     else:
         explorer = Explorer(space, goal, baseline, blind_sampler(sampler, seed))

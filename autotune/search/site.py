@@ -19,6 +19,7 @@ from autotune.hardware.inventory import Inventory, Scope, slurm_job
 from autotune.hardware.knobs import Range, Setting, part_of, read_only
 from autotune.hardware.meters import EnergySource, Meter
 from autotune.measure.counters import PerfTotals, Rates, process_gauge
+from autotune.measure.heat import HeatLog
 from autotune.measure.job import ChildJob, Job
 from autotune.measure.observer import Observer
 from autotune.measure.reading import Reading
@@ -153,6 +154,7 @@ class Site:
             meters = [cores.CpuTimeMeter(self._tree, self._idle_cpus)]
         observer.energy.use(meters)
         observer.counters.keep_gpus(self.found.gpus)
+        observer.heat = HeatLog()
         regions = Regions()  # the visits so far hold the joules of the dropped GPUs
         regions.position = observer.regions.position
         observer.regions = regions

@@ -1,4 +1,4 @@
-"""Makes a confirmation speak for the whole job, with the rare pauses that its windows leave out."""
+"""Makes a confirmation speak for the whole job, with its rare pauses, and at the temperature that it settles at."""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from statistics import fmean
 
 from autotune.hardware.knobs import Setting, part_of
 from autotune.measure.pauses import is_work
+from autotune.measure.reading import Reading
 from autotune.search.confirm import Measure, Pair, WholeJob
 from autotune.search.live import LiveRig
 
@@ -16,11 +17,12 @@ _CLEAR_STRETCH = 1.1
 _UNSEEN_STRETCH = 1.5  # what a slower host may do to a pause that was never seen under it
 
 
-class JobWithPauses(WholeJob):
+class LiveJob(WholeJob):
     """Pauses are the job's own, and cost the same under both settings, unless the windows show otherwise."""
 
-    def __init__(self, rig: LiveRig) -> None:
-        self._rig = rig
+    def __init__(self, rig: LiveRig, windows: Sequence[tuple[Setting, Reading]]) -> None:
+        """`windows` grows as the confirmation goes on."""
+        self._rig, self._windows = rig, windows
         self._absent_at_start = False
 
     def complete(self, measure: Measure, setting: Setting) -> None:
@@ -38,6 +40,11 @@ class JobWithPauses(WholeJob):
         self._absent_at_start = not under.seen
 
     def versions(self, pairs: Sequence[Pair], setting: Setting) -> Sequence[Sequence[Pair]]:
+        warmings = self._rig.observer.heat.warmings([({}, self._rig.start), *self._windows])
+        warmed = [[(each.settled(new), each.settled(old)) for new, old in pairs] for each in warmings]
+        return [version for each in warmed or [list(pairs)] for version in self._with_pauses(each, setting)]
+
+    def _with_pauses(self, pairs: Sequence[Pair], setting: Setting) -> Sequence[Sequence[Pair]]:
         pauses, under = self._rig.pauses(), self._rig.pauses(setting)
         if not pauses.seen or (self._absent_at_start and not under.seen):
             return [pairs]

@@ -19,6 +19,7 @@ Indices = NDArray[np.intp]
 _WORD_EFFECT = 0.03  # what a governor may do to time or power, beyond what physics says
 _SIMILAR_SPEEDS = 0.25
 _POWER_SMOOTH, _POWER_ROUGH = 0.8, 0.6  # power strays less than time
+_HOST_TIME, _HOST_POWER = 0.15, 0.02  # a host that keeps up has next to no say in the time
 _NEGLIGIBLE = 1e-3
 
 
@@ -41,22 +42,31 @@ class Geometry:
     """Where the settings lie. The first is the start."""
 
     speeds: Array
+    """The logarithms of the effective clocks of the part that does the work."""
+    host_speeds: Array
+    """The same of a GPU's host. No columns where the machine has one part."""
+    workers: Indices
+    """Equal for settings that differ only in the host."""
     words: Array
     """For each setting, 1 for each governor or other word that it has, and its place on the scale of EPP."""
 
     def kernels(self, rows: Indices, columns: Indices) -> Array:
-        """Three covariances between settings, all zero at the start: smooth, rough, and by word."""
-
-        def near(a: Array, b: Array) -> Array:
-            """Each clock has an effect of its own (a Matérn kernel), so a trial teaches about every one."""
-            distance = np.sqrt(3) * np.abs(a[:, None] - b[None]) / _SIMILAR_SPEEDS
-            return np.asarray(((1 + distance) * np.exp(-distance) - 1).sum(axis=2))
-
-        a, b, zero = self.speeds[rows], self.speeds[columns], self.speeds[:1]
-        smooth = near(a, b) - near(a, zero) - near(zero, b) + 4 * a @ b.T
+        """Four covariances between settings, all zero at the start: smooth, rough, by word, and smooth in the host."""
         # The start was measured no better than any other setting, and its own roughness is in every ratio.
-        rough = np.outer(rows > 0, columns > 0) * (1.0 + (rows[:, None] == columns))
-        return np.array([smooth, rough, (self.words[rows] - self.words[0]) @ (self.words[columns] - self.words[0]).T])
+        a, b = self.workers[rows], self.workers[columns]
+        rough = np.outer(a > 0, b > 0) * (1.0 + (a[:, None] == b))
+        by_word = (self.words[rows] - self.words[0]) @ (self.words[columns] - self.words[0]).T
+        return np.array([_smooth(self.speeds, rows, columns), rough, by_word, _smooth(self.host_speeds, rows, columns)])
+
+
+def _smooth(speeds: Array, rows: Indices, columns: Indices) -> Array:
+    def near(a: Array, b: Array) -> Array:
+        """Each clock has an effect of its own (a Matérn kernel), so a trial teaches about every one."""
+        distance = np.sqrt(3) * np.abs(a[:, None] - b[None]) / _SIMILAR_SPEEDS
+        return np.asarray(((1 + distance) * np.exp(-distance) - 1).sum(axis=2))
+
+    a, b, zero = speeds[rows], speeds[columns], speeds[:1]
+    return np.asarray(near(a, b) - near(a, zero) - near(zero, b) + 4 * a @ b.T)
 
 
 class _Process:
@@ -65,7 +75,8 @@ class _Process:
     def __init__(self, source: Source, smooth: float, rough: float) -> None:
         self._source, self._kept = source, np.sqrt(1 - source.blend**2)
         self._centre = source.weights @ source.curves
-        of_time, of_power = [smooth, rough, _WORD_EFFECT], [_POWER_SMOOTH * smooth, _POWER_ROUGH * rough, _WORD_EFFECT]
+        of_time = [smooth, rough, _WORD_EFFECT, _HOST_TIME * smooth]
+        of_power = [_POWER_SMOOTH * smooth, _POWER_ROUGH * rough, _WORD_EFFECT, _HOST_POWER]
         self._variances = np.square([of_time, of_power])
 
     def _offsets(self, at: Indices) -> Array:

@@ -11,6 +11,7 @@ from autotune.hardware.knobs import Setting, part_of
 Array = NDArray[np.float64]
 Shapes = Mapping[str, Mapping[str, float]]
 """Fitted physical parameters by name, for "gpu" and "cpu"."""
+_BUSY_WHEN_WORKING = 0.05
 _BUSY_WITHOUT_WAITS = 0.95  # the gaps between kernels
 
 
@@ -41,6 +42,11 @@ class Situation:
     @property
     def parts(self) -> list[str]:
         return sorted({part_of(name) for name in (*self.limits, *self.start, *self.watts) if name != "total"})
+
+    @property
+    def has_host(self) -> bool:
+        """Whether the CPU only feeds a GPU that does the work."""
+        return len(self.parts) == 2 and self.counters.get("gpu_busy", 1) > _BUSY_WHEN_WORKING
 
     @property
     def gpu_waits(self) -> float:

@@ -31,6 +31,14 @@ PARAMETERS = {
     "host_share": (0.0, 1.0),  # of a GPU, how far its waits overlap its work; of its host, how much of a step it needs
 }
 _CPU_MEANS = {"held_back": -2.8, "bend": 0.2, "static_share": -1.3, "voltage_rise": -0.6, "burst": -3.0}
+# A host launches kernels and prepares input on a few cores: it follows their clock, and much of its package idles.
+_HOST = {
+    "fixed_share": (-3.0, 1.0),
+    "memory_balance": (-1.2, 1.0),
+    "overlap": (-0.7, 1.2),
+    "static_share": (-0.2, 0.6),
+    "held_back": (-4.5, 1.5),
+}
 _CLOCKS = {"gpu": ("gpu_clock_mhz", "gpu_mem_clock_mhz"), "cpu": ("cpu_freq_mhz", "cpu_uncore_mhz")}
 _PRESSURE_EFFECT = {"gpu": 1.3, "cpu": 3}  # a GPU is built with little more compute than it takes to feed its memory
 _BASE_OVER_TURBO = 0.72
@@ -63,6 +71,10 @@ def expected_of(situation: Situation, part: str) -> tuple[Array, Array]:
     if part == "gpu" and "gpu_busy" in situation.counters:
         fixed = list(PARAMETERS).index("fixed_share")
         means[fixed], deviations[fixed] = logit(np.clip(1.08 - situation.counters["gpu_busy"], 0.05, 0.95)), 1.2
+    if part == "cpu" and situation.has_host:
+        for name, (mean, deviation) in _HOST.items():
+            index = list(PARAMETERS).index(name)
+            means[index], deviations[index] = mean, deviation
     return means, deviations
 
 
@@ -72,8 +84,8 @@ class Curves:
 
     log_time: Array
     log_power: Array
-    speeds: Array
-    """For each setting, the typical logarithm of every effective clock: near speeds behave alike."""
+    speeds: Mapping[str, Array]
+    """For each part and setting, the typical logarithm of every effective clock: near speeds behave alike."""
 
 
 class _Device:
@@ -112,7 +124,8 @@ class _Device:
 
     def power(self, core: Array, memory: Array, time: Array, burst: Array | float = 1) -> Array:
         dynamic = (self._voltage(core) / self._voltage(1)) ** 2 * (self.clocked * core + (1 - self.clocked) / time)
-        return np.asarray(self.static * (1 + self.memory_power * (memory - 1)) + (1 - self.static) * dynamic * burst)
+        fed = memory**2 if self.part == "cpu" and self.situation.has_host else memory  # with its voltage
+        return np.asarray(self.static * (1 + self.memory_power * (fed - 1)) + (1 - self.static) * dynamic * burst)
 
     def _core_under_caps(self, settings: Sequence[Setting], memory: Array) -> Array | float:
         name, draw_w = f"{self.part}_cap_w", self.situation.device_w(self.part)
@@ -189,7 +202,7 @@ def curves(shapes: dict[str, Array], situation: Situation, settings: Sequence[Se
         time = _with_host(devices, own_time, responses["cpu"][0])
         waiting = np.maximum(0, 1 - own_time / time)  # a GPU that waits for its host draws less
         power = power - situation.share("gpu") * np.maximum(0, own_power - devices["gpu"].static) * waiting
-    return Curves(np.log(time), np.log(power), np.array([s for response in responses.values() for s in response[2]]).T)
+    return Curves(np.log(time), np.log(power), {part: np.array(each[2]).T for part, each in responses.items()})
 
 
 def _with_host(devices: Mapping[str, _Device], gpu_time: Array, cpu_time: Array) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
-from autotune.hardware.knobs import Setting, Value
+from autotune.hardware.knobs import Setting, Value, part_of
 from autotune.surrogate import neighbours, physics, shape_forest
 from autotune.surrogate.belief import Belief, Geometry, Indices, Source
 from autotune.surrogate.data import Array, Experience, Observation, Situation
@@ -18,7 +18,8 @@ from autotune.surrogate.data import Array, Experience, Observation, Situation
 SHIPPED = Path(__file__).with_name("prior.json")
 MOST_RELATIVES = 70
 Forests = Mapping[str, Sequence[shape_forest.Node]]
-_IMAGINED_JOBS = 256
+_IMAGINED_JOBS, _IMAGINED_HOSTS = 256, 1024
+_GPUS_KEPT = 3
 _PHYSICS_BLURS = ((0.35, 0.015, 0.003), (0.3, 0.03, 0.012), (0.25, 0.03, 0.03), (0.1, 0.12, 0.015))
 _RELATIVES_BLURS = ((0.6, 0.005, 0.003), (0.3, 0.015, 0.01), (0.1, 0.02, 0.025))
 _THRIFT: Mapping[Value, float] = {"performance": -0.3, "balance_power": 0.5, "power": 1.0}
@@ -33,18 +34,18 @@ def shipped_forests() -> Forests:
 
 
 @cache
-def _noise(part: str) -> Array:
+def _noise(part: str, count: int) -> Array:
     """Evenly spread normal draws, in pairs of opposite sign, so that even the first few are balanced."""
-    quantiles = ndtri((np.arange(_IMAGINED_JOBS // 2) + 0.5) / (_IMAGINED_JOBS // 2))
+    quantiles = ndtri((np.arange(count // 2) + 0.5) / (count // 2))
     half = np.random.default_rng(int(part == "gpu")).permuted(
         np.tile(quantiles[:, None], len(physics.PARAMETERS)), axis=0
     )
-    return np.stack([half, -half], axis=1).reshape(_IMAGINED_JOBS, -1)
+    return np.stack([half, -half], axis=1).reshape(count, -1)
 
 
-def _by_physics(situation: Situation, part: str) -> Array:
+def _by_physics(situation: Situation, part: str, count: int = _IMAGINED_JOBS) -> Array:
     means, deviations = physics.expected_of(situation, part)
-    return np.asarray(means + deviations * _noise(part))
+    return np.asarray(means + deviations * _noise(part, count))
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ class Knowledge:
     def imagine(self, situation: Situation, part: str) -> Array:
         """Parameters of jobs that could have given this first window. A forest's share grows with its evidence."""
         shapes, rng, first = _by_physics(situation, part), np.random.default_rng(0), 0
+        if part == "cpu" and situation.has_host:  # the forests know only CPUs that do the work
+            return shapes
         studies = len(self.same_hardware) + len(self.other_hardware)
         machines = shape_forest.machines_behind(self.shipped.get(part, []))
         for forests, share in (
@@ -68,7 +71,7 @@ class Knowledge:
         ):
             if trees := forests.get(part):
                 rows = slice(first, first := first + int(share * len(shapes)))
-                shapes[rows] = shape_forest.draw(trees, situation, part, _noise(part)[rows], rng)
+                shapes[rows] = shape_forest.draw(trees, situation, part, _noise(part, len(shapes))[rows], rng)
         return shapes
 
 
@@ -85,18 +88,44 @@ def _imagined(shapes: dict[str, Array], situation: Situation, settings: Sequence
     marks = [
         [*(float(word in each.items()) for word in words), _THRIFT.get(each.get("cpu_epp", ""), 0)] for each in held
     ]
-    geometry = Geometry(curves.speeds, np.array(marks))
+    if situation.has_host:
+        numbers: dict[object, int] = {}
+        of_gpu = (frozenset(item for item in setting.items() if part_of(item[0]) == "gpu") for setting in settings)
+        workers = np.array([numbers.setdefault(each, len(numbers)) for each in of_gpu])
+        geometry = Geometry(curves.speeds["gpu"], curves.speeds["cpu"], workers, np.array(marks))
+    else:
+        speeds = np.hstack(list(curves.speeds.values()))
+        geometry = Geometry(speeds, speeds[:, :0], np.arange(len(settings)), np.array(marks))
     evenly = np.full(len(curves.log_time), 1 / len(curves.log_time))
     return Source(np.hstack([curves.log_time, curves.log_power]), evenly, 1.0, 0.3, _PHYSICS_BLURS), geometry
+
+
+def _likeliest_gpus(shapes: dict[str, Array], situation: Situation, seen: Sequence[Observation]) -> Array:
+    """The few that fit best, each beside many hosts. Else the GPU's trials would rule out most hosts by chance."""
+    curves = physics.curves(shapes, situation, [o.setting for o in seen])
+    misses = (curves.log_time - [o.log_time for o in seen]) ** 2 + (curves.log_power - [o.log_power for o in seen]) ** 2
+    return np.resize(
+        shapes["gpu"][np.argsort(misses.sum(axis=1))[:_GPUS_KEPT]], (_IMAGINED_HOSTS, len(physics.PARAMETERS))
+    )
 
 
 class Prior:
     """Over a fixed list of settings, of which the first is the start."""
 
-    def __init__(self, situation: Situation, settings: Sequence[Setting], knowledge: Knowledge) -> None:
+    def __init__(
+        self,
+        situation: Situation,
+        settings: Sequence[Setting],
+        knowledge: Knowledge,
+        earlier: Sequence[Observation] = (),
+    ) -> None:
+        """`earlier` are the trials of the stages before, which narrow down the jobs that are worth imagining."""
         self.situation, self.settings = situation, settings
         self._columns = {_key(setting): column for column, setting in enumerate(settings)}
         shapes = {part: knowledge.imagine(situation, part) for part in situation.parts}
+        if situation.has_host and (of_gpu := [o for o in earlier if {*map(part_of, o.setting)} == {"gpu"}]):
+            gpus = _likeliest_gpus(shapes, situation, of_gpu)
+            shapes = {"gpu": gpus, "cpu": _by_physics(situation, "cpu", len(gpus))}
         source, self._geometry = _imagined(shapes, situation, settings)
         self._sources = [source]
         if relatives := [e for e in knowledge.same_hardware if self._comparable(e.situation)][-MOST_RELATIVES:]:
@@ -121,7 +150,7 @@ class Prior:
         return np.isin(np.arange(len(self.settings)), columns[self._are_alike(columns, simpler_columns)])
 
     def _are_alike(self, these: Indices, those: Indices) -> NDArray[np.bool_]:
-        speeds, words = self._geometry.speeds, self._geometry.words
+        speeds, words = np.hstack([self._geometry.speeds, self._geometry.host_speeds]), self._geometry.words
         same_speeds = np.abs(speeds[these] - speeds[those]).max(axis=1) < _SAME_SPEED
         return np.asarray(same_speeds & (words[these] == words[those]).all(axis=1))
 
