@@ -6,7 +6,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 from autotune.search.goal import Goal
 from autotune.search.replay import Recording
@@ -14,6 +14,16 @@ from autotune.store.sweep_file import read_sweep
 from studies.common import AUTOTUNE, Testbed, markdown, publish
 
 STEPS = "1200"
+RUNS = 3
+SLOW_IMPORT = """
+import sys, time
+
+class SlowDisk:
+    def find_spec(self, name, *_):
+        time.sleep(10 * (name == "optuna"))
+
+sys.meta_path.insert(0, SlowDisk())
+"""
 CASES = [
     ("a100-clock-cap", "babelstream-benchmarks"),
     ("a100-clock-cap", "breeze-benchmarks"),
@@ -24,8 +34,10 @@ CASES = [
 NOTHING_TO_GAIN = [("cpu-languages-cap", "c-binary-trees"), ("cpu-languages-cap", "go-k-nucleotide")]
 
 
-def whole_job_edp(testbed: Testbed, case: tuple[str, str], command: list[str], home: str | None = None) -> float:
-    report, _ = testbed.play(*case, command, home=home)
+def whole_job_edp(
+    testbed: Testbed, case: tuple[str, str], command: list[str], *options: str, home: str | None = None
+) -> float:
+    report, _ = testbed.play(*case, command, *options, home=home)
     if (
         report["exit_code"]
         or "AutotuneWarning" in report["stderr"]
@@ -38,13 +50,18 @@ def whole_job_edp(testbed: Testbed, case: tuple[str, str], command: list[str], h
 def compare(testbed: Testbed, zeus_python: str, case: tuple[str, str]) -> list[float]:
     recording = Recording(read_sweep(testbed.sweeps / f"{case[0]}.csv"), case[1])
     best = min(recording.space.settings, key=lambda setting: recording.regret(setting, Goal()))
+    library, zeus = [sys.executable, testbed.job, "library", STEPS], [zeus_python, testbed.job, "zeus-edp", STEPS]
     with tempfile.TemporaryDirectory() as home:
-        ours = [whole_job_edp(testbed, case, [sys.executable, testbed.job, "library", STEPS], home) for _ in range(2)]
+        first = [whole_job_edp(testbed, case, library, home=home if not run else None) for run in range(RUNS)]
+        second = whole_job_edp(testbed, case, library, home=home)
         saved = next(Path(home, "recommendations").iterdir())
         saved.write_text(json.dumps(json.loads(saved.read_text()) | {"setting": best}))
         plain = [sys.executable, testbed.job, "plain", STEPS]
         fixed = whole_job_edp(testbed, case, [*AUTOTUNE, "exec", str(saved), "--", *plain])
-    return [*ours, whole_job_edp(testbed, case, [zeus_python, testbed.job, "zeus-edp", STEPS]), fixed]
+        Path(home, "sitecustomize.py").write_text(SLOW_IMPORT)
+        slow = whole_job_edp(testbed, case, ["sh", "-c", 'PYTHONPATH="$0:$PYTHONPATH" exec "$@"', home, *library])
+    waiting = [whole_job_edp(testbed, case, command, "--shape", "input-bound") for command in (library, zeus)]
+    return [median(first), slow, second, whole_job_edp(testbed, case, zeus), fixed, *waiting]
 
 
 def main(testbed: Testbed, zeus_python: str) -> None:
@@ -53,18 +70,20 @@ def main(testbed: Testbed, zeus_python: str) -> None:
         pending = []
         for case in CASES:  # the jobs sleep, so they can overlap; only their start-ups need a core
             pending.append(pool.submit(compare, testbed, zeus_python, case))
-            time.sleep(7)
-        idle = [whole_job_edp(testbed, case, library) for case in NOTHING_TO_GAIN]
+            time.sleep(13)
         results = [each.result() for each in pending]
+        idle = list(pool.map(lambda case: whole_job_edp(testbed, case, library), NOTHING_TO_GAIN))
     rows = [[*case, *(f"{value:.3f}" for value in values)] for case, values in zip(CASES, results, strict=True)]
     means = ["", "Geometric mean", *(f"{geometric_mean(column):.3f}" for column in zip(*results, strict=True))]
-    header = ["Sweep", "Workload", "autotune, empty store", "autotune, second run", "Zeus 0.16", "Best fixed setting"]
+    header = ["Sweep", "Workload", "autotune, empty store", "The same, imports take 10 s more", "autotune, second run"]
+    header += ["Zeus 0.16", "Best fixed setting", "Input-bound: autotune", "Input-bound: Zeus"]
     publish(
         "in_training",
         "TESTBED SWEEPS ZEUS_PYTHON",
         "Tuning inside a training",
-        f"Replayed. EDP of the whole {STEPS}-step job (a minute), search included, against the default; one run each, "
-        "side by side. An untuned job reads about 1.01. Zeus chooses by EDP, and tunes the cap alone.",
+        f"Replayed. EDP of the whole {STEPS}-step job (a minute), search included, against the default. The first "
+        f"column is the median of {RUNS} runs, and the others are one run each; the workloads run side by side. "
+        "An untuned job reads about 1.01. Zeus chooses by EDP, and tunes the cap alone.",
         markdown([header, *rows, means]),
         "Where the default is best, the search is pure cost:",
         markdown(

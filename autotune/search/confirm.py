@@ -1,7 +1,7 @@
 """Proves a gain, or fails to: fresh windows of the candidate and the start, interleaved."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -33,6 +33,11 @@ def interval(log_ratios: NDArray[np.float64], error: float) -> Ratio:
     mean = float(log_ratios.mean())
     half = float(stdtrit(len(log_ratios) - 1, 1 - error / 2) * log_ratios.std(ddof=1) / math.sqrt(len(log_ratios)))
     return Ratio(ratio=math.exp(mean), low=math.exp(mean - min(half, 10)), high=math.exp(mean + min(half, 10)))
+
+
+def error_at(pairs: int, looks: Mapping[int, float]) -> float:
+    """The share of the error for an interval from this many pairs. Between two looks, it is the later one's."""
+    return next(share for look, share in looks.items() if look >= pairs)
 
 
 def compare(pairs: Sequence[Pair], goal: Goal, error: float) -> Change:
@@ -96,10 +101,9 @@ def confirm(measure: Measure, setting: Setting, goal: Goal, job: WholeJob | None
 def _judge(
     pairs: Sequence[Pair], setting: Setting, goal: Goal, job: WholeJob, cut_short: str | None = None
 ) -> Confirmation:
-    """Between two looks, the pairs spend the later look's share of the error."""
     if len(pairs) < 2:
         return Confirmation(None, "open", pairs, cut_short)
-    error = next(share for look, share in LOOKS.items() if look >= len(pairs))
+    error = error_at(len(pairs), LOOKS)
     change = _hull([compare(version, goal, error) for version in job.versions(pairs, setting)])
     objective = change.objective
     if not goal.allows(change.time.low):

@@ -9,7 +9,7 @@ import numpy as np
 
 from autotune.hardware.knobs import Setting, describe
 from autotune.measure.reading import Reading
-from autotune.search.confirm import compare, interval
+from autotune.search.confirm import compare, error_at, interval
 from autotune.search.evidence import observe, ruled_out
 from autotune.search.explorer import GuidedExplorer
 from autotune.search.loop import Search
@@ -20,8 +20,8 @@ from autotune.store.results import Candidate, Ratio, VariantResult
 from autotune.surrogate.data import Array
 
 LARGEST_LOSS = 0.05
-_LOOKS = (4, 8, 16)
-_ERROR = 0.05
+_LOOKS = {4: 0.01, 8: 0.01, 16: 0.01, 28: 0.02}
+"""The rounds after which a duel may stop, and how they share the 5% chance that an interval is wrong."""
 _OWN_TRIALS = 6
 _NEIGHBOUR_DISTANCE = 0.07
 _BISECTIONS = 3
@@ -106,9 +106,9 @@ class Examination:
 
     def _duel(self, recommended: Setting, rival: Setting) -> None:
         """Fresh rounds of the recommended setting and the variant's best other one; the first few add the start."""
-        for done in range(1, _LOOKS[-1] + 1):
+        for done in range(1, max(_LOOKS) + 1):
             order = {"rival": rival, "recommended": recommended}
-            order |= {"start": {}} if recommended and rival and done <= _LOOKS[0] else {}
+            order |= {"start": {}} if recommended and rival and done <= min(_LOOKS) else {}
             for role in list(order)[:: 1 if done % 2 else -1]:
                 if not (reading := self._try(order[role])):
                     return
@@ -124,7 +124,7 @@ class Examination:
             return None
         seen = [observe({}, ours, theirs) for ours, theirs in pairs]
         costs = self._goal.log_cost(pairs[0][1], [o.log_time for o in seen], [o.log_power for o in seen])
-        found = interval(costs, _ERROR / len(_LOOKS))
+        found = interval(costs, error_at(len(pairs), _LOOKS))
         return Ratio(ratio=max(1, found.ratio), low=max(1, found.low), high=max(1, found.high))
 
     def _find_limit(self, name: str) -> None:
@@ -147,6 +147,7 @@ class Examination:
             return fmean(spreads) if spreads else None
 
         start = "recommended" if not recommended else "start" if rival else "rival"
+        pairs = self._pairs(start)
         spread, calm, loss = spread_of("recommended"), spread_of(start), self._loss()
         reason = next((f"cannot run at {describe(s)}" for s in (recommended, *neighbours) if self._fails(s)), None)
         if not reason and spread and calm is not None and spread > max(_ERRATIC_SPREAD, 3 * calm):
@@ -154,9 +155,7 @@ class Examination:
         return VariantResult(
             reason=reason,
             unstable=bool(reason),
-            change=compare(self._pairs(start), self._goal, _ERROR / len(_LOOKS))
-            if len(self._pairs(start)) > 1
-            else None,
+            change=compare(pairs, self._goal, error_at(len(pairs), _LOOKS)) if len(pairs) > 1 else None,
             own_best=dict(recommended if loss and loss.ratio == 1 else rival),
             loss=loss,
             spread=spread,

@@ -114,8 +114,8 @@ class LiveRig:
             self._say(f"The job {failure} under {describe(setting)}; trying that again.")
             return self._second_chance(setting, hopeless_s)
         finally:
-            self.windows += 1
             self._measuring_s += self._clock.now() - began_s if not self._pauses else self.window_s
+            self.windows += 1
 
     @property
     def window_s(self) -> float:

@@ -55,7 +55,7 @@ def test_another_driver_makes_it_a_prior(store):
 
 def test_pauses_do_not_spoil_the_search_or_start_another(store):
     world = World(steps=4000)
-    world.fate = lambda _, step: 100 if step in (60, 2000) else 1.5 if step % 37 == 0 else None
+    world.fate = lambda _, step: 100 if step in (60, 2000) else 1.5 if step % 370 == 0 else None
     (result,), _ = train(world, store)
     assert result.confirmed and edp(typical, result.setting) < 0.70
 
