@@ -81,7 +81,7 @@ def _leak_w_per_c(windows: Iterable[tuple[Setting, Reading]]) -> tuple[float, fl
         if TEMPERATURE in reading.counters:
             groups[frozenset(setting.items())].append((reading.counters[TEMPERATURE], gpu_watts(reading)))
     freedom = sum(len(group) - 1 for group in groups.values()) - 1
-    if freedom < 3:
+    if freedom < 2:
         return None
     celsius, watts = np.vstack([np.array(group) - np.mean(group, axis=0) for group in groups.values()]).T
     if not (spread := float(celsius @ celsius)):

@@ -22,7 +22,9 @@ from autotune.measure.steps import Steps
 from autotune.measure.window import Sizing, Window
 
 _LOOK_S = 0.05
-_COUNTERS_S, _FIRST_COUNTERS_S = 0.25, 0.1  # the surrogate starts from the first window's counters
+_COUNTERS_S = 0.25
+_CLOSE_COUNTERS_S = 0.08  # in the baseline, which the surrogate starts from, and for a job whose GPU waits in bursts
+_BUSY_WITH_WAITS = 0.85
 _STALLED_S = 2.0
 _WARM_UP_STEPS = 2
 _LONGEST_SETTLING_S = 8.0
@@ -68,7 +70,9 @@ class Observer:
         self._heard_of: str | None = None
         self._lags_s: deque[float] = deque(maxlen=_LAGS_REMEMBERED)
         self._last = self._baseline = Window([])
-        self._is_first = False
+        self._watches_closely = False
+        self.job_waits = False
+        """Whether the baseline suggests that the job waits for its input."""
         self._work = WorkBySize()
 
     @property
@@ -98,27 +102,26 @@ class Observer:
             self.steps.add(events, final=self.ending is not None)
             self.regions.add(events, self.energy)
             self._follow_rhythm()
-        if self.clock.now() - self._counted_s >= (_FIRST_COUNTERS_S if self._is_first else _COUNTERS_S):
+        if self.clock.now() - self._counted_s >= (_CLOSE_COUNTERS_S if self._watches_closely else _COUNTERS_S):
             self._counted_s = self.clock.now()
             self._poll_counters()
         for callback in self.on_look:
             callback()
 
-    @property
-    def has_cycle(self) -> bool:
-        return self._baseline.period > 1
-
     def settle(self) -> None:
         """Takes the last window as the baseline: later ones count the same steps, and hold its cycle."""
         self.steps.settle()
-        self._baseline, self._is_first = self._last, False
+        self._baseline = self._last
+        self._watches_closely = self.counters.means().get("gpu_busy", 1) < _BUSY_WITH_WAITS
+        self.job_waits = self._watches_closely or self._last.period > 1
 
     def window(self, settle_s: float, sizing: Sizing, patience_s: float, hopeless_s: float = math.inf) -> Reading:
         """Measures the steps that follow a change of setting, once it has taken effect.
 
         That is after `settle_s`, or later if the readings show so. It gives up early on steps over `hopeless_s`.
         """
-        asked_s, self._is_first = self.clock.now(), not self.steps.settled
+        asked_s = self.clock.now()
+        self._watches_closely |= not self.steps.settled
         self.energy.thin(self.started_s or 0, asked_s - 1)
         self.steps.forget(asked_s - 1)
         lag_s = median_low(self._lags_s) if settle_s and len(self._lags_s) > 1 else 0.0
@@ -154,7 +157,8 @@ class Observer:
             if not self.steps.settled:
                 self._work = WorkBySize.fit(self.steps.since(start_s))
             window = self._window_from(start_s)
-            if self._counted_s > counting_s and self._is_full(window, sizing, hopeless_s):
+            is_counted = self._counted_s - counting_s > min(window.length_s, sizing.shortest_s) / 2
+            if is_counted and self._is_full(window, sizing, hopeless_s):
                 return window
             if self.ending:
                 raise Ended(self.ending, self._read(window) if window.batches > 1 and not self.ending.status else None)

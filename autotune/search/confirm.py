@@ -73,6 +73,10 @@ class WholeJob:
         """The likeliest version first, and then the extremes that cannot be excluded."""
         return [pairs]
 
+    def settler(self) -> Callable[[Reading], Reading]:
+        """Gives what a window would show once the machine's temperature has settled, as far as is known by now."""
+        return lambda reading: reading
+
     def complete(self, measure: Measure, setting: Setting) -> None:
         """Takes any further windows that a proof for the whole job needs."""
 

@@ -21,7 +21,6 @@ _SHORTEST_PARTIAL_S = 0.25
 _QUIET_START_S = 20.0
 _LONGEST_BACKLOG_S = 15.0
 _CLEAR_LEAD, _STALE_BASELINE = 0.015, 0.15
-_BUSY_WITH_WAITS = 0.85
 
 
 class Controls(Protocol):
@@ -120,9 +119,8 @@ class LiveRig:
     @property
     def window_s(self) -> float:
         """What one measurement takes, with its share of the restarts."""
-        if self.windows:
-            return self._measuring_s / self.windows
-        return 0.5 + (self._baseline.duration_s if self._baseline else 1)
+        first_guess_s = 0.4 + (self._baseline.duration_s if self._baseline else 1)
+        return (first_guess_s + self._measuring_s) / (1 + self.windows)
 
     def windows_left(self) -> float:
         by_time = (self.limits.deadline_s - self._clock.now()) / self.window_s
@@ -164,8 +162,7 @@ class LiveRig:
             reading = self._clean_reading(setting, hopeless_s) if setting else at_start
             self._may_have_backlog = False
             self._start_s = at_start.time_s if self._lead(at_start) > 0 else self._start_s
-        waits = self.observer.has_cycle or self.start.counters.get("gpu_busy", 1) < _BUSY_WITH_WAITS
-        self._may_have_backlog |= waits and reading.time_s > (1 + _CLEAR_LEAD) * self._start_s
+        self._may_have_backlog |= self.observer.job_waits and reading.time_s > (1 + _CLEAR_LEAD) * self._start_s
         if not (setting or self._start_checked or self.whole_runs or self.by_region):
             self._start_checked = True
             if reading.time_s * (1 - _STALE_BASELINE - 3 * reading.time_error) > self._start_s:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from autotune.hardware.knobs import Setting, describe
 from autotune.measure.reading import Reading
-from autotune.search.confirm import LOOKS, Confirmation, Measure, confirm
+from autotune.search.confirm import LOOKS, Confirmation, Measure, WholeJob, confirm
 from autotune.search.explorer import Explorer
 from autotune.search.goal import Goal
 from autotune.search.reference import Reference
@@ -15,7 +15,7 @@ from autotune.search.rig import Exhausted, Rig, SettingFailed
 from autotune.surrogate.data import Observation
 
 Phase = Literal["search", "confirm"]
-Prove = Callable[[Measure, Setting, Goal], Confirmation]
+Prove = Callable[[Measure, Setting, Goal, WholeJob], Confirmation]
 _CONFIRMATION_WINDOWS = 2 * min(LOOKS)
 _CANDIDATES = 3
 _HOPELESS_SLOWDOWN = 0.4  # two steps of such a trial tell enough
@@ -58,15 +58,23 @@ class _Trial:
 
 class Search:
     def __init__(
-        self, rig: Rig, explorer: Explorer, witness: Witness | None = None, checks: StartChecks = NO_CHECKS
+        self,
+        rig: Rig,
+        explorer: Explorer,
+        witness: Witness | None = None,
+        checks: StartChecks = NO_CHECKS,
+        job: WholeJob | None = None,
     ) -> None:
+        self._job = job or WholeJob()
+        self._settled = self._job.settler()
+        self._starts = {0: explorer.baseline}
         self.rig, self.explorer, self._witness, self._checks = rig, explorer, witness or Witness(), checks
         self.trials = 1
         """Measurements so far, the baseline included."""
         self.notes: list[str] = []
         self.unfinished: str | None = None
         """Why the search stopped while it still had settings to try."""
-        self._reference = Reference(explorer.baseline)
+        self._reference = Reference({0: self._settled(explorer.baseline)})
         self._made: list[_Trial] = []
         self._position = self._unchecked = self._checks_made = 0
 
@@ -98,7 +106,7 @@ class Search:
     def take(self, setting: Setting, reading: Reading) -> None:
         """Counts the latest window as a trial."""
         self.trials, self._position, self._unchecked = self.trials + 1, self._position + 1, self._unchecked + 1
-        seen = self._reference.observe(self._position, setting, reading)
+        seen = self._reference.observe(self._position, setting, self._settled(reading))
         self._made.append(_Trial(self._position, reading, seen))
         self.explorer.tell(setting, seen)
 
@@ -119,10 +127,12 @@ class Search:
         if self.rig.windows_left() < reserve + 1:
             return
         self._position, self._unchecked, self._checks_made = self._position + 1, 0, self._checks_made + 1
-        self._reference.add(self._position, self.measure("confirm", {}))
+        self._starts[self._position] = self.measure("confirm", {})
+        self._settled = self._job.settler()
+        self._reference = Reference({position: self._settled(each) for position, each in self._starts.items()})
         before = [trial.seen for trial in self._made]
         for trial in self._made:
-            trial.seen = self._reference.observe(trial.position, trial.seen.setting, trial.reading)
+            trial.seen = self._reference.observe(trial.position, trial.seen.setting, self._settled(trial.reading))
         self.explorer.revise(before, [trial.seen for trial in self._made])
         if self._reference.drifts:
             self.notes.append("Pace or power drifted during the search, so the start was measured between trials.")
@@ -135,7 +145,7 @@ class Search:
             if not (setting := self.explorer.best()):
                 break
             try:
-                confirmation = prove(lambda tried: self.measure("confirm", tried), setting, goal)
+                confirmation = prove(lambda tried: self.measure("confirm", tried), setting, goal, self._job)
             except SettingFailed:
                 self.explorer.tell(setting, None)
                 continue

@@ -1,6 +1,7 @@
 """The starting setting over time: what each trial is compared with while the machine warms up or the job wanders."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -36,14 +37,10 @@ class _Walk:
 class Reference:
     """Readings of the start, each at its position in the sequence of windows. The baseline is at 0."""
 
-    def __init__(self, baseline: Reading) -> None:
-        self._baseline = baseline
-        self._seen: dict[int, Observation] = {}
-        self.add(0, baseline)
-
-    def add(self, position: int, reading: Reading) -> None:
-        self._seen[position] = observe({}, reading, self._baseline)
-        rows = [(at, o.log_time, o.time_error, o.log_power, o.power_error) for at, o in self._seen.items()]
+    def __init__(self, readings: Mapping[int, Reading]) -> None:
+        self._baseline = readings[0]
+        seen = {position: observe({}, reading, self._baseline) for position, reading in readings.items()}
+        rows = [(at, o.log_time, o.time_error, o.log_power, o.power_error) for at, o in seen.items()]
         positions, *columns = np.array(rows).T
         self._time, self._power = _Walk(positions, *columns[:2]), _Walk(positions, *columns[2:])
 

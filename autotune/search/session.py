@@ -4,7 +4,6 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeVar
 
 from autotune.errors import AutotuneError, JobError
@@ -19,7 +18,7 @@ from autotune.search.explorer import Explorer, GuidedExplorer
 from autotune.search.goal import Goal
 from autotune.search.ledger import Ledger, measured_of
 from autotune.search.live import Limits, LiveRig
-from autotune.search.loop import Search, StartChecks
+from autotune.search.loop import Prove, Search, StartChecks
 from autotune.search.offer import Offer, first_window, suspected_locks
 from autotune.search.recorder import Recorder
 from autotune.search.regions import RegionSearch
@@ -58,7 +57,7 @@ class Session:
         self.goal = request.goal
         """The request's, with the static power as it was last estimated."""
         self.payoff: Payoff = long_run
-        self.prove: Callable[..., Confirmation] = confirm
+        self.prove: Prove = confirm
         self.checks = _CHECKS
         self.outcome: tuple[Setting, Confirmation | None] = ({}, None)
         self._opening: Sequence[tuple[Setting, Reading]] = ()
@@ -139,7 +138,9 @@ class Session:
 
     def search(self, sampler: str) -> Search:
         checks = _CHECKS_OF_WHOLE_RUNS if self.rig.whole_runs else self.checks
-        search = Search(self.rig, self._explorer(sampler), self.recorder, checks)
+        search = Search(
+            self.rig, self._explorer(sampler), self.recorder, checks, LiveJob(self.rig, self.recorder.windows)
+        )
         for setting, reading in self._opening:
             self.recorder.measured("search", setting, reading)
             search.take(setting, reading)
@@ -169,8 +170,7 @@ class Session:
         needed_s = self._announce(search.explorer, is_known)
         try:
             search.explore(1 if is_known else self.request.trials)
-            prove = partial(self.prove, job=LiveJob(self.rig, self.recorder.windows))
-            setting, confirmation = self.outcome = search.conclude(prove, self.weigh_node(self.baseline))
+            setting, confirmation = self.outcome = search.conclude(self.prove, self.weigh_node(self.baseline))
         finally:
             self.summarise()
         fields = verdict.of_confirmation(setting, confirmation, search.explorer, self.goal)

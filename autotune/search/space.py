@@ -119,7 +119,8 @@ class Space:
         """The setting, with the knobs of one stage in all their combinations."""
         knobs = set(stage.knobs)
         rest = {name: value for name, value in setting.items() if name not in knobs}
-        combined = (without_start({**rest, **part}, self.start) for part in stage.settings)
+        spent = {cap for clock, cap in _CLOCK_AND_CAP if clock in rest}  # a cap would only lower that clock again
+        combined = (without_start({**rest, **part}, self.start) for part in stage.settings if not spent & part.keys())
         return [each for each in combined if _possible(each, self.start, self.ranges)]
 
     def around(self, setting: Setting) -> "Space":

@@ -13,7 +13,7 @@ class StaticPower:
     """Watches the node meter from its creation on, unless the goal states the watts."""
 
     def __init__(self, goal: Goal, site: Site, observer: Observer) -> None:
-        self._goal, self._site, self._observer = goal, site, observer
+        self._goal, self._observer = goal, observer
         self._draw: NodeDraw | None = None
         if not (goal.static_source or goal.static_w) and (meter := site.node_meter()):
             self._draw = NodeDraw(meter, observer.energy, observer.clock, site.neighbours)
@@ -32,5 +32,5 @@ class StaticPower:
         """With the latest estimate. The nodes of one job are taken to be alike."""
         if not self._draw or (share_w := self._draw.share_w()) is None:
             return self._goal
-        nodes = len(baseline.watts) / len(self._site.domains)
+        nodes = len(baseline.watts) / len(self._observer.energy.traces)
         return replace(self._goal, static_w=round(share_w * nodes), static_source="node meter")

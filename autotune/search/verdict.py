@@ -135,10 +135,14 @@ def _may_hide_gain(observations: Sequence[Observation], baseline: Reading, goal:
 
 def _device_time(pairs: Sequence[Pair]) -> Ratio | None:
     """How much longer the device is busy in each step, if the job's pace shows less than half of that."""
-    for counter in ("gpu_busy", "cpu_busy"):
-        if len(pairs) > 1 and all(reading.counters.get(counter) for pair in pairs for reading in pair):
-            time = np.log([new.time_s / old.time_s for new, old in pairs])
-            busy = time + np.log([new.counters[counter] / old.counters[counter] for new, old in pairs])
-            is_hidden = busy.mean() > max(_NOTABLE_DEVICE_TIME, 2 * time.mean())
-            return interval(busy, 0.05) if is_hidden and interval(busy - time, 0.2).low > 1 else None
-    return None
+    shown = (name for name in ("gpu_busy", "cpu_busy") if all(name in each.counters for pair in pairs for each in pair))
+    if len(pairs) < 2 or not (counter := next(shown, None)):
+        return None
+    new, old = np.array([[each.counters[counter] for each in pair] for pair in pairs]).T
+    if not (new.any() and old.any()):
+        return None
+    # To first order, as the few samples of a single window may all be zero.
+    busier = math.log(new.mean() / old.mean()) + new / new.mean() - old / old.mean()
+    time = np.log([after.time_s / before.time_s for after, before in pairs])
+    is_hidden = busier.mean() > max(_NOTABLE_DEVICE_TIME, time.mean()) and interval(busier, 0.2).low > 1
+    return interval(busier + time, 0.05) if is_hidden else None

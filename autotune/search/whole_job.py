@@ -1,10 +1,11 @@
 """Makes a confirmation speak for the whole job, with its rare pauses, and at the temperature that it settles at."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
 
 from autotune.hardware.knobs import Setting, part_of
+from autotune.measure.heat import Warming
 from autotune.measure.pauses import is_work
 from autotune.measure.reading import Reading
 from autotune.search.confirm import Measure, Pair, WholeJob
@@ -39,8 +40,14 @@ class LiveJob(WholeJob):
                 measure(each)
         self._absent_at_start = not under.seen
 
+    def settler(self) -> Callable[[Reading], Reading]:
+        return next((warming.settled for warming in self._warmings()), super().settler())
+
+    def _warmings(self) -> list[Warming]:
+        return self._rig.observer.heat.warmings([({}, self._rig.start), *self._windows])
+
     def versions(self, pairs: Sequence[Pair], setting: Setting) -> Sequence[Sequence[Pair]]:
-        warmings = self._rig.observer.heat.warmings([({}, self._rig.start), *self._windows])
+        warmings = self._warmings()
         warmed = [[(each.settled(new), each.settled(old)) for new, old in pairs] for each in warmings]
         return [version for each in warmed or [list(pairs)] for version in self._with_pauses(each, setting)]
 
@@ -54,8 +61,9 @@ class LiveJob(WholeJob):
         stretch, *other_stretches = self._stretches(pairs, setting)
         cases = [(rate, stretch) for rate in (pauses.rate, *pauses.rate_bounds)]
         cases += [(pauses.rate, other) for other in other_stretches]
+        usual = self._rig.pauses({}) if stretch > 1 else pauses
         return [
-            [(pauses.weigh(new, old, rate, longer), pauses.weigh(old, old, rate)) for new, old in pairs]
+            [(usual.weigh(new, old, rate, longer), usual.weigh(old, old, rate)) for new, old in pairs]
             for rate, longer in cases
         ]
 

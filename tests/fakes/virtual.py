@@ -66,7 +66,13 @@ class World:
         self.respond, self.step_s, self.jitter, self.steps = respond, step_s, jitter, steps
         self.fate = lambda setting, step: None  # or "crash", "hang", or the seconds of a pause
         self.marked, self.counters = True, dict
-        self.setting, self.tried = {}, []
+        self.size = lambda step: 1
+        self.events_of = lambda at_s, size: [Event(1, "step", at_s, 1)]
+        self.waiting_w = None  # with a number, the GPU idles in a pause, and shows how busy and how warm it is
+        self.host_w = None  # with a function of the setting, there is a CPU with a meter
+        self.lag_s = self.leak_w_per_c = self.host_joules = self._ready_s = self._busy = self._busy_s = 0.0
+        self.celsius, self.node_meter, self.ticks_j = 30.0, None, []
+        self._asked, self.tried = [(-math.inf, {})], []
         self.time_s, self.joules, self.ticked_j = 100.0, 1000.0, 1000.0
         self.launches = self.done = 0
         self.reason_lost = None
@@ -79,23 +85,51 @@ class World:
         until_s = self.time_s + seconds
         while self.time_s < until_s:
             tick_s = (math.floor(self.time_s * 10 + 1e-6) + 1) / 10
-            next_s = min(until_s, tick_s, self._due_s)
-            self.joules += (next_s - self.time_s) * self.respond(self.setting)[1]
+            next_s = min(until_s, tick_s, self._due_s, self._ready_s if self._ready_s > self.time_s else math.inf)
+            self._spend(next_s - self.time_s)
             self.time_s = next_s
             if next_s == tick_s:
-                self.ticked_j = self.joules
+                self._tick()
             if next_s == self._due_s:
                 self.done += 1
-                self._events += [Event(1, "step", next_s, 1)] * self.marked
+                self._events += self.events_of(next_s, self._size) * self.marked
                 self._next_step()
 
+    @property
+    def in_force(self):
+        """The setting that acts now."""
+        return next((setting for at_s, setting in reversed(self._asked) if at_s + self.lag_s <= self.time_s), {})
+
+    @property
+    def setting(self):
+        return self._asked[-1][1]
+
+    @setting.setter
+    def setting(self, setting):
+        self._asked.append((self.time_s, setting))
+
+    def _spend(self, seconds):
+        waits = self.waiting_w is not None and self.time_s < self._ready_s
+        watts = self.waiting_w if waits else self.respond(self.in_force)[1]
+        settled_c = 30 + watts / 8
+        self.celsius += (settled_c - self.celsius) * seconds / 25
+        self.joules += seconds * (watts + self.leak_w_per_c * (self.celsius - settled_c))
+        self.host_joules += seconds * (self.host_w(self.in_force) if self.host_w else 0)
+        self._busy_s += 0 if waits else seconds
+
+    def _tick(self):
+        self.ticked_j, self._busy, self._busy_s = self.joules, min(1, self._busy_s / 0.1), 0
+        self.ticks_j.append(self.joules + self.host_joules)
+
     def _next_step(self):
-        fate, self._due_s = self.fate(self.setting, self.done), math.inf
+        fate, self._due_s = self.fate(self.in_force, self.done), math.inf
         if fate == "crash" or self.done >= self.steps:
             self._ending = Ending(-6 if fate == "crash" else 0, self._began_s, self.time_s)
         elif fate != "hang":
-            took_s = self.step_s * self.respond(self.setting)[0] * self._random.lognormvariate(0, self.jitter)
-            self._due_s = self.time_s + took_s + (fate or 0)
+            self._size = self.size(self.done)
+            took_s = self.step_s * self.respond(self.in_force)[0] * self._random.lognormvariate(0, self.jitter)
+            self._ready_s = self.time_s + (fate or 0)
+            self._due_s = self._ready_s + took_s * self._size
 
     def start(self):
         self.launches, self.done, self._ending, self._began_s = self.launches + 1, 0, None, self.time_s
@@ -109,7 +143,13 @@ class World:
         return events, self._ending
 
     def observer(self, domain="gpu-0"):
-        return Observer(self, [CounterMeter(domain, "virtual", lambda: self.ticked_j, 0.1)], [], self)
+        meters = [CounterMeter(domain, "virtual", lambda: self.ticked_j, 0.1)]
+        meters += [CounterMeter("package-0", "virtual", lambda: self.host_joules, 0.001)] if self.host_w else []
+        return Observer(self, meters, [self._gauge], self)
+
+    def _gauge(self):
+        shown = {"gpu_busy": 0.97 * self._busy, "gpu_temperature_c": round(self.celsius)}
+        return {} if self.waiting_w is None else shown
 
 
 class VirtualSite(Site):
@@ -120,6 +160,9 @@ class VirtualSite(Site):
 
     domains = ("gpu-0", "package-0")
 
+    def node_meter(self):
+        return self.world.node_meter
+
     def claim(self, knobs):
         return {}
 
@@ -129,7 +172,7 @@ class VirtualSite(Site):
         return 0.1
 
     def translate(self, reading, observer):
-        return replace(reading, counters=self.world.counters())
+        return replace(reading, counters={**reading.counters, **self.world.counters()})
 
     def beat(self):
         reason, self.world.reason_lost = self.world.reason_lost, None
