@@ -6,8 +6,8 @@ from autotune.probe import step
 TYPE_CHECKING = False  # importing typing would double the time that this import takes
 if TYPE_CHECKING:
     from autotune.library.applied import applied
-    from autotune.library.tune import tune
-    from autotune.library.tuning import tuning
+    from autotune.library.function import tune
+    from autotune.library.training import tuning
     from autotune.probe.regions import region
     from autotune.store.recommendation import Recommendation
 
@@ -16,8 +16,8 @@ __all__ = ["AutotuneError", "AutotuneWarning", "Recommendation", "applied", "reg
 _LAZY = {
     "applied": "library.applied",
     "region": "probe.regions",
-    "tune": "library.tune",
-    "tuning": "library.tuning",
+    "tune": "library.function",
+    "tuning": "library.training",
     "Recommendation": "store.recommendation",
 }
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from autotune.hardware.discovery import hardware_of
 from autotune.hardware.inventory import Inventory
-from autotune.hardware.machine import hardware_of
 
 RESULTS = Path(__file__).with_name("results")
 AUTOTUNE = (sys.executable, "-m", "autotune")

@@ -9,8 +9,8 @@ from statistics import fmean
 import numpy as np
 
 from autotune.analysis.sweeps import runs_of
+from autotune.runners.replay import knowledge_by_family, recordings_of, start_replay
 from autotune.search.goal import Goal
-from autotune.search.replay import knowledge_by_family, recordings_of, start_replay
 from autotune.store.sweep_file import Sweep, read_sweep
 from autotune.surrogate.power import Run, error_on_unseen_families, errors, samples_of, table_of
 from autotune.surrogate.prior import Forests
@@ -53,7 +53,7 @@ def first_guess(sweep: Sweep, shipped: Forests) -> float:
         for r in recordings
         for seed in range(5)
     )
-    return fmean(recording.regret(search.explorer.best(), Goal()) for recording, search in searches)
+    return fmean(recording.regret(search.strategy.best(), Goal()) for recording, search in searches)
 
 
 def normalised(runs: Sequence[Run], names: Sequence[str]) -> list[Run]:

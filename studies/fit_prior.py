@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from autotune.search.replay import Recording, recordings_of
+from autotune.runners.replay import Recording, recordings_of
 from autotune.store.sweep_file import read_sweep
 from autotune.surrogate import physics, shape_forest
 from autotune.surrogate.prior import SHIPPED, Forests

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import geometric_mean, median
 
+from autotune.runners.replay import Recording
 from autotune.search.goal import Goal
-from autotune.search.replay import Recording
 from autotune.store.sweep_file import read_sweep
 from studies.common import AUTOTUNE, Testbed, markdown, publish
 

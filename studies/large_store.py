@@ -11,15 +11,15 @@ import optuna
 
 from autotune.hardware.simulated import MODELS, Character
 from autotune.search.evidence import observe
-from autotune.search.explorer import Explorer
 from autotune.search.goal import Goal
-from autotune.search.ledger import Ledger
-from autotune.search.setup import explorer_for, situation_of
-from autotune.search.space import Space, default_axis
+from autotune.search.strategies import situation_of, strategy_for
+from autotune.search.strategy import SearchStrategy
+from autotune.space.space import Space, default_axis
 from autotune.store.recommendation import Recommendation
 from autotune.store.records import Identity
 from autotune.store.store import Store
 from autotune.surrogate.prior import Knowledge
+from autotune.tuner.history import TrialHistory
 from studies.common import markdown, publish
 from studies.simulated_node import KNOBS, ModelRig
 
@@ -30,12 +30,12 @@ SPACE = Space.grid(RANGES, {name: default_axis(name, known) for name, known in R
 IDENTITY = Identity(workload="job", fingerprint="0", hardware=MODEL.hardware, energy_source="measured")
 
 
-def fill(path: str, rig: ModelRig) -> None:
+def fill(path: str, runner: ModelRig) -> None:
     """The product writes one study; SQL multiplies it under other names."""
-    ledger = Ledger(store := Store(path), IDENTITY, SPACE.start, baseline := rig.measure({}), Goal(), [])
+    history = TrialHistory(store := Store(path), IDENTITY, SPACE.start, baseline := runner.measure({}), Goal(), [])
     for n in range(TRIALS):
-        ledger.record("search", setting := SPACE.settings[1 + n % 20 * 40], rig.measure(setting))
-    ledger.summarise(situation_of(SPACE, baseline))
+        history.record("search", setting := SPACE.settings[1 + n % 20 * 40], runner.measure(setting))
+    history.summarise(situation_of(SPACE, baseline))
     store.set_recommendation(Recommendation.untuned("job", "edp").model_copy(update={"study": IDENTITY.study}))
     with sqlite3.connect(path) as database:
         for n in range(1, STUDIES):
@@ -61,25 +61,25 @@ def seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def choices_ms(explorer: Explorer, rig: ModelRig) -> str:
+def choices_ms(strategy: SearchStrategy, runner: ModelRig) -> str:
     taken = []
     for setting in SPACE.settings[5::60]:
-        explorer.tell(setting, observe(setting, rig.measure(setting), explorer.baseline))
-        taken.append(1e3 * seconds(explorer.ask))
+        strategy.tell(setting, observe(setting, runner.measure(setting), strategy.baseline))
+        taken.append(1e3 * seconds(strategy.ask))
     return f"{median(taken):.0f} ms (slowest {max(taken):.0f})"
 
 
 def main() -> None:
-    rig, explorers = ModelRig(MODEL, Character(), 0), []
+    runner, strategies = ModelRig(MODEL, Character(), 0), []
     with tempfile.TemporaryDirectory() as folder:
-        fill(path := f"{folder}/studies.db", rig)
-        baseline = replace(rig.measure({}), time_s=2)
+        fill(path := f"{folder}/studies.db", runner)
+        baseline = replace(runner.measure({}), time_s=2)
 
         def warm_start() -> None:
-            ledger = Ledger(
+            history = TrialHistory(
                 Store(path), IDENTITY.model_copy(update={"fingerprint": "new"}), SPACE.start, baseline, Goal(), []
             )
-            explorers.append(explorer_for("surrogate", SPACE, Goal(), baseline, ledger.knowledge()))
+            strategies.append(strategy_for("surrogate", SPACE, Goal(), baseline, history.knowledge()))
 
         peer_s = seconds(lambda: optuna.get_all_study_summaries(f"sqlite:///{path}", include_best_trial=False))
         rows = [
@@ -97,8 +97,9 @@ def main() -> None:
             ["Warm start, importing scikit-learn too", f"{seconds(warm_start):.2f} s", ""],
             [
                 "Choosing the next setting",
-                choices_ms(explorers[0], rig),
-                "TPE, with no history: " + choices_ms(explorer_for("tpe", SPACE, Goal(), baseline, Knowledge()), rig),
+                choices_ms(strategies[0], runner),
+                "TPE, with no history: "
+                + choices_ms(strategy_for("tpe", SPACE, Goal(), baseline, Knowledge()), runner),
             ],
         ]
     about = f"Measured, on {STUDIES} generated studies of {TRIALS} trials, with {len(SPACE.settings)} settings."

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.stats import norm
 
 from autotune.hardware.knobs import UNITS, Setting
-from autotune.search.replay import Recording
+from autotune.runners.replay import Recording
 
 Cost = Callable[[Setting], float]
 """The measured log EDP of a setting that has been tried."""

@@ -12,9 +12,9 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from autotune.hardware.knobs import Setting
+from autotune.runners.replay import Recording, ReplayRunner, knowledge_by_family, recordings_of, start_replay
 from autotune.search.goal import Goal
-from autotune.search.replay import Recording, ReplayRig, knowledge_by_family, recordings_of, start_replay
-from autotune.search.space import Key, key_of
+from autotune.space.space import Key, key_of
 from autotune.store.sweep_file import read_sweep
 from autotune.surrogate.prior import Forests, Knowledge
 from studies import fit_prior, peers
@@ -31,20 +31,20 @@ def by_our_loop(sampler: str, knowledge: Mapping[str, Knowledge], recording: Rec
     search, choices = start_replay(recording, knowledge[recording.family], Goal(), sampler, NOISE, seed), []
     for budget in BUDGETS:
         search.explore(budget)
-        choices.append(search.explorer.best())
+        choices.append(search.strategy.best())
     return choices
 
 
 def by_peer(
     peer: Callable[[Recording, peers.Cost, int], Iterator[Setting]], recording: Recording, seed: int
 ) -> list[Setting]:
-    rig, costs = ReplayRig(recording, NOISE, seed), dict[Key, float]()
+    runner, costs = ReplayRunner(recording, NOISE, seed), dict[Key, float]()
     proposals = peer(recording, lambda setting: costs[key_of(setting)], seed)
     setting: Setting | None = {}
     choices: list[Setting] = []
     for _ in BUDGETS:
         if setting is not None:
-            reading = rig.measure(setting)
+            reading = runner.measure(setting)
             costs[key_of(setting)] = math.log(reading.time_s * reading.energy_j)
         choices.append(dict(min(costs, key=costs.__getitem__)))
         setting = next((each for each in proposals if key_of(each) not in costs), None)

@@ -11,8 +11,8 @@ from autotune.hardware.simulated import MODELS, Character, Model
 from autotune.measure.reading import Reading
 from autotune.search.goal import Goal
 from autotune.search.loop import Search
-from autotune.search.setup import explorer_for
-from autotune.search.space import Space, default_axis
+from autotune.search.strategies import strategy_for
+from autotune.space.space import Space, default_axis
 from autotune.surrogate.prior import Knowledge
 from studies.common import markdown, publish
 
@@ -58,10 +58,10 @@ def case(model: Model, job: Character) -> list[str]:
     for sampler in ("surrogate", "tpe"):
         regrets, trials = [], []
         for seed in range(10):
-            rig = ModelRig(model, job, seed)
-            search = Search(rig, explorer_for(sampler, space, Goal(), rig.measure({}), Knowledge(), seed=seed))
+            runner = ModelRig(model, job, seed)
+            search = Search(runner, strategy_for(sampler, space, Goal(), runner.measure({}), Knowledge(), seed=seed))
             search.explore(TRIALS)
-            regrets.append(edp(search.explorer.best()) / best - 1)
+            regrets.append(edp(search.strategy.best()) / best - 1)
             trials.append(search.trials)
         cells.append(f"{fmean(regrets):.1%} in {fmean(trials):.1f}")
     return [f"{edp({}) / best - 1:.1%}", f"{same_governor / best - 1:.1%}", *cells]

@@ -11,9 +11,9 @@ from autotune.analysis.fleet import read_modules, read_profile
 from autotune.config import project_options
 from autotune.errors import InputError
 from autotune.hardware.simulated import MODELS
-from autotune.search.space_file import read_axes
-from autotune.search.variants import parse_variant
+from autotune.robustness.variants import parse_variant
 from autotune.secrets import redact_arguments, secrets_in
+from autotune.space.space_file import read_axes
 from autotune.store.recommendation import Recommendation
 from tests.analysis.test_budget import MODULES, PROFILE
 from tests.store.test_formats import FORMAT_1

@@ -10,7 +10,7 @@ from autotune.analysis import pursuit
 from autotune.analysis.explain import FEWEST_SETTINGS, resource_counters, utilisation_of
 from autotune.analysis.subject import Subject
 from autotune.errors import InputError
-from autotune.search.space import Key, key_of
+from autotune.space.space import Key, key_of
 from autotune.surrogate.data import Array
 from autotune.surrogate.power import Run, table_of
 

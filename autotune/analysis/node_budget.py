@@ -4,12 +4,12 @@ import numpy as np
 
 from autotune.analysis.subject import Subject
 from autotune.hardware.knobs import Range
-from autotune.search.budget import CAPS, Budget
-from autotune.search.space import without_start
-from autotune.search.verdict import change_at
+from autotune.space.space import without_start
 from autotune.store.recommendation import Recommendation
 from autotune.store.study import Study
 from autotune.surrogate.data import Observation
+from autotune.tuner.budget import CAPS, Budget
+from autotune.tuner.verdict import change_at
 
 
 def plan_node(budget_w: float, subject: Subject, study: Study) -> Recommendation:

@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 from autotune.analysis.sweeps import rows_of, runs_of
 from autotune.errors import InputError
 from autotune.hardware.knobs import Setting
+from autotune.runners.replay import recordings_of
 from autotune.search.goal import Goal
-from autotune.search.ledger import experience_of
-from autotune.search.replay import recordings_of
 from autotune.store.store import Store
 from autotune.store.study import Study
 from autotune.store.sweep_file import Sweep
 from autotune.surrogate.data import Experience, Observation
 from autotune.surrogate.power import Run
 from autotune.surrogate.prior import Knowledge, Prior
+from autotune.tuner.history import experience_of
 from autotune.units import one_of
 
 _MOST_RELATIVES = 30

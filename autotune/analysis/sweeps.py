@@ -6,17 +6,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 
 from autotune.measure.reading import Reading
+from autotune.runners.replay import Recording, recordings_of
 from autotune.search.evidence import observe
 from autotune.search.goal import Goal
-from autotune.search.ledger import curve_of, measured_of
-from autotune.search.replay import Recording, recordings_of
-from autotune.search.space import without_start
+from autotune.space.space import without_start
 from autotune.store.records import Identity, Trial, digest_of
 from autotune.store.store import Store
 from autotune.store.study import Study
 from autotune.store.sweep_file import Row, Sweep
 from autotune.surrogate.power import Run
 from autotune.surrogate.selection import as_rates
+from autotune.tuner.history import curve_of, measured_of
 
 
 def _import(recording: Recording, hardware: dict[str, str], store: Store) -> tuple[str, int]:

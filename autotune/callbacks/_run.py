@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from autotune.library.tuning import Tuner, tuning
+from autotune.library.training import Tuner, tuning
 
 if TYPE_CHECKING:
     from autotune.store.recommendation import Recommendation

@@ -34,7 +34,7 @@ def _save_node_plan(plans: "Mapping[str, Allocation]", node: str, watts: float, 
     lowest = {knob: min(each[knob] for each in caps.values() if knob in each) for knob in set().union(*caps.values())}
     fields = {"verdict": "advice", "setting": lowest, "regions": caps if len(caps) > 1 else {}, "power_budget_w": watts}
     fields |= {
-        "hardware": o.site_of(guarded=False).hardware,
+        "hardware": o.machine_of(guarded=False).hardware,
         "notes": [f"The share of {node}, estimated from a profile."],
     }
     Recommendation.model_validate(Recommendation.untuned(node, "time").as_json() | fields).save(output)
@@ -73,9 +73,9 @@ def budget(
     if modules:
         variation = fleet.read_modules(modules)
     else:
-        from autotune.analysis.calibration import stored_modules
+        from autotune.experiments.calibration import stored_modules
 
-        variation = stored_modules(o.store_of(storage), o.site_of(guarded=False).hardware)
+        variation = stored_modules(o.store_of(storage), o.machine_of(guarded=False).hardware)
     job = fleet.read_profile(profile)
     plans = {name: fleet.allocate(total_w, variation, draw, job.frequency_mhz) for name, draw in job.regions.items()}
     if output:
@@ -105,12 +105,12 @@ def calibrate(
     as_json: o.Json = False,
 ) -> None:
     """Store this node's variation for `budget`; or, given a job, write its profile."""
-    from autotune.analysis import calibration
-    from autotune.measure.target import Target
-    from autotune.search.self_test import CPU_LOAD
+    from autotune.experiments import calibration
+    from autotune.experiments.self_test import CPU_LOAD
+    from autotune.job.target import Target
 
-    with o.site_of() as site:
-        span, readings = calibration.at_both_ends(site, Target.parse(words, progress) if words else CPU_LOAD, say)
+    with o.machine_of() as machine:
+        span, readings = calibration.at_both_ends(machine, Target.parse(words, progress) if words else CPU_LOAD, say)
     if words:
         regions = calibration.draws_by_region(readings)
         tables = (
@@ -118,7 +118,7 @@ def calibrate(
         )
         write_file(output, f"frequency_mhz = {list(span)}\n{''.join(tables)}")
         return result(f"Wrote {output} (measured)", {"schema": 1, "file": str(output)}, as_json)
-    found = calibration.store_modules(o.store_of(storage), site.hardware, readings)
+    found = calibration.store_modules(o.store_of(storage), machine.hardware, readings)
     rows = [(name, *(f"{w:.1f}" for w in (*draw.cpu, *draw.dram))) for name, draw in found.items()]
     text = table([("module (measured W)", "CPU, slowest", "fastest", "DRAM, slowest", "fastest"), *rows])
     result(text, {"schema": 1, "modules": {name: asdict(draw) for name, draw in found.items()}}, as_json)

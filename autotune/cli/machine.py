@@ -15,8 +15,8 @@ from autotune.cli.console import result, say, table, write_file
 from autotune.errors import MachineError
 
 if TYPE_CHECKING:
-    from autotune.search.self_test import Finding
-    from autotune.search.site import Site
+    from autotune.experiments.self_test import Finding
+    from autotune.runners.machine import Machine
 
 _NODE_METER_WAIT_S = 12.0
 
@@ -60,16 +60,16 @@ def _node_meter() -> tuple[str, dict[str, Any] | None]:
     return f"{meter.name}: {state}", described
 
 
-def _self_test(site: "Site", words: list[str] | None) -> "list[Finding]":
-    from autotune.measure.target import Target
-    from autotune.search.self_test import CPU_LOAD, self_test
-    from autotune.search.variants import bundled_variant
+def _self_test(machine: "Machine", words: list[str] | None) -> "list[Finding]":
+    from autotune.experiments.self_test import CPU_LOAD, self_test
+    from autotune.job.target import Target
+    from autotune.robustness.variants import bundled_variant
 
-    loads = (bundled_variant(name) for name in ("gemm_jax", "gemm_tf") if site.found.gpus)
+    loads = (bundled_variant(name) for name in ("gemm_jax", "gemm_tf") if machine.found.gpus)
     load = Target.parse(words) if words else next((each.target for each in loads if not each.missing), CPU_LOAD)
-    if site.found.gpus and load is CPU_LOAD:
+    if machine.found.gpus and load is CPU_LOAD:
         say("Nothing here can load the GPU. Install JAX or TensorFlow, or name a job: doctor --self-test train.py")
-    return self_test(site, load, say)
+    return self_test(machine, load, say)
 
 
 def doctor(
@@ -86,42 +86,42 @@ def doctor(
     from autotune.hardware.cores import CpuTimeMeter
     from autotune.hardware.guard.locks import Busy
 
-    with o.site_of(simulate, meter) as site:
+    with o.machine_of(simulate, meter) as machine:
         try:
-            refused = site.claim(site.ranges)
+            refused = machine.claim(machine.ranges)
         except Busy as busy:
-            refused = dict.fromkeys(site.ranges.keys() - {"cpu_cores"}, str(busy))
-        meters = {meter.domain: meter.method for meter in site.found.meters}
-        findings = _self_test(site, words) if self_test else []
+            refused = dict.fromkeys(machine.ranges.keys() - {"cpu_cores"}, str(busy))
+        meters = {meter.domain: meter.method for meter in machine.found.meters}
+        findings = _self_test(machine, words) if self_test else []
     knobs = [
         {"name": name, "range": str(known), "values": known.values, "start": known.start, "refused": refused.get(name)}
-        for name, known in site.ranges.items()
+        for name, known in machine.ranges.items()
     ]
     if not meters:
-        meters = dict.fromkeys(site.hardware, "a model") if simulate else {CpuTimeMeter.domain: CpuTimeMeter.method}
-    lines = [*(f"{part}: {model}" for part, model in site.hardware.items()), *site.found.notes, "", "Knobs"]
+        meters = dict.fromkeys(machine.hardware, "a model") if simulate else {CpuTimeMeter.domain: CpuTimeMeter.method}
+    lines = [*(f"{part}: {model}" for part, model in machine.hardware.items()), *machine.found.notes, "", "Knobs"]
     lines.append(
         table(
             (f"  {k['name']}", k["range"], f"now {k['start']}", "refused" if k["refused"] else "can be set")
             for k in knobs
         )
     )
-    lines += ["", f"Meters ({site.source})", table((f"  {domain}", method) for domain, method in meters.items())]
+    lines += ["", f"Meters ({machine.source})", table((f"  {domain}", method) for domain, method in meters.items())]
     node_text, node = ("None on a simulated machine.", None) if simulate else _node_meter()
     lines += ["", "Node meter", f"  {node_text}"]
     troubles: dict[str, list[str]] = {}
-    for name, text in {**refused, **site.missing}.items():
+    for name, text in {**refused, **machine.missing}.items():
         troubles.setdefault(text, []).append(name)
     lines += [f"\n{', '.join(names)}\n  {text[0].upper()}{text[1:]}" for text, names in troubles.items()]
     document: dict[str, Any] = {
         "schema": 1,
-        "hardware": site.hardware,
-        "energy_source": site.source,
+        "hardware": machine.hardware,
+        "energy_source": machine.source,
         "knobs": knobs,
         "meters": meters,
         "node_meter": node,
-        "missing": [asdict(gap) for gap in site.found.gaps],
-        "notes": site.found.notes,
+        "missing": [asdict(gap) for gap in machine.found.gaps],
+        "notes": machine.found.notes,
     }
     if any("sudo" in reason for reason in refused.values()) or os.environ.get("AUTOTUNE_ELEVATE"):
         lines += ["", _elevation()]
@@ -129,7 +129,7 @@ def doctor(
         versions = {"autotune": autotune.__version__, "python": platform.python_version(), "kernel": platform.release()}
         document |= {
             "self_test": [asdict(each) for each in findings],
-            "versions": versions | {"driver": site.found.driver},
+            "versions": versions | {"driver": machine.found.driver},
         }
         write_file(output, json.dumps(document, indent=2))
         lines += ["", f"Self-test, saved as {output}", table((f"  {f.name}", f.result, f.detail) for f in findings)]
@@ -143,8 +143,8 @@ def restore(
     as_json: o.Json = False,
 ) -> None:
     """Put back what `apply` set, or what a killed run left behind."""
+    from autotune.hardware.discovery import require_linux
     from autotune.hardware.guard.client import Guard
-    from autotune.hardware.machine import require_linux
 
     require_linux()
     guard = Guard()

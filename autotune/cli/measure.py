@@ -17,29 +17,29 @@ def measure(
 ) -> None:
     """Measure a job's time, energy and counters, changing nothing."""
     from autotune.cli.machine import repair_first
-    from autotune.measure.target import Target
+    from autotune.job.target import Target
 
     deadline_s = o.deadline_of(max_time)
     repair_first()
-    with o.site_of(simulate, meter, guarded=False) as site:
+    with o.machine_of(simulate, meter, guarded=False) as machine:
         target = Target.parse(words or [], progress)
-        with site.launch(target, tuning=False) as observer:
+        with machine.launch(target, tuning=False) as observer:
             observer.start()
             while observer.running and observer.clock.now() < deadline_s:
                 observer.look()
                 observer.forget()
             if stopped := observer.running:
                 observer.job.stop(1)
-            reading = site.translate(observer.whole_run(), observer)
+            reading = machine.translate(observer.whole_run(), observer)
             if observer.ending and observer.ending.status and not stopped:
                 raise JobError(f"The job {observer.ending}. Fix it so that it runs alone. {observer.job.last_words}")
     steps = observer.steps
     domains = {domain: watts * reading.time_s for domain, watts in reading.watts.items()}
     rows = [
         ("time", f"{reading.time_s:.3f} s" + " (stopped by --max-time)" * stopped),
-        ("energy", f"{reading.energy_j:.1f} J, {site.source}"),
+        ("energy", f"{reading.energy_j:.1f} J, {machine.source}"),
         *((f"  {domain}", f"{joules:.1f} J") for domain, joules in domains.items()),
-        ("power", f"{reading.power_w:.1f} W, {site.source}"),
+        ("power", f"{reading.power_w:.1f} W, {machine.source}"),
         ("steps", f"{steps.count}, counting {steps.label}" if steps.label else "none found"),
         *((name, f"{value:.4g}") for name, value in reading.counters.items()),
     ]
@@ -61,7 +61,7 @@ def measure(
         "regions": regions,
         "time_s": reading.time_s,
         "energy_j": reading.energy_j,
-        "energy_source": site.source,
+        "energy_source": machine.source,
         "domains": domains,
         "steps": steps.count if steps.label else None,
         "counted": steps.label,

@@ -13,9 +13,9 @@ from autotune.errors import InputError
 from autotune.units import one_of, quantity
 
 if TYPE_CHECKING:
+    from autotune.runners.live import Limits
+    from autotune.runners.machine import Machine
     from autotune.search.goal import Goal
-    from autotune.search.live import Limits
-    from autotune.search.site import Site
     from autotune.store.store import Store
 
 _BEGAN_S = time.monotonic()
@@ -63,14 +63,14 @@ def deadline_of(max_time: str | None) -> float:
     return math.inf if max_time is None else _BEGAN_S + quantity(max_time, "s", "--max-time") - _CLOSING_S
 
 
-def site_of(simulate: str | None = None, meter: str = "powercap", *, guarded: bool = True) -> "Site":
+def machine_of(simulate: str | None = None, meter: str = "powercap", *, guarded: bool = True) -> "Machine":
     """Under sudo, this is the last thing that happens as root."""
     from autotune.hardware.sudo import drop_root
-    from autotune.search.site import open_site
+    from autotune.runners.machine import open_machine
 
-    site = open_site(say, simulate, one_of(meter, ("powercap", "pyrapl"), "meter"), guarded=guarded)
+    machine = open_machine(say, simulate, one_of(meter, ("powercap", "pyrapl"), "meter"), guarded=guarded)
     drop_root()
-    return site
+    return machine
 
 
 def store_of(url: str | None) -> "Store":
@@ -99,6 +99,6 @@ def durable_store(url: str | None, *, many_nodes: bool = False) -> "Iterator[Sto
 
 
 def limits_of(max_time: str | None, max_restarts: int, hang_timeout: str) -> "Limits":
-    from autotune.search.live import Limits
+    from autotune.runners.live import Limits
 
     return Limits(deadline_of(max_time), max_restarts, hang_s=quantity(hang_timeout, "s", "--hang-timeout"))

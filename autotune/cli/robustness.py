@@ -42,25 +42,25 @@ def robustness(
 ) -> None:
     """Check whether a setting holds across frameworks, or other variants of a job."""
     from autotune.cli.use import recommendation_of
-    from autotune.measure.target import Target
-    from autotune.search import variants
-    from autotune.search.hold import claim_for
-    from autotune.search.offer import make_offer
-    from autotune.search.robustness import Check
+    from autotune.job.target import Target
+    from autotune.robustness import variants
+    from autotune.robustness.check import Check
+    from autotune.tuner.available import available_space
+    from autotune.tuner.hold import lock_for
 
     goal, limits = o.goal_of(objective, max_slowdown, static_power), o.limits_of(max_time, max_restarts, hang_timeout)
-    with o.site_of(simulate) as site, o.durable_store(storage) as store:
-        lineup = variants.given(variant or [], progress)
-        lineup = lineup or (variants.keras_back_ends(Target.parse(words, progress)) if words else None)
-        earlier = recommendation_of(recommendation, storage) if recommendation or not lineup else None
-        offer = make_offer(site, goal, space, say)
-        if earlier and not offer.refusal:
-            claim_for(site, earlier)
-        lineup = lineup or variants.nearest_pair(earlier.baseline if earlier else None)
+    with o.machine_of(simulate) as machine, o.durable_store(storage) as store:
+        variant_set = variants.given(variant or [], progress)
+        variant_set = variant_set or (variants.keras_back_ends(Target.parse(words, progress)) if words else None)
+        earlier = recommendation_of(recommendation, storage) if recommendation or not variant_set else None
+        available = available_space(machine, goal, space, say)
+        if earlier and not available.refusal:
+            lock_for(machine, earlier)
+        variant_set = variant_set or variants.nearest_pair(earlier.baseline if earlier else None)
         setting = earlier.setting if earlier else None
-        found = Check(site, offer, goal, store, limits, say).run(lineup, setting, probe_limits=probe_limits)
-    document = {"schema": 1, "energy_source": site.source, **found.as_json()}
-    result(f"{found}\n  joules: {site.source}", document, as_json)
+        found = Check(machine, available, goal, store, limits, say).run(variant_set, setting, probe_limits=probe_limits)
+    document = {"schema": 1, "energy_source": machine.source, **found.as_json()}
+    result(f"{found}\n  joules: {machine.source}", document, as_json)
     if require_robust:
         require(found)
 
@@ -85,24 +85,24 @@ def techniques(
     as_json: o.Json = False,
 ) -> None:
     """Compare frequency scaling, capping, governors and all together, for each workload."""
-    from autotune.measure.target import Target
-    from autotune.search.live import Limits
-    from autotune.search.offer import make_offer
-    from autotune.search.techniques import TECHNIQUES, Comparison
-    from autotune.search.variants import FRAMEWORKS, Variant, bundled_variant
+    from autotune.experiments.techniques import TECHNIQUES, Comparison
+    from autotune.job.target import Target
+    from autotune.robustness.variants import FRAMEWORKS, Variant, bundled_variant
+    from autotune.runners.live import Limits
+    from autotune.tuner.available import available_space
 
     goal, bundled = o.goal_of(objective, None), paths.bundled("workloads", ".py")
     rows: list[tuple[str, ...]] = [("workload", "framework", *TECHNIQUES)]
     documents: list[dict[str, Any]] = []
-    with o.site_of(simulate) as site, o.durable_store(storage) as store:
+    with o.machine_of(simulate) as machine, o.durable_store(storage) as store:
         jobs = [
             bundled_variant(name) if name in bundled else Variant(name, Target.parse([name]))
             for name in scripts or bundled
         ]
-        offer = make_offer(site, goal, None, say)
-        if offer.refusal:
-            raise MachineError(f"The comparison must change settings. {offer.refusal}")
-        comparison = Comparison(site, offer, goal, store, Limits(), say)
+        available = available_space(machine, goal, None, say)
+        if available.refusal:
+            raise MachineError(f"The comparison must change settings. {available.refusal}")
+        comparison = Comparison(machine, available, goal, store, Limits(), say)
         for job in jobs:
             workload, _, suffix = job.name.rpartition("_")
             workload, framework = (workload, FRAMEWORKS[suffix]) if job.name in bundled else (job.name, "")
@@ -116,8 +116,8 @@ def techniques(
             rows.append((workload, framework, *("not checked" if reason else _cell(found.get(t)) for t in TECHNIQUES)))
             cells = {technique: each.as_json() for technique, each in found.items()}
             documents.append({"workload": workload, "framework": framework, "techniques": cells, "not_checked": reason})
-    text = f"EDP / time against the start, where a gain was proved ({site.source})\n{table(rows)}"
-    result(text, {"schema": 1, "energy_source": site.source, "results": documents}, as_json)
+    text = f"EDP / time against the start, where a gain was proved ({machine.source})\n{table(rows)}"
+    result(text, {"schema": 1, "energy_source": machine.source, "results": documents}, as_json)
 
 
 def failures(

@@ -58,16 +58,17 @@ def run(
     as_json: o.Json = False,
 ) -> None:
     """Find the best setting for a script, and prove it."""
-    from autotune.measure.target import Target
-    from autotune.search import launcher, variants
-    from autotune.search.budget import offer_under
-    from autotune.search.distributed import meeting
-    from autotune.search.explorer import SAMPLERS
-    from autotune.search.offer import make_offer
-    from autotune.search.request import Request
-    from autotune.search.robustness import Check
-    from autotune.search.session import launched
+    from autotune.distributed import launcher
+    from autotune.distributed.tasks import meeting
+    from autotune.job.target import Target
+    from autotune.robustness import variants
+    from autotune.robustness.check import Check
+    from autotune.search.strategy import SAMPLERS
     from autotune.store.records import now
+    from autotune.tuner.available import available_space
+    from autotune.tuner.budget import space_under
+    from autotune.tuner.request import Request
+    from autotune.tuner.tuning import launched
 
     budget_w = None if power_budget is None else quantity(power_budget, "W", "--power-budget")
     objective = objective or ("edp" if budget_w is None else "time")
@@ -82,36 +83,38 @@ def run(
         launcher.hide_ranks()
     with ExitStack() as exits:
         tasks = exits.enter_context(meeting(task, say, meter)) if distributed else None
-        site = tasks.site if tasks else exits.enter_context(o.site_of(simulate, meter))
-        site.shared_cpu |= shared_cpu
+        machine = tasks.machine if tasks else exits.enter_context(o.machine_of(simulate, meter))
+        machine.shared_cpu |= shared_cpu
         if output and (output.is_dir() or not os.access(output.parent, os.W_OK)):
             raise InputError(f"--output {output} cannot be written. Name a file in a folder that exists.")
-        target, lineup = Target.parse(words or [], progress), variants.given(variant or [], progress)
+        target, variant_set = Target.parse(words or [], progress), variants.given(variant or [], progress)
         if tasks and task.rank:
             raise Exit(bool(tasks.follow(target, limits)) and to_completion)
         all_gpus = distributed or budget_w is not None
-        offer = make_offer(site, goal, space, say, cautious=limits.must_survive, all_gpus=all_gpus)
-        offer = tasks.agree(offer) if tasks else offer
-        offer = offer if budget_w is None else offer_under(budget_w, site, offer)
+        available = available_space(machine, goal, space, say, cautious=limits.must_survive, all_gpus=all_gpus)
+        available = tasks.agree(available) if tasks else available
+        available = available if budget_w is None else space_under(budget_w, machine, available)
         store = exits.enter_context(o.durable_store(storage, many_nodes=replicas and task.count > 1))
         shapes = [f"{task.count} tasks"] * distributed
         request = Request.of(
             target, name=name, goal=goal, sampler=sampler, trials=trials, shapes=shapes, power_budget_w=budget_w
         )
-        with launched(site, target, offer, request, store, limits, say, tasks.rig if tasks else None) as session:
-            recommendation, observer = session.run(), session.rig.observer
+        with launched(
+            machine, target, available, request, store, limits, say, tasks.runner if tasks else None
+        ) as session:
+            recommendation, observer = session.run(), session.runner.observer
             saved = _save(recommendation, output)
             if to_completion:
                 say("Letting the job finish.")
-                session.rig.by_region = recommendation.regions
-                session.rig.hold(recommendation.setting if recommendation.verdict == "change" else {})
+                session.runner.by_region = recommendation.regions
+                session.runner.hold(recommendation.setting if recommendation.verdict == "change" else {})
         if not (no_robustness or distributed or task.rank or budget_w):
             say(f"The verdict is {recommendation.verdict}, saved as {saved}")
             # A script that was to run once is not started again on another back end.
-            lineup = lineup or (None if to_completion else variants.keras_back_ends(target))
-            lineup = lineup or variants.nearest_pair(recommendation.baseline)
-            check = Check(site, replace(session.offer, space=session.space), session.goal, store, limits, say)
-            found = check.run(lineup, recommendation.setting, probe_limits=probe_limits)
+            variant_set = variant_set or (None if to_completion else variants.keras_back_ends(target))
+            variant_set = variant_set or variants.nearest_pair(recommendation.baseline)
+            check = Check(machine, replace(session.available, space=session.space), session.goal, store, limits, say)
+            found = check.run(variant_set, recommendation.setting, probe_limits=probe_limits)
             # Dated anew, so that it stays the latest result after its variants' studies.
             origin = recommendation.origin.model_copy(update={"at": now()})
             recommendation = recommendation.model_copy(update={"robustness": found, "origin": origin})

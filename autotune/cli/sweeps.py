@@ -51,21 +51,21 @@ def sweep(
     as_json: o.Json = False,
 ) -> None:
     """Measure every setting of a space, into the store and a CSV file."""
-    from autotune.measure.target import Target
+    from autotune.experiments.sweep import refuse_if_denied, sweep
+    from autotune.job.target import Target
     from autotune.search.goal import Goal
-    from autotune.search.offer import make_offer
-    from autotune.search.request import Request
-    from autotune.search.session import launched
-    from autotune.search.sweep import refuse_if_denied, sweep
+    from autotune.tuner.available import available_space
+    from autotune.tuner.request import Request
+    from autotune.tuner.tuning import launched
 
     limits = o.limits_of(max_time, max_restarts, hang_timeout)
-    with o.site_of(simulate, meter) as site, o.durable_store(storage) as store:
+    with o.machine_of(simulate, meter) as machine, o.durable_store(storage) as store:
         target = Target.parse(words or [], progress)
-        offer = make_offer(site, Goal(), space, say)
-        refuse_if_denied(offer)
-        with launched(site, target, offer, Request.of(target, name=name), store, limits, say) as session:
+        available = available_space(machine, Goal(), space, say)
+        refuse_if_denied(available)
+        with launched(machine, target, available, Request.of(target, name=name), store, limits, say) as session:
             sweep(session, repeats, say)
-    _write([store.study(session.ledger.study)], store, output, as_json)
+    _write([store.study(session.history.study)], store, output, as_json)
 
 
 def import_(
@@ -78,7 +78,7 @@ def import_(
     from autotune.analysis.sweeps import import_sweep
     from autotune.store.sweep_file import read_sweep
 
-    machine = o.site_of(guarded=False).hardware if hardware == "here" else {"machine": hardware or file.stem}
+    machine = o.machine_of(guarded=False).hardware if hardware == "here" else {"machine": hardware or file.stem}
     store = o.store_of(storage)
     added = import_sweep(read_sweep(file), machine, store)
     document = {"schema": 1, "studies": list(added), "trials": sum(added.values())}
@@ -112,8 +112,8 @@ def replay(
     """Run the search against a recorded sweep."""
     from autotune.hardware.knobs import describe
     from autotune.hardware.sudo import drop_root
-    from autotune.search.explorer import SAMPLERS
-    from autotune.search.replay import knowledge_by_family, recordings_of, start_replay
+    from autotune.runners.replay import knowledge_by_family, recordings_of, start_replay
+    from autotune.search.strategy import SAMPLERS
     from autotune.store.sweep_file import read_sweep
     from autotune.surrogate.prior import shipped_forests
 
@@ -126,7 +126,7 @@ def replay(
         for seed in range(seeds):
             search = start_replay(recording, knowledge[recording.family], goal, sampler, deviation, seed)
             search.explore(trials)
-            best = search.explorer.best()
+            best = search.strategy.best()
             found = {
                 "setting": {**recording.start, **best},
                 "trials": search.trials,

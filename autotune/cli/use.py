@@ -64,16 +64,16 @@ def exec_(
 ) -> None:
     """Hold a recommended setting for one command."""
     from autotune.hardware.knobs import describe
-    from autotune.search.hold import holding
+    from autotune.tuner.hold import holding
 
     command = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
     which = (words or [])[: -len(command)]
     if not command or len(which) > 1:
         raise InputError("Put the command after `--`, as in `autotune exec best.json -- python train.py`.")
-    with o.site_of() as site:
-        site.shared_cpu |= shared_cpu
+    with o.machine_of() as machine:
+        machine.shared_cpu |= shared_cpu
         recommendation = recommendation_of(which[0] if which else None, storage)
-        with holding(site, recommendation, lambda error: say(f"autotune: {error} The command goes on.")):
+        with holding(machine, recommendation, lambda error: say(f"autotune: {error} The command goes on.")):
             say(f"Holding {describe(recommendation.setting)}, found for {recommendation.workload}.")
             status = _run(command, quiet_stdout=as_json)
     if as_json:
@@ -92,17 +92,19 @@ def apply(
 ) -> None:
     """Set a recommended setting until `autotune restore`."""
     from autotune.hardware.knobs import describe
-    from autotune.search.hold import claim_for, typed_recommendation
+    from autotune.tuner.hold import lock_for, typed_recommendation
 
-    with o.site_of() as site:
-        site.shared_cpu |= shared_cpu
-        recommendation = recommendation_of(which, storage) if setting is None else typed_recommendation(setting, site)
+    with o.machine_of() as machine:
+        machine.shared_cpu |= shared_cpu
+        recommendation = (
+            recommendation_of(which, storage) if setting is None else typed_recommendation(setting, machine)
+        )
         if "cpu_cores" in recommendation.setting:
             raise InputError("cpu_cores belongs to one job, not to the machine. Use `autotune exec -- COMMAND`.")
-        claim_for(site, recommendation)
-        site.apply(recommendation.setting)
-        if site.guard:
-            site.guard.hold()
+        lock_for(machine, recommendation)
+        machine.apply(recommendation.setting)
+        if machine.guard:
+            machine.guard.hold()
     text = f"Set {describe(recommendation.setting)}. Undo it with `autotune restore`."
     document = {"schema": 1, "setting": recommendation.setting}
     result(text if recommendation.setting else "The recommendation is to change nothing.", document, as_json)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from autotune.hardware import hwmon, sysfs
 from autotune.hardware.inventory import GpuGauge, Inventory, Scope
-from autotune.hardware.knobs import Range, Refused, State, Value
+from autotune.hardware.knobs import KnobRefusedError, Range, State, Value
 
 _MODE = "power_dpm_force_performance_level"
 _VENDOR = "0x1002"
@@ -27,7 +27,7 @@ class CoreClock(sysfs.FileKnob):
 
     def _probe(self) -> None:
         if self.read() != ["auto"]:
-            raise Refused(f"its clocks are set by hand already. Write `auto` to {_MODE}.")
+            raise KnobRefusedError(f"its clocks are set by hand already. Write `auto` to {_MODE}.")
         super()._probe()
 
     def _write(self, value: Value) -> None:
@@ -68,6 +68,6 @@ def discover(scope: Scope, found: Inventory) -> None:
         if meter := hwmon.meter_of(domain, monitor):
             found.meters.append(meter)
         if cap := hwmon.cap_of("gpu_cap_w", monitor):
-            found.offer(cap)
+            found.available(cap)
         if levels := _levels(device):
-            found.offer(CoreClock(device, levels))
+            found.available(CoreClock(device, levels))

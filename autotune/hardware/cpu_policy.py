@@ -6,7 +6,7 @@ from pathlib import Path
 from autotune.errors import MachineError
 from autotune.hardware import cpufreq, sysfs
 from autotune.hardware.inventory import Inventory, Scope
-from autotune.hardware.knobs import Range, Refused, Value
+from autotune.hardware.knobs import KnobRefusedError, Range, Value
 
 _PREFERENCES = ("performance", "balance_performance", "balance_power", "power")
 
@@ -24,7 +24,9 @@ class EnergyPreference(sysfs.FileKnob):
             self._restore([str(value)])
         except MachineError as error:
             if getattr(error.__cause__, "errno", None) == errno.EBUSY:
-                raise Refused("the performance governor allows no other preference. Use powersave with it.") from error
+                raise KnobRefusedError(
+                    "the performance governor allows no other preference. Use powersave with it."
+                ) from error
             raise
 
 
@@ -49,16 +51,16 @@ def discover(scope: Scope, found: Inventory) -> None:
     cpus, policies = sysfs.root() / "devices/system/cpu", cpufreq.policies(scope)
     for policy in policies:
         if start := sysfs.text(policy / cpufreq.PREFERENCE):
-            found.offer(EnergyPreference(policy, start))
+            found.available(EnergyPreference(policy, start))
     for switches in ([p / "boost" for p in policies], [cpus / "intel_pstate/no_turbo"], [cpus / "cpufreq/boost"]):
         if present := [file for file in switches if sysfs.number(file) is not None]:
             for file in present:
-                found.offer(Turbo(file))
+                found.available(Turbo(file))
             break
     for die in sorted(cpus.glob("intel_uncore_frequency/package_*_die_*")):
         low, high, now = (sysfs.number(die / f"{n}_freq_khz") for n in ("initial_min", "initial_max", "max"))
         if low and high and now and sysfs.has_package(scope.cpus, int(die.name.split("_")[1])):
-            found.offer(Uncore(die, low, high, now))
+            found.available(Uncore(die, low, high, now))
     found.lack("cpu_epp", "the frequency driver has no energy preference", "Use intel_pstate or amd_pstate=active.")
     found.lack("cpu_boost", "the frequency driver has no turbo switch", "Enable turbo in the BIOS, on bare metal.")
     found.lack("cpu_uncore_mhz", "there is no uncore control", "On a Xeon, `sudo modprobe intel-uncore-frequency`.")

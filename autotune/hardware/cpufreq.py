@@ -74,8 +74,8 @@ def discover(scope: Scope, found: Inventory) -> None:
             sysfs.number(policy / name) for name in ("cpuinfo_min_freq", "cpuinfo_max_freq", "scaling_max_freq")
         )
         if low and high and start:
-            found.offer(Ceiling(policy, low, high, start))
-        found.offer(Governor(policy, sysfs.text(policy / "scaling_governor") or ""))
+            found.available(Ceiling(policy, low, high, start))
+        found.available(Governor(policy, sysfs.text(policy / "scaling_governor") or ""))
     found.lack(
         "cpu_freq_mhz cpu_governor",
         "the kernel has no cpufreq policy, as in a virtual machine or when the BIOS owns frequency scaling",

@@ -10,7 +10,7 @@ from pathlib import Path
 from autotune.errors import MachineError
 from autotune.hardware import hwmon, sysfs
 from autotune.hardware.inventory import Inventory, Scope
-from autotune.hardware.knobs import Knob, Range, Refused, State, Value, require_writable
+from autotune.hardware.knobs import Knob, KnobRefusedError, Range, State, Value, require_writable
 
 _MESSAGE = struct.Struct("IHH8IH2x")
 _IOCTL = 0xC02CF800
@@ -34,7 +34,7 @@ def _call(socket: int, message: int, argument: int | None = None) -> int:
         finally:
             os.close(file)
     except PermissionError:
-        raise Refused("/dev/hsmp cannot be written. Run `sudo autotune ...`.") from None
+        raise KnobRefusedError("/dev/hsmp cannot be written. Run `sudo autotune ...`.") from None
     except OSError as error:
         raise MachineError(f"HSMP does not answer ({error.strerror}). Check that the BIOS enables it.") from None
 
@@ -68,11 +68,11 @@ def discover(scope: Scope, found: Inventory) -> None:
     for socket, folder in enumerate(folders):  # they have no label, and register in the order of their sockets
         if sysfs.has_package(scope.cpus, socket):
             if cap := hwmon.cap_of("cpu_cap_w", folder):
-                found.offer(cap)
+                found.available(cap)
             if not metered and (meter := hwmon.meter_of(f"package-{socket}", folder)):
                 found.meters.append(meter)
     if not folders and _device().exists():
         with suppress(MachineError):  # the first socket that does not exist ends the list
             for socket in itertools.count():
                 if (knob := SocketCap(socket)) and sysfs.has_package(scope.cpus, socket):
-                    found.offer(knob)
+                    found.available(knob)

@@ -81,7 +81,7 @@ class Inventory:
         known = {gap.name for gap in self.gaps}
         self.gaps += [Gap(name, reason, remedy) for name in names.split() if name not in known]
 
-    def offer(self, knob: Knob) -> None:
+    def available(self, knob: Knob) -> None:
         if len(knob.range.values) > 1:
             self.knobs.append(knob)
         else:

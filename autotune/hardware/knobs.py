@@ -68,10 +68,10 @@ def read_only() -> bool:
 
 def require_writable() -> None:
     if read_only():
-        raise Refused("AUTOTUNE_READ_ONLY is set, so nothing may be changed. Unset it to tune.")
+        raise KnobRefusedError("AUTOTUNE_READ_ONLY is set, so nothing may be changed. Unset it to tune.")
 
 
-class Refused(MachineError):
+class KnobRefusedError(MachineError):
     """The machine does not let this knob be set: no permission, a firmware lock, no support."""
 
     def __init__(self, reason: str, knob: str | None = None) -> None:

@@ -36,7 +36,7 @@ class CounterMeter:
         rise_j = 0.0 if last_j is None else now_j - last_j
         if rise_j < 0:
             if not self._wrap_j:  # reset, or wrapped at an unknown range: what was used meanwhile is unknown
-                raise CounterBroke(self.domain)
+                raise CounterJumpedError(self.domain)
             rise_j += self._wrap_j
         self._total_j += rise_j
         return self._total_j
@@ -53,7 +53,7 @@ class SlowMeter:
         return self._meter.read()
 
 
-class CounterBroke(Exception):
+class CounterJumpedError(Exception):
     """The energy between the last reading and this one is unknown. Later readings are good again."""
 
 

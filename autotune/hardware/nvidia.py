@@ -82,17 +82,17 @@ def _meter(domain: str, gpu: Gpu) -> Meter | None:
 def _add_knobs(gpu: Gpu, found: Inventory) -> None:
     limits, start_mw = gpu.get("PowerManagementLimitConstraints"), gpu.get("PowerManagementLimit")
     if limits and start_mw:
-        found.offer(PowerCap(gpu, limits[0], limits[1], start_mw))
+        found.available(PowerCap(gpu, limits[0], limits[1], start_mw))
     architecture = gpu.get("Architecture") or _AMPERE
     memory_mhz = gpu.get("SupportedMemoryClocks")
     if not memory_mhz or architecture < _VOLTA:
         return
     cores_mhz = {mhz: gpu.get("SupportedGraphicsClocks", mhz) or [0] for mhz in memory_mhz}
-    found.offer(ClockLock(gpu, "gpu_clock_mhz", "Gpu", top_cores_mhz := cores_mhz[max(memory_mhz)]))
+    found.available(ClockLock(gpu, "gpu_clock_mhz", "Gpu", top_cores_mhz := cores_mhz[max(memory_mhz)]))
     if architecture >= _AMPERE and architecture != _HOPPER:
         # An idle-state memory clock allows few core clocks; leaving it out makes every combination possible.
         free = [mhz for mhz in memory_mhz if max(cores_mhz[mhz]) >= max(top_cores_mhz)]
-        found.offer(ClockLock(gpu, "gpu_mem_clock_mhz", "Memory", free))
+        found.available(ClockLock(gpu, "gpu_mem_clock_mhz", "Memory", free))
 
 
 def discover(scope: Scope, found: Inventory) -> None:

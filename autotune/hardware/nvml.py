@@ -8,7 +8,7 @@ from typing import Any
 import pynvml
 
 from autotune.errors import MachineError
-from autotune.hardware.knobs import Refused, require_writable
+from autotune.hardware.knobs import KnobRefusedError, require_writable
 
 _REFUSALS = {
     pynvml.NVML_ERROR_NO_PERMISSION: "Run `sudo autotune ...`. In a container, root also needs CAP_SYS_ADMIN.",
@@ -52,7 +52,7 @@ class Gpu:
         except pynvml.NVMLError as error:
             cause = f"{setter} failed on {self.uuid} ({error})."
             if error.value in _REFUSALS:
-                raise Refused(f"{cause} {_REFUSALS[error.value]}") from error
+                raise KnobRefusedError(f"{cause} {_REFUSALS[error.value]}") from error
             raise MachineError(f"{cause} Check the card with nvidia-smi.") from error
 
 

@@ -102,7 +102,7 @@ def _add_cap(name: str, zone: Path, found: Inventory) -> None:
         remedy = f"Shorten it: `echo 1000000 | sudo tee /sys/class/powercap/{zone.name}/{constraint}_time_window_us`."
         found.lack(name, f"the cap averages over {window_s:.0f} s, too long for a trial to see it", remedy)
     else:
-        found.offer(Cap(name, zone, constraint, start_w, max(start_w, rated_w), window_s))
+        found.available(Cap(name, zone, constraint, start_w, max(start_w, rated_w), window_s))
         twin = zone.with_name(zone.name.replace("intel-rapl", "intel-rapl-mmio"))
         if 0 < (twin_w := (sysfs.number(twin / "constraint_0_power_limit_uw") or 0) / 1e6) < start_w:
             found.notes.append(

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from autotune.errors import MachineError
-from autotune.hardware.knobs import Knob, Refused, State, require_writable
+from autotune.hardware.knobs import Knob, KnobRefusedError, State, require_writable
 
 _FIRMWARE_LOCK = "The firmware has locked it; unlock it in the BIOS set-up."
 _REFUSALS = {
@@ -71,7 +71,7 @@ def write(path: Path, value: int | str | None) -> None:
     except OSError as error:
         cause = f"{path.name} of {path.parent.name} cannot be written ({error.strerror})."
         if error.errno in _REFUSALS:
-            raise Refused(f"{cause} {_REFUSALS[error.errno]}") from error
+            raise KnobRefusedError(f"{cause} {_REFUSALS[error.errno]}") from error
         raise MachineError(f"{cause} `autotune doctor` shows the device's state.") from error
 
 

@@ -6,9 +6,9 @@ from contextlib import ExitStack, contextmanager
 
 from autotune.errors import AutotuneError
 from autotune.library.trouble import Trouble, say
-from autotune.search.hold import holding
-from autotune.search.site import Site
+from autotune.runners.machine import Machine
 from autotune.store.recommendation import Recommendation
+from autotune.tuner.hold import holding
 
 
 @contextmanager
@@ -20,7 +20,7 @@ def applied(recommendation: Recommendation | str | os.PathLike[str], *, strict: 
             recommendation = Recommendation.load(recommendation)
         if (recommendation.setting or recommendation.regions) and os.environ.get("AUTOTUNE_TUNING") != "1":
             with ExitStack() as entering:
-                entering.enter_context(holding(entering.enter_context(Site(say)), recommendation, trouble.report))
+                entering.enter_context(holding(entering.enter_context(Machine(say)), recommendation, trouble.report))
                 exits = entering.pop_all()
     except AutotuneError as error:
         trouble.report(error)

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
-from autotune.hardware.meters import CounterBroke, Meter, SlowMeter
+from autotune.hardware.meters import CounterJumpedError, Meter, SlowMeter
 from autotune.hardware.side_by_side import SideBySide
 
 _FINE_BRACKET_S = 0.06  # a tick that is placed within this long is always worth keeping
@@ -34,7 +34,7 @@ class Trace:
         """Reads the meter, and records a tick if it has advanced. `now` is asked once the answer is in."""
         try:
             joules = self.meter.read()
-        except CounterBroke:
+        except CounterJumpedError:
             self.broke_s, joules = now(), None
         if joules is None:
             return

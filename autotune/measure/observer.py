@@ -10,10 +10,10 @@ from autotune.clock import Clock
 from autotune.errors import MachineError
 from autotune.hardware.knobs import part_of
 from autotune.hardware.meters import Meter
+from autotune.job.child import Ending, Job
 from autotune.measure.counters import CounterMeans, Gauge
 from autotune.measure.energy import EnergyLog
 from autotune.measure.heat import TEMPERATURE, HeatLog
-from autotune.measure.job import Ending, Job
 from autotune.measure.reading import Reading
 from autotune.measure.regions import Regions
 from autotune.measure.rhythm import Rhythm, steps_between
@@ -34,25 +34,25 @@ _SMALLEST_MISSED_SHARE = 0.05
 _WHOLE_RUN_ERROR = 0.02  # one run shows no spread of its own
 
 
-class Ended(Exception):
+class JobEndedError(Exception):
     """The job ended before the window was full."""
 
     def __init__(self, ending: Ending, partial: Reading | None = None) -> None:
         self.ending, self.partial = ending, partial
 
 
-class Hung(Exception):
+class JobHungError(Exception):
     pass
 
 
-class Spoiled(MachineError):
+class InvalidWindowError(MachineError):
     """The window does not show the setting that was asked for."""
 
     def __str__(self) -> str:
         return f"No clean measurement could be taken: {self.args[0]}. Remove the cause, and try again."
 
 
-class StepsChanged(Exception):
+class StaleBaselineError(Exception):
     """The baseline no longer stands for the job. The message says why."""
 
 
@@ -161,9 +161,11 @@ class Observer:
             if is_counted and self._is_full(window, sizing, hopeless_s):
                 return window
             if self.ending:
-                raise Ended(self.ending, self._read(window) if window.batches > 1 and not self.ending.status else None)
+                raise JobEndedError(
+                    self.ending, self._read(window) if window.batches > 1 and not self.ending.status else None
+                )
             if now_s - max(self.steps.last_event_s, began_s) > patience_s:
-                raise Hung
+                raise JobHungError
 
     def _window_from(self, start_s: float) -> Window:
         return Window(steps_between(self._work.weigh(self.steps.since(start_s))), self.rhythm.left_out)
@@ -180,9 +182,11 @@ class Observer:
         if not steps.settled:
             return
         if steps.label not in (None, steps.settled) and steps.count > 2:
-            raise StepsChanged(f"The job has moved on to {steps.label}")
+            raise StaleBaselineError(f"The job has moved on to {steps.label}")
         if rhythm.cycle_steps > self._baseline.steps_seen > 0 and rhythm.long_share > _SMALLEST_MISSED_SHARE:
-            raise StepsChanged(f"The job has a cycle of {rhythm.cycle_steps} steps, too long for the first windows")
+            raise StaleBaselineError(
+                f"The job has a cycle of {rhythm.cycle_steps} steps, too long for the first windows"
+            )
 
     def _follow_rhythm(self) -> None:
         if self.steps.label not in (None, self._heard_of):
@@ -207,7 +211,7 @@ class Observer:
             self.look()
             self.forget()
             if self.clock.now() - self.started_s > patience_s:
-                raise Hung
+                raise JobHungError
         began_s, ended_s = self.ending.began_s, self.ending.ended_s
         self._check_energy(began_s, ended_s)
         time_s = ended_s - began_s
@@ -250,11 +254,11 @@ class Observer:
         deadline_s = self.clock.now() + _STALLED_S
         while lagging := self.energy.lagging(at_s):
             if self.clock.now() > deadline_s:
-                raise Spoiled(f"the energy counter of {lagging[0]} does not advance")
+                raise InvalidWindowError(f"the energy counter of {lagging[0]} does not advance")
             self._poll_energy()
 
     def _check_energy(self, start_s: float, end_s: float) -> None:
         self._await_tick(end_s)
         self.regions.add([], self.energy)
         if broken := self.energy.broken(start_s):
-            raise Spoiled(f"the energy counter of {broken[0]} jumped")
+            raise InvalidWindowError(f"the energy counter of {broken[0]} jumped")

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from autotune.job.listener import Event
 from autotune.measure.energy import EnergyLog
-from autotune.measure.feed import Event
 from autotune.measure.reading import Reading
 
 _MOST_REGIONS = 1000

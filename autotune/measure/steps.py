@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import NamedTuple
 
-from autotune.measure.feed import Event
+from autotune.job.listener import Event
 from autotune.measure.period import Pattern, dominant, same_cycle
 
 _RECENT_CALLS = 400

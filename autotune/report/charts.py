@@ -7,10 +7,10 @@ import plotly.graph_objects as go
 
 from autotune.analysis.subject import Subject
 from autotune.hardware.knobs import UNITS, Setting, describe, tidy
-from autotune.search.space import without_start
-from autotune.search.verdict import change_at
+from autotune.space.space import without_start
 from autotune.store.records import Trial
 from autotune.surrogate.data import Observation
+from autotune.tuner.verdict import change_at
 
 _BLUE, _ORANGE, _GREY = "#2563a8", "#d9730d", "#7b8490"
 _PERCENT = {"tickformat": "+.0%"}

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from autotune.hardware.knobs import Setting
+from autotune.measure.change import Change, Ratio
 from autotune.measure.reading import Reading
 from autotune.search.goal import Goal
-from autotune.search.rig import Exhausted
-from autotune.store.results import Change, Ratio
+from autotune.search.runner import BudgetExhaustedError
 
 SMALLEST_GAIN = 0.01
 NOTABLE_GAIN = 0.03
@@ -97,7 +97,7 @@ def confirm(measure: Measure, setting: Setting, goal: Goal, job: WholeJob | None
                 job.complete(measure, setting)
             if not _is_worth_more(found := _judge(pairs, setting, goal, job), goal):
                 break
-    except Exhausted as reason:
+    except BudgetExhaustedError as reason:
         return _judge(pairs, setting, goal, job, str(reason))
     return found
 

@@ -8,7 +8,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.trial import FrozenTrial, TrialState
 
 from autotune.hardware.knobs import UNITS, Setting, Value
-from autotune.search.space import Space
+from autotune.space.space import Space
 
 
 class Parameters:

@@ -18,8 +18,8 @@ from autotune.measure.reading import Reading
 from autotune.search.evidence import ruled_out
 from autotune.search.goal import Goal
 from autotune.search.parameters import Parameters
-from autotune.search.space import Space
-from autotune.search.stages import futile
+from autotune.space.space import Space
+from autotune.space.stages import futile
 from autotune.surrogate.belief import Belief, Indices
 from autotune.surrogate.data import Array, Observation
 from autotune.surrogate.prior import Prior

@@ -17,7 +17,7 @@ from optuna.storages import BaseStorage
 from autotune import paths
 from autotune.store.connect import turn
 from autotune.store.records import Identity, digest_of
-from autotune.store.store import Away, Store, copy_study, create, explained
+from autotune.store.store import StorageUnavailableError, Store, copy_study, create, explained
 from autotune.store.study import Study
 
 T = TypeVar("T")
@@ -53,13 +53,16 @@ class DurableStore(Store):
     def _do(self, action: Callable[[BaseStorage], T]) -> T:
         try:
             return self._current()._do(action)
-        except Away as away:
+        except StorageUnavailableError as away:
             return self._leave(away)._do(action)
 
     @contextmanager
     def _turn(self, study: str) -> Iterator[None]:
         with ExitStack() as held:
-            with suppress(Away), explained(self.url):  # without the server, nobody else sees our claims anyway
+            with (
+                suppress(StorageUnavailableError),
+                explained(self.url),
+            ):  # without the server, nobody else sees our claims anyway
                 if self._server:
                     held.enter_context(turn(self.url, study))
             yield
@@ -71,12 +74,12 @@ class DurableStore(Store):
             return self._outbox[2]
         try:
             self._send_to(server := Store(self.url))
-        except Away as away:
+        except StorageUnavailableError as away:
             return self._leave(away)
         self._server, self._wait_s = server, _FIRST_WAIT_S
         return server
 
-    def _leave(self, away: Away) -> Store:
+    def _leave(self, away: StorageUnavailableError) -> Store:
         self._server, self._retry_s = None, time.monotonic() + self._wait_s
         self._wait_s = min(_LONGEST_WAIT_S, 2 * self._wait_s)
         if not self._outbox:

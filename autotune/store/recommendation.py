@@ -12,8 +12,10 @@ from autotune import paths
 from autotune.errors import InputError, MachineError
 from autotune.hardware.knobs import describe
 from autotune.hardware.meters import EnergySource
-from autotune.store.records import Measured, Origin, Record, StoredSetting
-from autotune.store.results import Candidate, Change, Payback, Ratio, Robustness, TypicalHost
+from autotune.measure.change import Change, Ratio
+from autotune.record import Record
+from autotune.store.records import Measured, Origin, StoredSetting
+from autotune.store.results import Candidate, Payback, Robustness, TypicalHost
 
 SCHEMA = 1
 _LARGEST_FILE = 4 << 20

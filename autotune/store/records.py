@@ -8,14 +8,15 @@ import socket
 import uuid
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import psutil
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
+from pydantic import BeforeValidator, Field, PlainSerializer
 
 from autotune.errors import InputError
 from autotune.hardware.knobs import Value, parse_setting
 from autotune.hardware.meters import EnergySource
+from autotune.record import Record
 
 FORMAT = 1
 _IDENTITY_VERSION = 1
@@ -53,13 +54,6 @@ def _pid_space() -> str:
     """Process numbers mean something only on one host, and in one container."""
     namespace = "/proc/self/ns/pid"
     return f"{socket.gethostname()} {os.readlink(namespace) if os.path.exists(namespace) else ''}"
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, populate_by_name=True)
-
-    def as_json(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", by_alias=True)
 
 
 class Software(Record):

@@ -3,26 +3,9 @@
 from typing import Literal
 
 from autotune.hardware.knobs import Value, describe
-from autotune.store.records import Record, Software, StoredSetting
-
-
-class Ratio(Record):
-    """Against the starting setting, with its 95% interval."""
-
-    ratio: float = 1.0
-    low: float = 1.0
-    high: float = 1.0
-
-    def __str__(self) -> str:
-        return f"{self.ratio - 1:+.1%} ({self.low - 1:+.1%} to {self.high - 1:+.1%})"
-
-
-class Change(Record):
-    edp: Ratio = Ratio()
-    time: Ratio = Ratio()
-    energy: Ratio = Ratio()
-    objective: Ratio = Ratio()
-    """What was minimised."""
+from autotune.measure.change import Change, Ratio
+from autotune.record import Record
+from autotune.store.records import Software, StoredSetting
 
 
 class Candidate(Record):

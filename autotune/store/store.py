@@ -12,12 +12,13 @@ from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError, PendingRollbackError, SQLAlchemyError
 
 from autotune.errors import InputError, MachineError
+from autotune.record import Record
 from autotune.secrets import redact
 from autotune.store import study as layout
 from autotune.store.connect import connect, turn
 from autotune.store.location import file_of, resolve
 from autotune.store.recommendation import Recommendation
-from autotune.store.records import Claim, Curve, Failure, Identity, Record, Trial
+from autotune.store.records import Claim, Curve, Failure, Identity, Trial
 from autotune.store.results import TechniqueResult
 from autotune.store.study import CLAIM, RECORD, NewerFormat, Study, optuna_trial, valid
 
@@ -25,7 +26,7 @@ T = TypeVar("T")
 _NOT_AWAY = ("authentication failed", "does not exist", "no password", "pg_hba")
 
 
-class Away(MachineError):
+class StorageUnavailableError(MachineError):
     """The server does not answer, and may come back."""
 
 
@@ -46,7 +47,7 @@ def explained(url: str) -> Iterator[None]:
         error = lost or raised.__cause__ or raised
         cause = redact(str(error.orig if isinstance(error, DBAPIError) else error).strip().partition("\n")[0])
         away = lost and not any(words in cause for words in _NOT_AWAY)
-        kind = Away if away and not file_of(url) else MachineError
+        kind = StorageUnavailableError if away and not file_of(url) else MachineError
         raise kind(
             f"The store {redact(url)} cannot be used ({cause}). Check it, or name another with --storage."
         ) from None

@@ -12,8 +12,9 @@ from pydantic import ValidationError
 
 from autotune.errors import InputError
 from autotune.hardware.knobs import Setting
+from autotune.record import Record
 from autotune.store.recommendation import Recommendation
-from autotune.store.records import FORMAT, Curve, Failure, Identity, Record
+from autotune.store.records import FORMAT, Curve, Failure, Identity
 from autotune.store.results import TechniqueResult
 
 RECORD, CLAIM = "autotune", "autotune:claim"

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from autotune.analysis.fleet import Draw, allocate, read_modules, read_profile
 from autotune.errors import InputError
 from autotune.hardware.knobs import Range
-from autotune.search.budget import Budget
 from autotune.store.recommendation import Recommendation
+from autotune.tuner.budget import Budget
 from tests.conftest import JOB, cli, cli_json
 
 PROFILE = 'frequency_mhz = ["1.2 GHz", "2.7 GHz"]\n[regions.solve]\ncpu_w = [55, 110]\ndram_w = ["9W", "12W"]\n'

@@ -36,7 +36,10 @@ def test_a_job_is_tuned_and_the_machine_left_as_found(host, card, target, monkey
 def test_however_the_tuner_ends_the_settings_come_back_and_the_job_stops(card, spawn, tmp_path, number):
     tuner = spawn("-m", "autotune", "run", JOB, "--", "marked", "--fork", "--pid-file", "pid", start_new_session=True)
     wait_until(lambda: card.state != UNTOUCHED)
-    family = [descendant(tuner.pid, "keeper").pid, *(p.pid for p in descendant(tuner.pid, "keeper").children(True))]
+    family = [
+        descendant(tuner.pid, "supervisor").pid,
+        *(p.pid for p in descendant(tuner.pid, "supervisor").children(True)),
+    ]
     os.killpg(tuner.pid, number)
     wait_until(lambda: card.state == UNTOUCHED and all(map(gone, family)))
     assert int((tmp_path / "pid").read_text()) in family

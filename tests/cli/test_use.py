@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from autotune.hardware import machine
+from autotune.hardware import discovery
 from autotune.hardware.commands import sbatch_lines
 from autotune.hardware.inventory import Scope
 from autotune.store.recommendation import Recommendation
@@ -21,7 +21,7 @@ def save(card):
             "verdict": "change",
             "setting": {"gpu_cap_w": 250, "gpu_clock_mhz": 1005},
             "start": {"gpu_cap_w": 500, "gpu_clock_mhz": 1410},
-            "hardware": machine.hardware_of(machine.discover(Scope())),
+            "hardware": discovery.hardware_of(discovery.discover(Scope())),
         }
         with open("best.json", "w") as file:
             json.dump(document | fields, file)

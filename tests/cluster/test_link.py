@@ -6,8 +6,8 @@ from multiprocessing.connection import Client
 import pytest
 
 from autotune import paths
-from autotune.search.launcher import Task
-from autotune.search.link import gather, join
+from autotune.distributed.launcher import Task
+from autotune.distributed.link import gather, join
 from tests.conftest import wait_until
 
 

@@ -61,8 +61,8 @@ def test_the_prolog_sets_and_the_epilog_restores_a_jobs_own_entries(slurm, card,
         f"{name}={os.environ[name]}" for name in ("FAKE_NVML", "LD_LIBRARY_PATH", "AUTOTUNE_SYSFS", "AUTOTUNE_HOME")
     )
     for name in ("prolog", "epilog"):
-        site = f"#!/bin/bash\nexport {fakes} CUDA_VISIBLE_DEVICES=0\n"
-        slurm.set_script(name, site + cli("slurm", name).stdout)
+        machine = f"#!/bin/bash\nexport {fakes} CUDA_VISIBLE_DEVICES=0\n"
+        slurm.set_script(name, machine + cli("slurm", name).stdout)
     job = subprocess.Popen(
         ["srun", "-N1", "--comment=autotune:gpu_cap_w=250", "sleep", "100"], stderr=subprocess.DEVNULL
     )

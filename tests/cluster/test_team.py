@@ -6,7 +6,7 @@ from optuna.trial import TrialState
 
 from autotune import paths
 from autotune.errors import MachineError
-from autotune.measure.target import Target
+from autotune.job.target import Target
 from autotune.store.durable import DurableStore
 from autotune.store.store import Store
 from tests.conftest import FAKES, cli, cli_json
@@ -61,7 +61,7 @@ def test_a_run_goes_on_without_its_server_and_sends_its_trials_later(postgres):
     postgres.start()
     assert store.send()
     server = Store(postgres.url)
-    assert {trial.id for trial in server.trials(result.study)} == {trial.id for trial in session.ledger.trials}
+    assert {trial.id for trial in server.trials(result.study)} == {trial.id for trial in session.history.trials}
     assert server.study(result.study).recommendation == result
     assert said and "hunter22" not in "".join(said)
 
@@ -90,11 +90,11 @@ def test_a_dead_workers_setting_is_tried_again_and_a_living_ones_is_not(store):
     sessions = [session_in(World(), store) for _ in range(3)]
     for session in sessions:
         session.begin()
-    first, second = (s.ledger.claim_next(s.search("surrogate").explorer) for s in sessions[:2])
+    first, second = (s.history.claim_next(s.search("surrogate").strategy) for s in sessions[:2])
     assert first != second
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(time, "time", lambda now=time.time(): now + 3600)  # noqa: B008
-        assert sessions[2].ledger.claim_next(sessions[2].search("surrogate").explorer) == first
+        assert sessions[2].history.claim_next(sessions[2].search("surrogate").strategy) == first
 
 
 def test_a_job_is_the_same_wherever_it_lies_and_whatever_its_secrets(tmp_path):

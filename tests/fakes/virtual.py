@@ -9,17 +9,17 @@ import numpy as np
 from autotune.hardware.inventory import Inventory
 from autotune.hardware.knobs import Range
 from autotune.hardware.meters import CounterMeter
-from autotune.measure.feed import Event
-from autotune.measure.job import Ending
+from autotune.job.child import Ending
+from autotune.job.listener import Event
 from autotune.measure.observer import Observer
 from autotune.measure.reading import Reading
+from autotune.runners.live import Limits, LiveRunner
+from autotune.runners.machine import Machine
 from autotune.search.goal import Goal
-from autotune.search.live import Limits, LiveRig
-from autotune.search.offer import make_offer
-from autotune.search.request import Request
-from autotune.search.session import Session
-from autotune.search.site import Site
-from autotune.search.space import Space
+from autotune.space.space import Space
+from autotune.tuner.available import available_space
+from autotune.tuner.request import Request
+from autotune.tuner.tuning import Session
 
 RANGES = {"gpu_clock_mhz": Range(tuple(range(510, 1411, 60)), 1410)}
 
@@ -27,7 +27,7 @@ RANGES = {"gpu_clock_mhz": Range(tuple(range(510, 1411, 60)), 1410)}
 SPACE = Space.grid(RANGES, {name: known.values for name, known in RANGES.items()})
 
 
-class NoisyRig:
+class NoisyRunner:
     def __init__(self, respond, seed, noise=0.02, drift_a_window=0.0):
         self.respond, self.rng, self.noise, self.drift, self.windows = (
             respond,
@@ -152,7 +152,7 @@ class World:
         return {} if self.waiting_w is None else shown
 
 
-class VirtualSite(Site):
+class VirtualMachine(Machine):
     def __init__(self, world, ranges=RANGES, source="measured"):
         self.guard = None
         self.world, self.ranges, self.source = world, dict(ranges), source
@@ -179,9 +179,9 @@ class VirtualSite(Site):
         return reason
 
 
-def session_in(world, store, goal=None, limits=None, name="job", said=None, site=None, **request):
+def session_in(world, store, goal=None, limits=None, name="job", said=None, machine=None, **request):
     say, goal, limits = (said if said is not None else []).append, goal or Goal(), limits or Limits()
-    site = site or VirtualSite(world)
-    rig = LiveRig(world.observer(), site, limits, say)
-    offer = make_offer(site, goal, None, say, cautious=limits.must_survive)
-    return Session(site, rig, offer, Request(name, name, goal=goal, **request), store, say)
+    machine = machine or VirtualMachine(world)
+    runner = LiveRunner(world.observer(), machine, limits, say)
+    available = available_space(machine, goal, None, say, cautious=limits.must_survive)
+    return Session(machine, runner, available, Request(name, name, goal=goal, **request), store, say)

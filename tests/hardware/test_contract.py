@@ -2,10 +2,10 @@
 
 import pytest
 
-from autotune.hardware import machine
+from autotune.hardware import discovery
 from autotune.hardware.guard.client import Guard
 from autotune.hardware.inventory import Scope
-from autotune.hardware.knobs import UNITS, Refused
+from autotune.hardware.knobs import UNITS, KnobRefusedError
 
 KNOBS = [name for name in UNITS if name != "cpu_cores"]
 
@@ -16,7 +16,7 @@ def equip(vendor, host, sysfs):
     else:
         host.add("RTX 3090")
         sysfs.intel_machine()
-    return machine.discover(Scope()), lambda: (host.cards[0].state, sysfs.snapshot()), host.cards[0]
+    return discovery.discover(Scope()), lambda: (host.cards[0].state, sysfs.snapshot()), host.cards[0]
 
 
 @pytest.fixture(params=["intel and nvidia", "amd"])
@@ -58,9 +58,9 @@ def test_read_only_blocks_every_setter(everything, monkeypatch):
             (knob.write, [knob.range.values[0]]),
             (knob.restore, [knob.read()]),
         ):
-            with pytest.raises(Refused, match="READ_ONLY"):
+            with pytest.raises(KnobRefusedError, match="READ_ONLY"):
                 setter(*arguments)
-    with pytest.raises(Refused):
+    with pytest.raises(KnobRefusedError):
         Guard()
     assert (state(), card.writes) == (before, 0)
 

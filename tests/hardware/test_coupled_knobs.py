@@ -6,12 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from autotune.hardware import machine
+from autotune.hardware import discovery
 from autotune.hardware.guard.journal import Journal
 from autotune.hardware.guard.leases import Leases, repair
 from autotune.hardware.guard.locks import Locks
 from autotune.hardware.inventory import Scope
-from autotune.hardware.knobs import Refused
+from autotune.hardware.knobs import KnobRefusedError
 from tests.fakes.sysfs import PstateKernel
 
 CHOICES = {
@@ -42,7 +42,7 @@ def cpu_of(sysfs, tmp_path, monkeypatch):
             asked_khz = coupling.asked_khz
         monkeypatch.setattr("autotune.hardware.sysfs.time", SimpleNamespace(sleep=lambda _: None))
         monkeypatch.setattr(os, "fsync", lambda _: None)
-        inventory, journal = machine.discover(Scope()), Journal(tmp_path / "journal")
+        inventory, journal = discovery.discover(Scope()), Journal(tmp_path / "journal")
         knobs.extend(inventory.knobs)
         leases = Leases(inventory, journal, locks)
         assert not leases.claim(CHOICES)
@@ -97,7 +97,7 @@ def test_any_sequence_of_settings_is_in_force_and_ends_as_found(cpu_of, kernel, 
             if expected := expected_of(setting, start, kernel):
                 cpu.leases.set(setting)
             else:
-                with pytest.raises(Refused, match="performance governor") as refusal:
+                with pytest.raises(KnobRefusedError, match="performance governor") as refusal:
                     cpu.leases.set(setting)
                 assert refusal.value.knob == "cpu_epp"
             assert [shown_by(policy) for policy in cpu.policies] == [expected or start] * 2, sequence

@@ -5,14 +5,14 @@ import os
 
 import pytest
 
-from autotune.hardware import machine, pyrapl
+from autotune.hardware import discovery, pyrapl
 from autotune.hardware.inventory import Scope
-from autotune.hardware.knobs import Refused
+from autotune.hardware.knobs import KnobRefusedError
 from tests.fakes.sysfs import AMD_RANGE_UJ, INTEL_RANGE_UJ
 
 
 def discover(cpus=None):
-    return machine.discover(Scope(cpus=cpus))
+    return discovery.discover(Scope(cpus=cpus))
 
 
 def reason(found, name):
@@ -103,7 +103,7 @@ def test_each_refusal_has_its_remedy(sysfs, monkeypatch, code, remedy):
     def refuse(*_):
         raise OSError(code, os.strerror(code))
 
-    with monkeypatch.context() as patch, pytest.raises(Refused, match=remedy):
+    with monkeypatch.context() as patch, pytest.raises(KnobRefusedError, match=remedy):
         patch.setattr(os, "open", refuse)
         knob.probe()
 

@@ -28,7 +28,7 @@ for line in sys.stdin:
 
 
 @pytest.fixture
-def site(card, sysfs, nvml_folder, tmp_path):
+def machine(card, sysfs, nvml_folder, tmp_path):
     require(
         "needs root, sudo and a system Python from 3.11", "sudo", "unshare", "setpriv", "/usr/bin/python3", root=True
     )
@@ -55,19 +55,19 @@ def site(card, sysfs, nvml_folder, tmp_path):
 
 
 @pytest.fixture
-def user(site):
+def user(machine):
     clients = []
 
     def start(name):
-        inside = f"mount --bind {site}/sudoers.d /etc/sudoers.d && exec setpriv --reuid={name} --regid=65534"
+        inside = f"mount --bind {machine}/sudoers.d /etc/sudoers.d && exec setpriv --reuid={name} --regid=65534"
         inside += ' --clear-groups "$@"'
         env = {
             "PATH": "/usr/bin:/bin",
-            "AUTOTUNE_ELEVATE": f"{site}/guard",
-            "AUTOTUNE_HOME": f"{site}/home",
+            "AUTOTUNE_ELEVATE": f"{machine}/guard",
+            "AUTOTUNE_HOME": f"{machine}/home",
             "USER": name,
         }
-        command = ["unshare", "-m", "sh", "-c", inside, "sh", "/usr/bin/python3", "-Bc", CLIENT, site / "guard"]
+        command = ["unshare", "-m", "sh", "-c", inside, "sh", "/usr/bin/python3", "-Bc", CLIENT, machine / "guard"]
         clients.append(
             client := subprocess.Popen(
                 command, env=env, cwd="/", stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
@@ -108,20 +108,22 @@ def test_requests_outside_the_policy_are_refused(user, card, sysfs):
     assert (card.state, sysfs.snapshot()) == (UNTOUCHED, before)
 
 
-def test_a_users_own_journal_is_never_replayed(user, site, card):
+def test_a_users_own_journal_is_never_replayed(user, machine, card):
     from autotune.hardware.guard.journal import Entry
 
-    (site / "home/journal").mkdir(parents=True)
-    (site / "home/journal/forged.json").write_text(json.dumps(vars(Entry(card.uuid.decode(), "gpu_cap_w", [500_000]))))
+    (machine / "home/journal").mkdir(parents=True)
+    (machine / "home/journal/forged.json").write_text(
+        json.dumps(vars(Entry(card.uuid.decode(), "gpu_cap_w", [500_000])))
+    )
     assert user("nobody").opened.startswith("Undone(restored=[]")
     assert card.writes == 0
 
 
 @pytest.mark.parametrize("file", ["autotune/hardware/knobs.py", "policy.toml", "."])
-def test_a_writable_install_gets_no_sudoers_line_and_does_not_run(user, site, file):
-    os.chown(site / "guard" / file, 65534, 0)
+def test_a_writable_install_gets_no_sudoers_line_and_does_not_run(user, machine, file):
+    os.chown(machine / "guard" / file, 65534, 0)
     with pytest.raises(MachineError, match="other than root"):
-        install.sudoers_line(site / "guard")
+        install.sudoers_line(machine / "guard")
     assert "other than root" in user("nobody").opened
 
 

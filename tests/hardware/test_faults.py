@@ -24,7 +24,7 @@ def test_no_fault_leaves_a_setting_changed(seed, host, card, sysfs, spawn):
     before = card.state, sysfs.snapshot()
     tuner = spawn(FAKES / "busy_tuner.py", seed)
     wait_until(lambda: tuner.stdout.readline() == "ready\n")
-    job = wait_until(lambda: descendant(tuner.pid, "keeper").children())[0]
+    job = wait_until(lambda: descendant(tuner.pid, "supervisor").children())[0]
     guard, family = (
         descendant(tuner.pid, "guard"),
         [psutil.Process(tuner.pid), *psutil.Process(tuner.pid).children(True)],

@@ -8,7 +8,7 @@ from autotune.errors import InputError, MachineError
 from autotune.hardware.guard.client import Guard, journal_folder
 from autotune.hardware.guard.locks import Busy
 from autotune.hardware.inventory import Scope
-from autotune.hardware.knobs import Refused
+from autotune.hardware.knobs import KnobRefusedError
 from tests.conftest import cli, gone, wait_until
 
 SETTING = {"gpu_cap_w": 200, "gpu_clock_mhz": 900}
@@ -101,7 +101,7 @@ def test_a_knob_that_someone_else_changed_is_left_to_them(card, guard_of):
 def test_a_refused_write_takes_the_rest_of_the_setting_back(host, card, guard_of):
     guard = guard_of()
     host.fail(SetPowerManagementLimit=4)
-    with pytest.raises(Refused, match="CAP_SYS_ADMIN") as refusal:
+    with pytest.raises(KnobRefusedError, match="CAP_SYS_ADMIN") as refusal:
         guard.set(SETTING)
     assert (refusal.value.knob, card.state) == ("gpu_cap_w", (500_000, 0, 0))
     assert not guard.close().failures

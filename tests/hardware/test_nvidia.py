@@ -2,13 +2,13 @@ import time
 
 import pytest
 
-from autotune.hardware import machine, nvml
+from autotune.hardware import discovery, nvml
 from autotune.hardware.inventory import Scope
-from autotune.hardware.meters import CounterBroke, CounterMeter, PowerMeter
+from autotune.hardware.meters import CounterJumpedError, CounterMeter, PowerMeter
 
 
 def discover(gpus=None):
-    return machine.discover(Scope(gpus))
+    return discovery.discover(Scope(gpus))
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_a_counter_that_falls_without_a_range_invalidates_the_interval():
     answers = iter([4000, 0.01, 5.01])
     meter = CounterMeter("package-0", "test", lambda: next(answers), 0.01)
     meter.read()
-    with pytest.raises(CounterBroke):
+    with pytest.raises(CounterJumpedError):
         meter.read()
     assert meter.read() == pytest.approx(5)
 

@@ -8,16 +8,16 @@ import sys
 
 import pytest
 
-from autotune.hardware import machine, surroundings
+from autotune.hardware import discovery, surroundings
 from autotune.hardware.guard.client import Guard
 from autotune.hardware.inventory import Scope
-from autotune.search.space import Space, default_axis
+from autotune.space.space import Space, default_axis
 from tests.conftest import JOB, cli, cli_json
 from tests.fakes.virtual import World, session_in
 
 
 def discover(gpus=None):
-    return machine.discover(Scope(gpus))
+    return discovery.discover(Scope(gpus))
 
 
 @pytest.mark.parametrize("sensor", ["power1_input", "power1_average"])

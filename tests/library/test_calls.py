@@ -32,14 +32,14 @@ def test_a_training_is_tuned_and_the_machine_left_as_found(card, spawn):
 def test_a_killed_training_gets_its_settings_back_though_a_forked_loader_lives(card, spawn):
     job = spawn(JOB, "library", "--fork")
     wait_until(lambda: card.state != UNTOUCHED)
-    ours = [descendant(job.pid, word) for word in ("library.tuner", "guard")]
+    ours = [descendant(job.pid, word) for word in ("library.sidecar", "guard")]
     loader = descendant(job.pid, "--fork")
     job.kill()
     wait_until(lambda: card.state == UNTOUCHED and all(gone(process.pid) for process in ours))
     loader.kill()  # raises if it did not outlive them
 
 
-@pytest.mark.parametrize("victim", ["library.tuner", "guard", "gpu"])
+@pytest.mark.parametrize("victim", ["library.sidecar", "guard", "gpu"])
 def test_the_training_outlives_its_helpers_with_one_warning(host, card, spawn, victim):
     job = spawn(JOB, "library", "--steps", 800)
     wait_until(lambda: card.state != UNTOUCHED)
@@ -111,7 +111,7 @@ def test_wrong_arguments_raise_at_once(options):
 
 PRELUDE = """
 import logging, sys, time
-from autotune.library.tuning import Tuner
+from autotune.library.training import Tuner
 logging.basicConfig(); logging.getLogger("autotune").setLevel("INFO")
 steps, step = [], Tuner.step
 def counted(self, *args):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from autotune.clock import Clock
-from autotune.hardware import machine
+from autotune.hardware import discovery
 from autotune.hardware.inventory import Scope
 from autotune.hardware.meters import CounterMeter
 from autotune.measure.counters import CounterMeans
@@ -21,7 +21,7 @@ SILENT_JOB = SimpleNamespace(start=lambda: None, poll=lambda: ([], None))
 def eight_slow_gpus(host, one_at_a_time=False):
     for cap_w in CAPS_W:
         host.add().limit_mw = cap_w * 1000
-    found = machine.discover(Scope())
+    found = discovery.discover(Scope())
     host.call_us, host.one_at_a_time = 7000, one_at_a_time
     return found
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.measure.feed import Event
+from autotune.job.listener import Event
 from autotune.measure.period import dominant, same_cycle
 from autotune.measure.steps import Steps
 

@@ -5,7 +5,7 @@ import struct
 import pytest
 
 from autotune.measure.counters import PerfTotals, Rates
-from autotune.measure.observer import Spoiled
+from autotune.measure.observer import InvalidWindowError
 from autotune.measure.window import Sizing
 from tests.fakes.virtual import World
 
@@ -47,7 +47,7 @@ def test_a_counter_that_jumps_or_stalls_spoils_the_window(change_j, word):
             world.respond = lambda _: (1, 0)
 
     world.fate = disturb
-    with pytest.raises(Spoiled, match=word):
+    with pytest.raises(InvalidWindowError, match=word):
         window_of(world)
 
 

@@ -7,7 +7,7 @@ import pytest
 from autotune.store.results import Robustness, VariantResult
 from tests.conftest import cli
 from tests.fakes.servers import require
-from tests.fakes.virtual import VirtualSite, World, session_in
+from tests.fakes.virtual import VirtualMachine, World, session_in
 
 HOSTILE = "</script><script>console.error('ran')</script><img src=x>"
 
@@ -16,7 +16,7 @@ HOSTILE = "</script><script>console.error('ran')</script><img src=x>"
 def test_the_page_works_offline_marks_its_charts_and_keeps_text_as_text(store, tmp_path, trials):
     require("needs Chromium", "chromium")
     result = session_in(
-        world := World(), store, name=HOSTILE, trials=trials, site=VirtualSite(world, source="simulated")
+        world := World(), store, name=HOSTILE, trials=trials, machine=VirtualMachine(world, source="simulated")
     ).run()
     variants = {HOSTILE: VariantResult(reason=HOSTILE, failed_settings=[{"gpu_clock_mhz": 510}])}
     store.set_recommendation(result.model_copy(update={"robustness": Robustness(result="unstable", variants=variants)}))

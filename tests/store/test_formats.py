@@ -10,7 +10,7 @@ import pytest
 from autotune.errors import InputError, MachineError
 from autotune.hardware.guard import journal
 from autotune.hardware.simulated import MODELS
-from autotune.search.space_file import read_axes
+from autotune.space.space_file import read_axes
 from autotune.store import study as layout
 from autotune.store.connect import is_sqlite_on_network
 from autotune.store.location import resolve

@@ -8,19 +8,19 @@ import pytest
 
 from autotune.analysis.sweeps import import_sweep, runs_of
 from autotune.measure.reading import Reading
+from autotune.runners.replay import knowledge_by_family, recordings_of, start_replay
 from autotune.search.goal import Goal
-from autotune.search.ledger import knowledge_from
 from autotune.search.loop import Search
-from autotune.search.replay import knowledge_by_family, recordings_of, start_replay
-from autotune.search.setup import explorer_for
+from autotune.search.strategies import strategy_for
 from autotune.surrogate import physics, shape_forest
 from autotune.surrogate.data import Observation, Situation
 from autotune.surrogate.fitting import fit_shapes
 from autotune.surrogate.power import error_on_unseen_families, samples_of
 from autotune.surrogate.prior import SHIPPED, Knowledge
 from autotune.surrogate.selection import select
+from autotune.tuner.history import knowledge_from
 from tests.fakes.sweeps import invented_sweep
-from tests.fakes.virtual import SPACE, NoisyRig, edp, typical
+from tests.fakes.virtual import SPACE, NoisyRunner, edp, typical
 
 LIMITS = {"gpu_clock_mhz": (210, 1410), "gpu_cap_w": (100, 400)}
 SITUATION = Situation({"gpu_clock_mhz": 1410, "gpu_cap_w": 400}, LIMITS, 1, {"gpu-0": 200})
@@ -60,7 +60,7 @@ def regret(recordings, knowledge, trials):
         search = start_replay(recording, knowledge[recording.family], Goal(), "surrogate", 0.01, 0)
         search.explore(trials)
         assert search.trials <= trials
-        regrets.append(recording.regret(search.explorer.best(), Goal()))
+        regrets.append(recording.regret(search.strategy.best(), Goal()))
     return fmean(regrets)
 
 
@@ -81,16 +81,16 @@ def test_a_prior_that_the_measurements_contradict_is_dropped():
 
 
 def test_the_sampler_stops_by_itself_and_avoids_costly_trials():
-    rig = NoisyRig(typical, 0, noise=0.005)
-    search = Search(rig, explorer_for("surrogate", SPACE, Goal(), rig.measure({}), Knowledge()))
+    runner = NoisyRunner(typical, 0, noise=0.005)
+    search = Search(runner, strategy_for("surrogate", SPACE, Goal(), runner.measure({}), Knowledge()))
     search.explore(50)
     assert search.trials < 10
-    assert max(edp(typical, seen.setting) for seen in search.explorer.observations) < 0.85
+    assert max(edp(typical, seen.setting) for seen in search.strategy.observations) < 0.85
 
 
 def test_the_sampler_serves_any_optuna_study():
-    explorer = explorer_for("surrogate", SPACE, Goal(), Reading(1, {"gpu-0": 300}), Knowledge())
-    trial = optuna.create_study(sampler=explorer.sampler).ask()
+    strategy = strategy_for("surrogate", SPACE, Goal(), Reading(1, {"gpu-0": 300}), Knowledge())
+    trial = optuna.create_study(sampler=strategy.sampler).ask()
     assert {"gpu_clock_mhz": trial.suggest_float("gpu_clock_mhz", 510, 1410)} in SPACE.settings
     assert 0 <= trial.suggest_float("learning_rate", 0, 1) <= 1
 

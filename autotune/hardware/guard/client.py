@@ -18,12 +18,12 @@ from autotune.hardware.guard.journal import ROOT_STATE
 from autotune.hardware.guard.leases import Undone
 from autotune.hardware.guard.locks import Busy
 from autotune.hardware.inventory import Scope, slurm_job
-from autotune.hardware.knobs import Refused, Setting, read_only, require_writable
+from autotune.hardware.knobs import KnobRefusedError, Setting, read_only, require_writable
 from autotune.hardware.sudo import caller
 
 LEASE_S = 10.0
 _GOODBYE = b"\n"  # closing the pipe is not enough when a forked child still holds it
-_ERRORS = {error.__name__: error for error in (InputError, Refused, Busy)}
+_ERRORS = {error.__name__: error for error in (InputError, KnobRefusedError, Busy)}
 LAPSED = "the lease lapsed while the tuner stood still"
 
 

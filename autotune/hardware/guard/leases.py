@@ -9,7 +9,7 @@ from autotune.errors import InputError, MachineError
 from autotune.hardware.guard.journal import Entry, Journal
 from autotune.hardware.guard.locks import Busy, Locks
 from autotune.hardware.inventory import Inventory
-from autotune.hardware.knobs import MOVES, UNITS, Knob, Refused, Setting, State, Value
+from autotune.hardware.knobs import MOVES, UNITS, Knob, KnobRefusedError, Setting, State, Value
 
 if TYPE_CHECKING:
     from autotune.hardware.guard.policy import Policy
@@ -110,7 +110,7 @@ class Leases:
             try:
                 if knob.name not in refused:
                     knob.probe()
-            except Refused as refusal:
+            except KnobRefusedError as refusal:
                 refused[knob.name] = str(refusal)
         self._claimed |= {knob.name for knob in knobs} - set(refused)
         return refused
@@ -156,11 +156,11 @@ class Leases:
 
     def _check_policy(self, knob: Knob, value: Value) -> None:
         if self._policy and (why := self._policy.refusal(knob, self._found)):
-            raise Refused(why, knob.name)
+            raise KnobRefusedError(why, knob.name)
         if self._policy and not isinstance(value, str):
             low, high = self._policy.bounds(knob)
             if not low <= value <= high:
-                raise Refused(
+                raise KnobRefusedError(
                     f"The site's policy keeps {knob.name} from {low:g} to {high:g}. Stay within that.", knob.name
                 )
 
@@ -177,10 +177,10 @@ class Leases:
         self._entries[knob] = entry
         try:
             knob.write(value)
-        except Refused as refusal:
+        except KnobRefusedError as refusal:
             if first and knob.read() == shown:  # nothing to undo, and trying would be refused too
                 self._journal.drop(self._entries.pop(knob))
-            raise Refused(str(refusal), knob.name) from refusal
+            raise KnobRefusedError(str(refusal), knob.name) from refusal
         self._values[knob] = value
         self._entries[knob] = replace(entry, written=knob.read())
         self._journal.put(self._entries[knob])

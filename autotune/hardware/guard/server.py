@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import AutotuneError, InputError
-from autotune.hardware import machine
+from autotune.hardware import discovery
 from autotune.hardware.guard.journal import Journal
 from autotune.hardware.guard.leases import Leases, Undone, repair
 from autotune.hardware.guard.locks import Locks
 from autotune.hardware.guard.policy import Policy
 from autotune.hardware.inventory import Scope
-from autotune.hardware.knobs import Refused, parse_setting
+from autotune.hardware.knobs import KnobRefusedError, parse_setting
 
 _LONGEST_REQUEST = 1 << 16
 _LONGEST_LEASE_S = 120.0
@@ -43,7 +43,7 @@ class Server:
                 )
                 undone = self._repair(locks, held=False)
                 self._leases = Leases(
-                    machine.discover(Scope(**scope)),
+                    discovery.discover(Scope(**scope)),
                     self._journal,
                     locks,
                     str(request["job"])[:20] if request.get("job") else None,
@@ -67,13 +67,15 @@ class Server:
                 return {"lapsed": self._lapsed, "changed": leases.changed_outside()}
             case {"op": "hold"}, Leases() as leases:
                 if not self._may_hold:
-                    raise Refused("The site's policy lets no setting outlast its command. Use `autotune exec`.")
+                    raise KnobRefusedError(
+                        "The site's policy lets no setting outlast its command. Use `autotune exec`."
+                    )
                 leases.hold()
                 return {}
         raise InputError("The guard does not know this request. It takes named knobs and values, and nothing else.")
 
     def _repair(self, locks: Locks, *, held: bool, job: str | None = None) -> Undone:
-        knobs = machine.discover(Scope()).knobs if self._journal.entries() else []
+        knobs = discovery.discover(Scope()).knobs if self._journal.entries() else []
         return repair(knobs, self._journal, locks, held=held, job=job)
 
     def lapse(self) -> None:

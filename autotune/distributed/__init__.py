@@ -1,0 +1,1 @@
+"""Tunes one training that runs as several tasks, on one node or many."""

@@ -1,0 +1,1 @@
+"""Starts and supervises the user's process, and listens to the probe inside it."""

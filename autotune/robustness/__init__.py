@@ -1,0 +1,1 @@
+"""Checks whether a recommended setting holds across frameworks, or other variants of a job."""

@@ -1,0 +1,135 @@
+"""Whether a recommendation holds across frameworks, or across any variants of a job."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from autotune.errors import JobError
+from autotune.hardware.knobs import UNITS, Setting, Value
+from autotune.measure.observer import InvalidWindowError, StaleBaselineError
+from autotune.measure.window import Sizing
+from autotune.robustness.examination import LARGEST_LOSS, Examination, Examined
+from autotune.robustness.variants import Variant, VariantSet
+from autotune.runners.live import Limits
+from autotune.runners.machine import Machine, Say
+from autotune.search.goal import Goal
+from autotune.space.space import Space
+from autotune.store.results import Robustness, VariantResult
+from autotune.store.store import Store
+from autotune.tuner.available import AvailableSpace
+from autotune.tuner.request import Request
+from autotune.tuner.tuning import launched
+
+_SHORT_WINDOWS = Sizing(shortest_s=0.6, longest_s=1.0)  # the rounds, not the windows, average the noise out
+
+
+def _safe_range(space: Space, examined: Sequence[Examined]) -> dict[str, list[Value]]:
+    """Only what every variant survived: between a value that worked and one that failed, nothing is known."""
+    safe: dict[str, list[Value]] = {}
+    for name in space.knobs:
+        each = [{space.start[name], *(setting[name] for setting in one.worked if name in setting)} for one in examined]
+        if UNITS[name] is None:
+            safe[name] = sorted(set.intersection(*each))
+        else:
+            safe[name] = [max(min(values) for values in each), min(max(values) for values in each)]
+    return safe
+
+
+def _common_setting(space: Space, examined: Sequence[Examined], safe: Mapping[str, list[Value]]) -> Setting:
+    def is_safe(name: str, value: Value) -> bool:
+        return value in safe[name] if isinstance(value, str) else float(safe[name][0]) <= value <= float(safe[name][1])
+
+    worst_loss = np.max([one.costs - one.costs.min() for one in examined], axis=0)
+    inside = [all(is_safe(*item) for item in setting.items()) for setting in space.settings]
+    return space.settings[int(np.where(inside, worst_loss, np.inf).argmin())]
+
+
+def judge(space: Space, outcomes: Mapping[str, Examined | str]) -> Robustness:
+    """An outcome that is a sentence says why the variant was not checked."""
+    examined = [outcome for outcome in outcomes.values() if isinstance(outcome, Examined)]
+    variants = {
+        name: outcome.result if isinstance(outcome, Examined) else VariantResult(status="not checked", reason=outcome)
+        for name, outcome in outcomes.items()
+    }
+    losses = [variant.loss for variant in variants.values()]
+    result = "inconclusive"
+    if any(variant.unstable for variant in variants.values()):
+        result = "unstable"
+    elif any(loss and loss.low > 1 + LARGEST_LOSS for loss in losses):
+        result = "framework-specific"
+    elif all(loss and loss.high < 1 + LARGEST_LOSS for loss in losses):
+        result = "robust"
+    fields: dict[str, object] = {"result": result, "variants": variants}
+    if examined:
+        safe = _safe_range(space, examined)
+        fields |= {
+            "recommended": examined[0].recommended,
+            "safe_range": safe,
+            "setting": _common_setting(space, examined, safe),
+        }
+    return Robustness.model_validate(fields)
+
+
+class Check:
+    def __init__(
+        self, machine: Machine, available: AvailableSpace, goal: Goal, store: Store, limits: Limits, say: Say
+    ) -> None:
+        self._machine, self._available, self._goal, self._store, self._say = machine, available, goal, store, say
+        self._limits = replace(limits, must_survive=False, to_completion=False, sizing=_SHORT_WINDOWS)
+
+    def run(self, variant_set: VariantSet, recommended: Setting | None, *, probe_limits: bool = False) -> Robustness:
+        """Each variant has its own process, and an equal share of the time that is left."""
+        space = self._available.space
+        if self._available.refusal or not space.knobs:
+            return Robustness(result="inconclusive", reason="not checked, as no setting can be tried here")
+        self._available = replace(self._available, space=space.around(recommended or {}))
+        outcomes: dict[str, Examined | str] = {}
+        for position, variant in enumerate(variant_set.variants):
+            share_s = (self._limits.deadline_s - time.monotonic()) / (len(variant_set.variants) - position)
+            if variant_set.basis == "proxy" and self._machine.narrowed_to:
+                env = {**variant.target.env, "CUDA_VISIBLE_DEVICES": ",".join(self._machine.narrowed_to)}
+                variant = replace(variant, target=replace(variant.target, env=env))
+            reason = variant.missing or ("--max-time was reached" if share_s < 5 else None)
+            self._say(
+                f"Robustness: {variant.name}" + (", a proxy for your job." if variant_set.basis == "proxy" else ".")
+            )
+            outcomes[variant.name] = outcome = reason or self._examine(variant, recommended, share_s, probe_limits)
+            recommended = outcome.recommended if isinstance(outcome, Examined) else recommended
+        return judge(self._available.space, outcomes).model_copy(update={"basis": variant_set.basis})
+
+    def _examine(
+        self, variant: Variant, recommended: Setting | None, share_s: float, probe_limits: bool
+    ) -> Examined | str:
+        limits, request = (
+            replace(self._limits, deadline_s=time.monotonic() + share_s),
+            Request.of(variant.target, goal=self._goal),
+        )
+        try:
+            with launched(
+                self._machine, variant.target, self._available, request, self._store, limits, self._say
+            ) as session:
+                session.begin()
+                if self._available.final:
+                    if session.available.refusal:
+                        return "no setting can be tried here"
+                    self._available = replace(session.available, space=session.space.around(recommended or {}))
+                    session.space = self._available.space
+                software = session.history.identity.origin.software
+                if (backend := variant.target.env.get("KERAS_BACKEND")) and software.frameworks.get(
+                    "keras_backend"
+                ) != backend:
+                    return "the script chooses its own Keras back end"
+                if session.space != self._available.space:
+                    return "a clock looks locked already; narrow the knobs with --space"
+                try:
+                    examined = Examination(session.search("surrogate")).run(recommended, probe_limits=probe_limits)
+                finally:
+                    session.summarise()
+        except StaleBaselineError as change:
+            return f"{str(change).replace('The job', 'it', 1)}; mark its steps with autotune.step()"
+        except (JobError, InvalidWindowError) as error:
+            self._say(str(error))
+            return str(error).partition(" Its output ends")[0]
+        return replace(examined, result=examined.result.model_copy(update={"software": software}))

@@ -1,0 +1,314 @@
+"""A real job on a machine: settling, restarts, and deciding whether a setting is to blame for a failure."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from autotune.errors import JobError
+from autotune.hardware.knobs import KnobRefusedError, Setting, describe
+from autotune.job.child import GRACE_S
+from autotune.measure.observer import InvalidWindowError, JobEndedError, JobHungError, Observer, StaleBaselineError
+from autotune.measure.pauses import Pauses
+from autotune.measure.reading import Reading
+from autotune.measure.window import Sizing
+from autotune.runners.validity import disturbance, ignored_knob
+from autotune.search.runner import BudgetExhaustedError, SettingFailedError
+
+_BEAT_S = 1.0
+_ATTEMPTS = 3
+_SHORTEST_PARTIAL_S = 0.25
+_QUIET_START_S = 20.0
+_LONGEST_BACKLOG_S = 15.0
+_CLEAR_LEAD, _STALE_BASELINE = 0.015, 0.15
+
+
+class Controls(Protocol):
+    def apply(self, setting: Setting) -> float:
+        """Returns the seconds that the change needs to settle."""
+
+    def beat(self) -> str | None:
+        """Renews the lease. Says why, if the last setting is no longer in force."""
+
+    def translate(self, reading: Reading, observer: Observer) -> Reading: ...
+
+
+@dataclass(frozen=True)
+class Limits:
+    deadline_s: float = math.inf
+    max_restarts: int = 30
+    must_survive: bool = False
+    """The job is the user's real run: it is never started again."""
+    to_completion: bool = False
+    """Nor is it stopped at the end, even if the tuning fails."""
+    hang_s: float = 30.0
+    grace_s: float = GRACE_S
+    sizing: Sizing = Sizing()  # noqa: RUF009
+
+
+class _Failure(Exception):
+    pass
+
+
+class LiveRunner:
+    def __init__(self, observer: Observer, controls: Controls, limits: Limits, say: Callable[[str], None]) -> None:
+        self.observer, self.limits = observer, limits
+        self.whole_runs = False
+        self.by_region: Mapping[str, Setting] = {}
+        """Settings that take over while the job is in these regions."""
+        self._wanted: Setting = {}
+        self._in_force: Setting = {}
+        self.launches = self.windows = self._pauses = 0
+        self._controls, self._say, self._clock = controls, say, observer.clock
+        self._baseline: Reading | None = None
+        self._start_up_s = self._measuring_s = 0.0
+        self._beaten_s = self._clock.now()
+        self._lost: str | None = None
+        self._told_of_wait = False
+        self._holding = self._nan_is_failure = False
+        self._changes: list[tuple[float, Setting]] = []
+        """Each setting, after the work that the job had done when it came into force."""
+        self._start_s, self._may_have_backlog, self._start_checked = math.nan, False, False
+        observer.on_look.append(self._keep_up)
+
+    @property
+    def start(self) -> Reading:
+        """The baseline, once it is measured."""
+        assert self._baseline
+        return self._baseline
+
+    def pauses(self, setting: Setting | None = None) -> Pauses:
+        """The job's rare pauses so far: all, or those that fell under one setting."""
+        rhythm = self.observer.rhythm
+        seen = [pause for pause in rhythm.pauses if pause.watts.keys() >= self.start.watts.keys()]
+        if setting is None:
+            return Pauses(seen, rhythm.work)
+        ends = [*(work for work, _ in self._changes[1:]), rhythm.work]
+        spells = [(begin, end) for (begin, held), end in zip(self._changes, ends, strict=True) if held == setting]
+        under = [pause for pause in seen if any(begin <= pause.work_before < end for begin, end in spells)]
+        return Pauses(under, sum(end - begin for begin, end in spells))
+
+    def baseline(self, under: Setting | None = None) -> Reading:
+        """The first window. It settles what counts as a step, or that there are none."""
+        self._baseline, self.observer.steps.settled, self.whole_runs = None, None, False
+        try:
+            reading = self._clean_reading(under or {}, math.inf)
+        except _Failure as failure:
+            raise self._own_fault(failure) from None
+        self.observer.settle()
+        self._nan_is_failure = not (self.observer.steps.saw_nan or self.limits.must_survive)
+        self._baseline, self.windows, self._measuring_s = reading, 0, 0.0
+        self._start_s = math.nan if under else reading.time_s
+        self._start_up_s = self._clock.now() - (self.observer.started_s or 0)
+        return reading
+
+    def measure(self, setting: Setting, hopeless_s: float = math.inf) -> Reading:
+        began_s, self._pauses = self._clock.now(), 0
+        try:
+            return self._steady_reading(setting, hopeless_s)
+        except _Failure as failure:
+            if self.limits.must_survive:
+                cause = f"The job {failure} under {describe(setting)}, which may or may not be the cause."
+                raise JobError(f"{cause} {self.observer.job.last_words}") from None
+            self._say(f"The job {failure} under {describe(setting)}; trying that again.")
+            return self._second_chance(setting, hopeless_s)
+        finally:
+            self._measuring_s += self._clock.now() - began_s if not self._pauses else self.window_s
+            self.windows += 1
+
+    @property
+    def window_s(self) -> float:
+        """What one measurement takes, with its share of the restarts."""
+        first_guess_s = 0.4 + (self._baseline.duration_s if self._baseline else 1)
+        return (first_guess_s + self._measuring_s) / (1 + self.windows)
+
+    def windows_left(self) -> float:
+        by_time = (self.limits.deadline_s - self._clock.now()) / self.window_s
+        restarts_left = self.limits.max_restarts + 1 - self.launches
+        if self.whole_runs or self.launches > 2:
+            return min(by_time, restarts_left * max(1, self.windows / self.launches))
+        return by_time
+
+    def hold(self, setting: Setting) -> None:
+        """Lets the job finish under this setting, however long that takes."""
+        self._holding, self._lost = True, None
+        self._apply(setting)
+        while self.observer.running:
+            self.observer.look()
+            self.observer.forget()
+            if self._lost:
+                self._say(f"The setting is given up: {self._lost}.")
+                self._apply({})
+                self._lost, self.by_region = None, {}
+
+    def wait_under(self, setting: Setting, is_over: Callable[[], bool]) -> None:
+        """Measures nothing meanwhile."""
+        self._apply(setting)
+        while self.observer.running and not is_over():
+            self.observer.look()
+            self.observer.forget()
+
+    def stop(self) -> None:
+        self._apply({})
+        self.observer.stop(min(self.limits.grace_s, max(0.5, self.limits.deadline_s - self._clock.now())))
+
+    def _steady_reading(self, setting: Setting, hopeless_s: float) -> Reading:
+        """Input that queued up under a slow setting lets a job outrun its loader, so it is worked off first."""
+        reading = self._clean_reading(setting, hopeless_s)
+        if self._may_have_backlog and self._lead(reading) > 0:
+            until_s = self._clock.now() + _LONGEST_BACKLOG_S
+            while self._lead(at_start := self._clean_reading({}, math.inf)) > 0 and self._clock.now() < until_s:
+                pass
+            reading = self._clean_reading(setting, hopeless_s) if setting else at_start
+            self._may_have_backlog = False
+            self._start_s = at_start.time_s if self._lead(at_start) > 0 else self._start_s
+        self._may_have_backlog |= self.observer.job_waits and reading.time_s > (1 + _CLEAR_LEAD) * self._start_s
+        if not (setting or self._start_checked or self.whole_runs or self.by_region):
+            self._start_checked = True
+            if reading.time_s * (1 - _STALE_BASELINE - 3 * reading.time_error) > self._start_s:
+                raise StaleBaselineError("The job's first steps were quicker than it can keep up")
+        return reading
+
+    def _lead(self, reading: Reading) -> float:
+        """How much quicker than at the start a window is, beyond doubt."""
+        return 1 - _CLEAR_LEAD - 2 * self.start.time_error - reading.time_s / self._start_s
+
+    def _second_chance(self, setting: Setting, hopeless_s: float) -> Reading:
+        """A setting is to blame only if the failure recurs there, and the job gets further at the start."""
+        try:
+            return self._clean_reading(setting, hopeless_s)
+        except _Failure as failure:
+            reason, steps_reached = failure, self.observer.steps.count
+        try:
+            if not setting:
+                raise reason
+            launches = self.launches + 1
+            self._clean_reading({}, math.inf)
+            while self.observer.running and self.launches == launches and self.observer.steps.count <= steps_reached:
+                self._clean_reading({}, math.inf)
+        except _Failure as failure:
+            raise self._own_fault(failure) from None
+        raise SettingFailedError(f"the job {reason}")
+
+    def _own_fault(self, failure: _Failure) -> JobError:
+        remedy = "Fix the job so that it runs without autotune."
+        return JobError(f"The job {failure} at the starting setting. {remedy} {self.observer.job.last_words}")
+
+    def _clean_reading(self, setting: Setting, hopeless_s: float) -> Reading:
+        """Measures again when a window was spoiled."""
+        for attempt in range(1, _ATTEMPTS + 1):
+            try:
+                reading = self._reading(setting, hopeless_s if attempt == 1 else math.inf)
+                if lost := self._lost or self._controls.beat():
+                    raise InvalidWindowError(lost)
+                if self._nan_is_failure and self.observer.steps.saw_nan:
+                    self.stop()
+                    raise _Failure("gave a NaN")
+                reading = self._controls.translate(reading, self.observer)
+                self._check(setting, reading, last=attempt == _ATTEMPTS)
+                return reading
+            except InvalidWindowError as invalid:
+                if attempt == _ATTEMPTS:
+                    raise
+                self._say(f"Measuring again: {invalid.args[0]}.")
+        raise AssertionError("unreachable")
+
+    def _check(self, setting: Setting, reading: Reading, *, last: bool) -> None:
+        """What lasts is no disturbance any more: a knob that stays ignored is given up, and the rest is accepted."""
+        if not self._baseline or self.by_region:
+            return
+        if knob := ignored_knob(setting, reading, self._baseline):
+            raise (
+                KnobRefusedError("the hardware does not enforce it.", knob)
+                if last
+                else InvalidWindowError(f"{knob} is not enforced")
+            )
+        if reason := disturbance(reading, self._baseline):
+            if not last:
+                raise InvalidWindowError(reason)
+            self._say(f"Going on, although {reason}. The confirmation compares under the same conditions.")
+            self._baseline = replace(self._baseline, counters=reading.counters)
+
+    def _reading(self, setting: Setting, hopeless_s: float) -> Reading:
+        fresh = not self.observer.running
+        if fresh and self.launches > (0 if self.limits.must_survive else self.limits.max_restarts):
+            raise BudgetExhaustedError(
+                "the job ended" + ("" if self.limits.must_survive else ", and --max-restarts was reached")
+            )
+        settle_s, self._lost = self._apply(setting), None
+        try:
+            if fresh:
+                self.launches += 1
+                self._clock.sleep(settle_s if self.whole_runs else 0)
+                self.observer.start()
+            if self.whole_runs:
+                return self._whole_run()
+            return self.observer.window(settle_s, self.limits.sizing, self._patience_s(fresh), hopeless_s)
+        except JobHungError:
+            if self.limits.must_survive:
+                return self._after_pause(setting, hopeless_s)
+            self.stop()
+            raise _Failure("hung") from None
+        except JobEndedError as ended:
+            if ended.ending.status:
+                raise _Failure(str(ended.ending)) from None
+            if ended.partial and ended.partial.duration_s >= _SHORTEST_PARTIAL_S and fresh:
+                return ended.partial
+            if not self._baseline and ended.ending.ended_s > ended.ending.began_s:
+                self.whole_runs = True
+                return self._whole_run()
+            if fresh and not self.limits.must_survive:
+                raise InvalidWindowError("the job ended before it had taken enough steps") from None
+        return self._reading(setting, hopeless_s)
+
+    def _after_pause(self, setting: Setting, hopeless_s: float) -> Reading:
+        """A long evaluation looks like a hang. The start is put back until the job steps again."""
+        self._apply({})
+        count, self._pauses = self.observer.steps.count, self._pauses + 1
+        while self.observer.running and self.observer.steps.count == count:
+            self.observer.look()
+            self.observer.forget()
+        if setting and self._pauses > 1:
+            raise BudgetExhaustedError(f"the job stood still twice under {describe(setting)}")
+        return self._reading(setting, hopeless_s)
+
+    def _whole_run(self) -> Reading:
+        reading = self.observer.whole_run(
+            self.limits.hang_s + 10 * self._baseline.time_s if self._baseline else math.inf
+        )
+        if self.observer.ending and self.observer.ending.status:
+            raise _Failure(str(self.observer.ending))
+        return reading
+
+    def _patience_s(self, fresh: bool) -> float:
+        if not self._baseline:
+            return math.inf
+        return self.limits.hang_s + 10 * self._baseline.time_s + (2 * self._start_up_s if fresh else 0)
+
+    def _apply(self, setting: Setting) -> float:
+        if not self._changes or self._changes[-1][1] != setting:
+            self._changes.append((self.observer.rhythm.work, setting))
+        self._wanted = self._in_force = setting
+        return self._controls.apply(setting)
+
+    def _keep_up(self) -> None:
+        if (setting := self.by_region.get(self.observer.regions.position.outermost, self._wanted)) != self._in_force:
+            self._controls.apply(setting)
+            self._in_force = setting
+        now_s = self._clock.now()
+        if now_s - self._beaten_s >= _BEAT_S:
+            self._beaten_s, self._lost = now_s, self._controls.beat() or self._lost
+        if self._holding:
+            return
+        if now_s > self.limits.deadline_s:
+            raise BudgetExhaustedError("--max-time was reached")
+        if not (self._baseline or self._told_of_wait or self.observer.steps.label):
+            self._tell_of_wait(now_s - (self.observer.started_s or now_s))
+
+    def _tell_of_wait(self, waited_s: float) -> None:
+        calls = self.observer.steps.ambiguous
+        if calls or waited_s > _QUIET_START_S:
+            self._told_of_wait = True
+            why = f"The steps are ambiguous: {', '.join(calls)} follow no fixed order." if calls else "No steps so far."
+            remedy = "call autotune.step() at the end of each step, or give --progress REGEX"
+            self._say(f"{why} Without steps, each trial is a whole run. To mark them, {remedy}.")

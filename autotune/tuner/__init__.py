@@ -1,0 +1,1 @@
+"""One tuning, from a request to a stored recommendation."""

@@ -1,0 +1,106 @@
+"""Decides which knobs a search may use, and says why it leaves out each other one."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from autotune.errors import MachineError
+from autotune.hardware.knobs import Value, part_of
+from autotune.measure.reading import Reading
+from autotune.runners.live import LiveRunner
+from autotune.runners.machine import Machine, Say
+from autotune.runners.validity import CLOCKS_SEEN
+from autotune.search.goal import Goal
+from autotune.space.space import Axes, Space, default_axis
+from autotune.space.space_file import read_axes
+
+_LOCKED_BELOW = 0.93
+
+
+@dataclass(frozen=True)
+class AvailableSpace:
+    space: Space
+    refusal: str | None
+    """Set when nothing in the space may be changed, so that the result can only be advice."""
+    named: bool
+    """Whether the user chose the knobs."""
+    final: "Callable[[], AvailableSpace] | None" = None
+    """Set while no device is locked yet, as the job may leave some GPUs idle. It makes the offer that counts."""
+
+
+def _default_axes(machine: Machine, goal: Goal, say: Say) -> dict[str, Sequence[Value]]:
+    knobs = [name for name in machine.ranges if name != "cpu_cores"]
+    if machine.source == "estimated":
+        if knobs and len(machine.claim(knobs)) < len(knobs) and goal.name != "time":
+            raise MachineError(f"{knobs[0]} can be set, but no energy can be measured: {machine.missing['cpu_energy']}")
+        if goal.name != "time" or len(machine.claim(knobs)) == len(knobs):
+            say("No power knob and no energy sensor can be used here. Tuning cpu_cores, with estimated energy.")
+            knobs = ["cpu_cores"]
+    elif goal.name != "time" and (
+        blind := [name for name in knobs if part_of(name) not in map(part_of, machine.domains)]
+    ):
+        say(f"Left out, because their energy cannot be measured: {', '.join(blind)}.")
+        knobs = [name for name in knobs if name not in blind]
+    knobs = [name for name in knobs if not (name == "cpu_boost" and machine.ranges[name].start == "off")]  # never raise
+    if os.environ.get("SLURM_GPU_FREQ") and CLOCKS_SEEN.keys() & knobs:
+        say("GPU clocks are left out: Slurm's --gpu-freq has locked them.")
+        knobs = [name for name in knobs if name not in CLOCKS_SEEN]
+    return {name: default_axis(name, machine.ranges[name]) for name in knobs}
+
+
+def _axes(machine: Machine, goal: Goal, space_name: str | None, say: Say) -> Axes:
+    return read_axes(space_name, machine.ranges, machine.missing) if space_name else _default_axes(machine, goal, say)
+
+
+def available_space(
+    machine: Machine, goal: Goal, space_name: str | None, say: Say, *, cautious: bool = False, all_gpus: bool = False
+) -> AvailableSpace:
+    """Locks the devices of the chosen knobs. A file is checked before anything else happens.
+
+    Where the job sees several GPUs, the offer is provisional and locks nothing, unless `all_gpus` are meant.
+    """
+    if machine.may_have_idle_gpus and machine.source == "measured" and not all_gpus:
+        axes = _axes(machine, goal, space_name, lambda _: None)
+        final = partial(available_space, machine, goal, space_name, say, cautious=cautious, all_gpus=True)
+        return AvailableSpace(Space.grid(machine.ranges, axes), None, bool(space_name), final)
+    axes = _axes(machine, goal, space_name, say)
+    refused = machine.claim(axes)
+    refusal = next(iter(refused.values())) if axes and len(refused) == len(axes) else None
+    if refused and not refusal:
+        for name, reason in refused.items():
+            say(f"{name} is left out: {reason}")
+        axes = {name: values for name, values in axes.items() if name not in refused}
+    for name, (low, high) in (machine.guard.bounds if machine.guard else {}).items():
+        axes = {**axes, name: [value for value in axes.get(name, []) if low <= float(value) <= high]}
+    ranges = {name: known for name, known in machine.ranges.items() if name != "cpu_cores" or name in axes}
+    space = Space.grid(ranges, axes)
+    return AvailableSpace(space.away_from_extremes() if cautious else space, refusal, bool(space_name))
+
+
+def first_window(machine: Machine, runner: LiveRunner, available: AvailableSpace) -> tuple[Reading, AvailableSpace]:
+    """The baseline of the devices that the job turns out to use, and the final offer of their knobs."""
+    baseline = runner.baseline()
+    if not available.final:
+        return baseline, available
+    if machine.keep_to_busy_gpus(runner.observer):
+        baseline = runner.baseline()
+    return baseline, available.final()
+
+
+def suspected_locks(machine: Machine, baseline: Reading) -> list[str]:
+    """Clocks that sit at one low value, idle or busy, and not for throttling. A reset would undo such a lock."""
+    counters = baseline.counters
+    if not machine.idle_counters or counters.get("gpu_power_throttled") or counters.get("gpu_thermal_throttled"):
+        return []
+    suspects = []
+    for knob, seen in CLOCKS_SEEN.items():
+        idle_mhz = sum(each.get(seen, 0) for each in machine.idle_counters) / len(machine.idle_counters)
+        steady = knob in machine.ranges and idle_mhz and abs(counters.get(seen, 0) - idle_mhz) < 1
+        if (
+            steady
+            and counters.get("gpu_busy", 1) > 0.3
+            and idle_mhz < _LOCKED_BELOW * float(machine.ranges[knob].start)
+        ):
+            suspects.append(knob)
+    return suspects

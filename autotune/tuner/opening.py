@@ -1,0 +1,58 @@
+"""The first trials inside a training, made without the surrogate while its libraries still load."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import takewhile
+from typing import NamedTuple
+
+from autotune.hardware.knobs import KnobRefusedError, Setting, part_of
+from autotune.measure.reading import Reading
+from autotune.runners.live import LiveRunner
+from autotune.search.evidence import observe
+from autotune.search.goal import Goal
+from autotune.space.space import Space
+
+_CLOCK_SHARES = (0.85, 0.75)  # of the starting clock
+_CAP_SHARES = (0.8, 0.68, 0.56, 0.45)  # of the draw
+_KNOBS = {"gpu_clock_mhz": None, "gpu_cap_w": "gpu", "cpu_freq_mhz": None, "cpu_cap_w": "package"}
+"""In order of preference, with the energy domain of each cap."""
+
+
+class Opening(NamedTuple):
+    baseline: Reading
+    trials: list[tuple[Setting, Reading]]
+    first_step: int
+    """How many steps the job had made when the trials began."""
+
+
+def ladder(space: Space, baseline: Reading, *, clocks: bool) -> list[Setting]:
+    """A few steps down on one knob of the part that does the work. Only a cap is known never to crash a job."""
+    part = "gpu" if any(part_of(name) == "gpu" for name in space.knobs) else "cpu"
+    for name, domain in _KNOBS.items():
+        if name not in space.knobs or part_of(name) != part or not (domain or clocks):
+            continue
+        draws_w = (watts for each, watts in baseline.watts.items() if domain and each.startswith(domain))
+        top = max(draws_w, default=float(space.start.get(name, 0)))
+        values = [value for value in space.values(name) if float(value) < top and {name: value} in space]
+        targets = (share * top for share in (_CAP_SHARES if domain else _CLOCK_SHARES))
+        nearest = (min(values, key=lambda value: abs(float(value) - target)) for target in targets if values)
+        return [{name: value} for value in dict.fromkeys(nearest)]
+    return []
+
+
+def descend(runner: LiveRunner, settings: list[Setting], goal: Goal, is_ready: Callable[[], bool]) -> Opening:
+    """Goes down the ladder from the rig's baseline while that gains, and holds the best until the search is ready."""
+    opening = Opening(runner.start, [], runner.observer.steps.count)
+    best: Setting = {}
+    lowest = 0.0
+    with suppress(KnobRefusedError):  # the search finds that out again, and says so
+        for setting in takewhile(lambda _: not is_ready(), settings):
+            opening.trials.append((setting, reading := runner.measure(setting)))
+            seen = observe(setting, reading, runner.start)
+            cost = float(goal.log_cost(runner.start, seen.log_time, seen.log_power))
+            if cost >= lowest or not goal.allows(reading.time_s / runner.start.time_s):
+                break
+            best, lowest = setting, cost
+    if not is_ready():
+        runner.wait_under(best, is_ready)
+    return opening

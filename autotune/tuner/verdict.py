@@ -1,0 +1,151 @@
+"""Turns a confirmation, or a bare prediction, into the fields of a recommendation."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from autotune.hardware.knobs import Setting, part_of
+from autotune.measure.change import Change, Ratio
+from autotune.measure.reading import Reading
+from autotune.search.confirm import SMALLEST_GAIN, Confirmation, Pair, interval
+from autotune.search.goal import Goal
+from autotune.search.strategy import SearchStrategy, SurrogateStrategy
+from autotune.store.results import Candidate, TypicalHost
+from autotune.surrogate.belief import Belief
+from autotune.surrogate.data import Observation
+from autotune.units import OBJECTIVES
+
+# Our assumption of what a node draws unseen: fans, board and power supply; and more if its CPU has no meter.
+_REST_OF_NODE_W, _UNMETERED_CPU_W = 100, 200
+_LARGE_GAIN = 0.05
+_NOTABLE_DEVICE_TIME = 0.05
+GO_ON = "To settle it, run again with more time: the search goes on from the stored trials."
+_LESS_NOISE = (
+    "To settle it, tell the size of each step with autotune.step(work=...), or run again on a quiet machine: "
+    "the stored trials add up."
+)
+
+
+def change_at(belief: Belief, column: int, objective: str = "edp") -> Change:
+    """The surrogate's belief about one setting, with its 95% intervals."""
+    mean, covariance = np.array([each[column] for each in belief.means()]), belief.covariance(np.array([column]))
+
+    def ratio(name: str) -> Ratio:
+        exponents = np.array(OBJECTIVES.get(name, OBJECTIVES["edp"]))
+        centre, half = exponents @ mean, 1.96 * math.sqrt(max(0, float(exponents @ covariance @ exponents)))
+        return Ratio(ratio=math.exp(centre), low=math.exp(centre - half), high=math.exp(centre + half))
+
+    return Change(edp=ratio("edp"), time=ratio("time"), energy=ratio("energy"), objective=ratio(objective))
+
+
+def predicted(strategy: SurrogateStrategy, setting: Setting) -> Change:
+    """With the goal's own objective and static power. Each interval is as wide as that of the plain ratio."""
+    goal, baseline = strategy.goal, strategy.baseline
+    change = change_at(strategy.plan().belief, strategy.sampler.prior.column(setting) or 0, goal.name)
+    log_time, log_power = math.log(change.time.ratio), math.log(change.energy.ratio / change.time.ratio)
+    for_node = math.exp(goal.log_node_power(baseline, log_power) - log_power)
+    for_goal = math.exp(goal.log_cost(baseline, log_time, log_power)) / change.objective.ratio
+    scales = {"time": 1, "energy": for_node, "edp": for_node, "objective": for_goal}
+    return Change(**{name: Ratio(**{end: scales[name] * value for end, value in ratio}) for name, ratio in change})
+
+
+def gain(verdict: str, setting: Setting, change: Change, strategy: SearchStrategy, goal: Goal) -> dict[str, Any]:
+    """With what the power that no meter covers would do to it."""
+    vanishes_w = goal.gain_vanishes_at_w(strategy.baseline, change.time.ratio, change.energy.ratio)
+    fields = {"verdict": verdict, "setting": setting, "change": change, "gain_vanishes_at_w": vanishes_w}
+    notes = []
+    if vanishes_w is not None:
+        notes.append(f"The gain vanishes if the node draws {vanishes_w:.0f} W beyond the metered parts.")
+    if goal.name != "time" and not (goal.static_source or goal.static_w):
+        host = fields["typical_host"] = _with_typical_host(change, strategy, goal)
+        if vanishes_w is not None and vanishes_w < host.static_power_w:
+            notes.append("Warning: that is plausible. If the node is yours alone, count it with --static-power WATTS.")
+    return fields | {"notes": notes}
+
+
+def _with_typical_host(change: Change, strategy: SearchStrategy, goal: Goal) -> TypicalHost:
+    baseline = strategy.baseline
+    cpu_metered = any(part_of(domain) == "cpu" for domain in baseline.watts)
+    assumed = replace(goal, static_w=_REST_OF_NODE_W + (0 if cpu_metered else _UNMETERED_CPU_W))
+    log_time, log_power = math.log(change.time.ratio), math.log(change.energy.ratio / change.time.ratio)
+    scale = math.exp(assumed.log_cost(baseline, log_time, log_power) - goal.log_cost(baseline, log_time, log_power))
+    setting, ratio = strategy.best_for(assumed)
+    is_gain = ratio <= 1 - SMALLEST_GAIN
+    return TypicalHost(
+        static_power_w=assumed.static_w,
+        objective=Ratio(**{end: scale * value for end, value in change.objective}),
+        setting=dict(setting) if is_gain else {},
+        predicted=ratio if is_gain else 1,
+    )
+
+
+def of_confirmation(
+    setting: Setting, confirmation: Confirmation | None, strategy: SearchStrategy, goal: Goal
+) -> dict[str, Any]:
+    """The verdict, and whether the confirmation and the trials leave the question open."""
+    change = confirmation and confirmation.change
+    fields: dict[str, Any]
+    if confirmation and change and confirmation.proved:
+        fields = gain("change", setting, change, strategy, goal) | {"confirmed": True, "conclusive": True}
+        if goal.max_slowdown is not None:
+            fields["notes"].append(f"It keeps the slowdown limit of {goal.max_slowdown:.1%} with 95% confidence.")
+    else:
+        note, conclusive = _why_keep(setting, confirmation, strategy, goal)
+        rejected = change and Candidate(setting=dict(setting), change=change)
+        fields = {"verdict": "keep", "rejected": rejected, "notes": [note], "conclusive": conclusive}
+    if confirmation and (longer := _device_time(confirmation.pairs)):
+        fields["device_time"] = longer
+        fields["notes"].append(
+            "The job is paced from outside, by its input or by requests, so its pace hides a slower device. "
+            f"Under this setting the device's time for each step changes by {longer}."
+        )
+    return fields
+
+
+def _why_keep(
+    setting: Setting, confirmation: Confirmation | None, strategy: SearchStrategy, goal: Goal
+) -> tuple[str, bool]:
+    """The reason, and whether it settles the question."""
+    if confirmation and confirmation.finding == "open":
+        if confirmation.cut_short or not confirmation.change:
+            return f"No gain was proved before {confirmation.cut_short}. {GO_ON}", False
+        if confirmation.change.objective.high < 1:
+            needed = confirmation.change.time.high - 1
+            return f"The gain is real, but may break the slowdown limit. A limit of {needed:.1%} would allow it.", False
+        return f"The windows were too noisy to tell. {_LESS_NOISE}", False
+    if confirmation and confirmation.finding == "too slow":
+        if strategy.best():
+            return f"Each setting that was checked is slower than --max-slowdown allows. {GO_ON}", False
+        return "The best setting found is slower than --max-slowdown allows.", True
+    if _may_hide_gain([seen for seen in strategy.observations if seen.setting != setting], strategy.baseline, goal):
+        return f"The trials were too noisy to rule out a gain. {_LESS_NOISE}", False
+    if confirmation:
+        return f"The best setting found did not prove at least {SMALLEST_GAIN:.0%} better in fresh windows.", True
+    return "No setting looked better than the start.", True
+
+
+def _may_hide_gain(observations: Sequence[Observation], baseline: Reading, goal: Goal) -> bool:
+    """Whether any trial could, within two of its standard errors, be a large gain."""
+    best_cases = ((o.log_time - 1.7 * o.time_error, o.log_power - 1.1 * o.power_error) for o in observations)
+    return any(
+        goal.allows(math.exp(log_time)) and math.exp(goal.log_cost(baseline, log_time, log_power)) < 1 - _LARGE_GAIN
+        for log_time, log_power in best_cases
+    )
+
+
+def _device_time(pairs: Sequence[Pair]) -> Ratio | None:
+    """How much longer the device is busy in each step, if the job's pace shows less than half of that."""
+    shown = (name for name in ("gpu_busy", "cpu_busy") if all(name in each.counters for pair in pairs for each in pair))
+    if len(pairs) < 2 or not (counter := next(shown, None)):
+        return None
+    new, old = np.array([[each.counters[counter] for each in pair] for pair in pairs]).T
+    if not (new.any() and old.any()):
+        return None
+    # To first order, as the few samples of a single window may all be zero.
+    busier = math.log(new.mean() / old.mean()) + new / new.mean() - old / old.mean()
+    time = np.log([after.time_s / before.time_s for after, before in pairs])
+    is_hidden = busier.mean() > max(_NOTABLE_DEVICE_TIME, time.mean()) and interval(busier, 0.2).low > 1
+    return interval(busier + time, 0.05) if is_hidden else None

@@ -1,0 +1,103 @@
+import sys
+from collections import Counter
+
+import pytest
+
+from autotune.errors import InputError
+from autotune.job.target import Target
+from autotune.robustness import variants
+from autotune.robustness.check import judge
+from autotune.robustness.examination import Examination
+from autotune.search.goal import Goal
+from autotune.search.loop import Search
+from autotune.search.runner import SettingFailedError
+from autotune.search.strategies import strategy_for
+from autotune.store.records import Measured
+from autotune.surrogate.prior import Knowledge
+from tests.fakes.virtual import SPACE, NoisyRunner, edp, typical
+
+
+def fragile_below(limit_mhz):
+    def respond(setting):
+        if setting.get("gpu_clock_mhz", 1410) < limit_mhz:
+            raise SettingFailedError("it crashed")
+        return typical(setting)
+
+    return respond
+
+
+def wants_full_speed(setting):
+    speed = setting.get("gpu_clock_mhz", 1410) / 1410
+    return 1 / speed, 200 + 100 * speed
+
+
+def check(responses, seed=0, **options):
+    outcomes, recommended = {}, None
+    for position, (name, respond) in enumerate(responses.items()):
+        runner = NoisyRunner(respond, [seed, position], noise=0.01)
+        search = Search(runner, strategy_for("surrogate", SPACE, Goal(), runner.measure({}), Knowledge()))
+        outcomes[name] = Examination(search).run(recommended, **options)
+        recommended = outcomes[name].recommended
+    return judge(SPACE, outcomes)
+
+
+def test_identical_variants_are_robust():
+    results = Counter(check({"a": typical, "b": typical}, seed).result for seed in range(100))
+    assert results["robust"] >= 90 and results["framework-specific"] <= 5
+
+
+def test_opposite_responses_are_framework_specific_and_get_a_compromise():
+    found = check({"a": typical, "b": wants_full_speed})
+    assert found.result == "framework-specific"
+    assert found.variants["b"].loss.ratio == pytest.approx(edp(wants_full_speed, found.recommended), rel=0.06)
+    assert found.variants["a"].change.edp.high < 1 < found.variants["b"].change.edp.low
+    assert found.recommended["gpu_clock_mhz"] < found.setting["gpu_clock_mhz"] < 1410
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_fragile_variant_is_reported_and_the_common_setting_is_safe(order):
+    found = check(dict([("sturdy", typical), ("fragile", fragile_below(1100))][::order]))
+    assert found.variants["fragile"].failed_settings and not found.variants["sturdy"].failed_settings
+    assert found.result == "unstable"
+    assert 1100 <= found.safe_range["gpu_clock_mhz"][0] <= found.setting["gpu_clock_mhz"]
+
+
+def test_probing_finds_a_limit_far_from_the_recommendation():
+    found = check({"a": typical, "b": fragile_below(560)}, probe_limits=True)
+    assert found.variants["b"].failed_settings == [{"gpu_clock_mhz": 510}]
+    assert 560 < found.safe_range["gpu_clock_mhz"][0] < 750
+    assert not found.variants["b"].unstable
+
+
+def test_a_variant_that_was_not_checked_never_passes():
+    found = judge(SPACE, {"tf": variants.lacking("no_such_framework", sys.executable)})
+    assert (found.result, found.variants["tf"].status) == ("inconclusive", "not checked")
+    assert "pip install no_such_framework" in str(found)
+
+
+def test_a_variant_may_set_variables_and_quote_its_words():
+    variant = variants.parse_variant("big=BATCH=64 echo 'a b' $HOME")
+    assert (variant.name, variant.target.env, variant.target.argv) == ("big", {"BATCH": "64"}, ("echo", "a b", "$HOME"))
+
+
+@pytest.mark.parametrize("written", [["python x.py"], ["a="], ["a=echo 'x"], ["a=true", "a=false"]])
+def test_bad_variants_are_refused(written):
+    with pytest.raises(InputError):
+        variants.given(written, None)
+
+
+@pytest.mark.parametrize(("source", "both"), [("import keras", True), ("import keras\nimport tensorflow as tf", False)])
+def test_only_a_pure_keras_script_runs_on_each_back_end(tmp_path, source, both):
+    (tmp_path / "t.py").write_text(source)
+    variant_set = variants.keras_back_ends(Target.parse(["t.py"]))
+    assert (
+        [v.target.env["KERAS_BACKEND"] for v in variant_set.variants] == ["jax", "tensorflow"]
+        if both
+        else variant_set is None
+    )
+
+
+@pytest.mark.parametrize(("counters", "name"), [({"mem_busy": 0.05}, "gemm"), ({"mem_busy": 1}, "spmv"), ({}, "mlp")])
+def test_the_proxy_is_the_nearest_pair(counters, name):
+    variant_set = variants.nearest_pair(Measured(time_s=1, watts={}, counters=counters))
+    assert [variant.name for variant in variant_set.variants] == [f"{name}_jax", f"{name}_tf"]

@@ -1,0 +1,159 @@
+"""Jobs with waits, cycles, noise and pauses, in virtual time."""
+
+import re
+
+import pytest
+
+from autotune.job.listener import Event
+from autotune.runners.live import Limits
+from autotune.search.goal import Goal
+from autotune.store.store import Store
+from autotune.tuner.history import pooled
+from tests.fakes import jobs
+from tests.fakes.jobs import SHAPES, best_edp, true_ratios, world_of
+from tests.fakes.virtual import World, session_in, typical
+
+
+def clock(setting):
+    return setting.get("gpu_clock_mhz", 1410)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_result_is_near_the_best_and_its_interval_holds_the_truth(tmp_path, shape):
+    best, held = best_edp(shape), 0
+    for seed in range(3):
+        said, world = [], world_of(shape, seed=seed)
+        result = session_in(world, Store(str(tmp_path / f"{seed}.log")), said=said).run()
+        taken_s, truth = world.time_s - 100, true_ratios(shape, result.setting)[1]
+        assert result.conclusive and truth < 1.04 * best
+        assert 0.5 < taken_s / int(re.findall(r"about (\d+) s to go", "".join(said))[-1]) < 2
+        held += result.change.edp.low <= truth <= result.change.edp.high
+    assert held >= 2
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_where_no_setting_matters_a_change_is_rare(tmp_path, shape):
+    verdicts = [
+        session_in(world_of(shape, lambda _: (1, 300), seed), Store(str(tmp_path / f"{seed}.log"))).run().verdict
+        for seed in range(10)
+    ]
+    assert verdicts.count("change") <= 1
+
+
+def test_checkpoints_are_weighed_back_in(store):
+    result = session_in(world_of(jobs.checkpoints), store).run()
+    assert result.coverage == pytest.approx(10 / 13, abs=0.02)
+    assert result.change.time.ratio == pytest.approx(true_ratios(jobs.checkpoints, result.setting)[0], abs=0.015)
+    assert result.change.time.high < typical(result.setting)[0]
+    assert "coverage" in str(result)
+
+
+def test_a_checkpoint_that_the_setting_stretches_counts_against_it(store):
+    def slow_to_save(world):
+        world.fate = lambda setting, step: (3.5 if setting else 1.5) if step % 200 == 199 else None
+
+    result = session_in(world_of(slow_to_save), store).run()
+    found = result.rejected or result
+    assert found.change.time.ratio == pytest.approx(true_ratios(slow_to_save, found.setting)[0], abs=0.03)
+
+
+@pytest.mark.parametrize(("every", "stall_s"), [(8, 0.4), (30, 1.0), (110, 2.0)])
+def test_stalls_under_a_setting_break_the_slowdown_limit(store, every, stall_s):
+    def free_but_for_stalls(setting):
+        return 1, typical(setting)[1]
+
+    world = world_of(jobs.steady, free_but_for_stalls)
+    world.fate = lambda setting, step: stall_s if setting and step % every == 0 else None
+    assert session_in(world, store, Goal(max_slowdown=0.05)).run().verdict == "keep"
+
+
+@pytest.mark.parametrize(("long_s", "quick_steps"), [(0.4, 16), (3.0, 7), (4.0, 60)])
+def test_a_loop_of_one_long_step_and_many_quick_ones_counts_whole(store, long_s, quick_steps):
+    def loop(world):
+        world.size = lambda step: long_s / 0.05 if step % (quick_steps + 1) == quick_steps else 1
+
+    result = session_in(world_of(loop), store).run()
+    assert result.baseline.time_s == pytest.approx((long_s + quick_steps * 0.05) / (quick_steps + 1), rel=0.03)
+    assert result.coverage == 1
+
+
+def test_a_slow_call_among_quick_ones_is_part_of_the_step(store):
+    world = World(step_s=0.06)
+    world.size = lambda step: 50 if step % 8 == 0 else 1
+    world.events_of = lambda at_s, size: [Event(1, "call", at_s, "rollout" if size > 1 else "update")]
+    result = session_in(world, store).run()
+    per_loop = 1 if "rollout" in result.steps else 7
+    assert result.baseline.time_s * per_loop == pytest.approx(3.42, rel=0.03)
+
+
+@pytest.mark.parametrize("told_by", ["work", "shape"])
+def test_a_steps_size_takes_the_noise_out(store, told_by):
+    world = World()
+    world.size = lambda step: world._random.choice([0.4, 0.8, 1.2, 1.6])
+    world.events_of = {
+        "work": lambda at_s, size: [Event(1, "step", at_s, size)],
+        "shape": lambda at_s, size: [Event(1, "size", at_s, ["f", 500 + 1000 * size]), Event(1, "call", at_s, "f")],
+    }[told_by]
+    result = session_in(world, store).run()
+    assert result.change.time.high - result.change.time.low < 0.05 and world.time_s < 140
+    assert result.change.time.ratio == pytest.approx(typical(result.setting)[0], abs=0.02)
+
+
+def test_a_job_that_is_paced_from_outside_says_how_much_slower_its_device_is(store):
+    world = world_of(jobs.steady)
+    world.fate = lambda *_: 0.21 - (world.time_s - 100) % 0.21
+    result = session_in(world, store).run()
+    assert result.change.time.ratio == pytest.approx(1, abs=0.01) and "paced from outside" in str(result)
+    assert result.device_time.low < typical(result.setting)[0] < result.device_time.high
+    assert session_in(world_of(jobs.steady), store, name="other").run().device_time is None
+
+
+def test_input_that_queued_up_during_start_up_does_not_pass_for_the_pace(store):
+    def late_start(world):
+        jobs.loader(world)
+        wait = world.fate
+        world.fate = lambda setting, step: 5 if step == 0 else wait(setting, step)
+
+    result = session_in(world_of(late_start), store).run()
+    assert result.baseline.time_s == pytest.approx(0.075, rel=0.03)
+    assert true_ratios(jobs.loader, result.setting)[1] < 1.04 * best_edp(jobs.loader)
+
+
+def test_after_a_drift_the_store_holds_ratios_to_the_start_in_force(store):
+    world = World()
+    world.size = lambda step: 1.1 if world.time_s > 104.5 else 1
+    result = session_in(world, store, sampler="grid").run()
+    errors = [abs(2.718**seen.log_time / typical(seen.setting)[0] - 1) for seen in pooled(store.trials(result.study))]
+    assert sorted(errors)[-4] < 0.02 and max(errors) < 0.06
+
+
+@pytest.mark.parametrize("ending", ["time", "job"])
+def test_a_search_that_is_cut_short_is_open_and_goes_on_next_time(store, ending):
+    world, limits = (World(), Limits(deadline_s=104)) if ending == "time" else (World(steps=70), Limits(max_restarts=0))
+    first = session_in(world, store, limits=limits).run()
+    assert (first.verdict, first.conclusive) == ("keep", False)
+    assert str(first).startswith("Open question") and "To settle it" in str(first)
+    second = session_in(World(), store).run()
+    assert second.conclusive and second.trials > 1 and second.verdict == "change"
+
+
+def test_a_proved_gain_of_an_unfinished_search_is_not_reused_as_the_answer(store):
+    first = session_in(World(), store, trials=2).run()
+    assert (first.confirmed, first.conclusive) == (True, False) and "may exist" in first.headline
+    assert session_in(World(), store).run().trials > 1
+
+
+def test_noise_leaves_the_question_open_where_calm_settles_it(store):
+    def run(jitter):
+        return session_in(World(lambda _: (1, 300), jitter=jitter), store, name=str(jitter)).run()
+
+    assert run(0.01).headline == "Keep your current settings."
+    assert (noisy := run(0.6)).conclusive is False and "noisy" in str(noisy)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_slowdown_limit_just_under_a_settings_own_holds(store, seed):
+    limit = typical({"gpu_clock_mhz": 1230})[0] - 1.002
+    result = session_in(World(seed=seed), store, Goal(max_slowdown=limit)).run()
+    assert result.verdict == "change" and clock(result.setting) > 1230
+    assert result.change.time.high <= 1 + limit and "95% confidence" in str(result)

@@ -1,0 +1,126 @@
+"""A GPU beside a host with all its knobs, and the rest of the node, in virtual time."""
+
+from collections import Counter
+
+import optuna
+import pytest
+
+from autotune.experiments.sweep import sweep
+from autotune.hardware.knobs import KnobRefusedError
+from autotune.search.goal import Goal
+from autotune.space.space import Space, default_axis, key_of
+from autotune.store.location import default_url
+from tests.fakes.jobs import SERVER, Server, WallMeter, steady, world_of
+from tests.fakes.virtual import VirtualMachine, World, session_in, typical
+
+
+def tune(store, server, seed=0, **options):
+    world = world_of(steady, server.respond, seed)
+    world.host_w = server.host_w
+    return session_in(world, store, machine=VirtualMachine(world, SERVER), **options).run(), world
+
+
+def test_a_large_space_keeps_every_value_of_the_knobs_that_gain():
+    space = Space.grid(SERVER, {name: default_axis(name, known) for name, known in SERVER.items()})
+    for name in ("gpu_clock_mhz", "cpu_freq_mhz", "cpu_uncore_mhz"):
+        assert space.values(name) == default_axis(name, SERVER[name])[:-1]
+    assert {"gpu_clock_mhz": 870, "cpu_freq_mhz": 1700, "cpu_epp": "power"} in space
+    assert {"gpu_clock_mhz": 871} not in space and {"cpu_cores": 2} not in space
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_stages_come_near_the_best_in_one_study(store, seed):
+    result, world = tune(store, server := Server(), seed)
+    assert server.edp(result.setting) < 1.05 * server.best_edp() and result.trials <= 18 and world.time_s < 220
+    assert result.conclusive
+    tried = [trial.setting for trial in store.trials(result.study) if trial.phase == "search"]
+    assert all(name.startswith("gpu") for name in tried[0]) and max(Counter(map(key_of, tried)).values()) <= 2
+    assert len(optuna.get_all_study_names(default_url())) == 1
+    assert {"gpu_clock_mhz", "gpu_cap_w", "cpu_freq_mhz", "cpu_cap_w", "cpu_governor"} <= result.searched.keys()
+
+
+def test_a_preference_that_saves_power_is_found(store):
+    assert tune(store, Server(epp_saves_w=30))[0].setting["cpu_epp"] == "power"
+
+
+def test_a_cap_that_is_never_reached_costs_no_trial(store):
+    _, world = tune(store, Server())
+    assert all(setting.get("cpu_cap_w", 0) < 255 and setting.get("gpu_cap_w", 0) < 391 for setting in world.tried)
+
+
+def test_a_staged_result_is_only_confirmed_the_next_time(store):
+    first, _ = tune(store, server := Server())
+    second, _ = tune(store, server, seed=1)
+    assert second.trials == 1 and server.edp(second.setting) < 1.03 * server.edp(first.setting)
+
+
+def test_a_blind_sampler_gets_the_fine_values_too(store):
+    _, world = tune(store, Server(), sampler="random", seed=0)
+    assert len({setting.get("gpu_clock_mhz") for setting in world.tried}) > 8
+
+
+def node_edp(setting, rest_w):
+    time, watts = typical(setting)
+    return time**2 * (watts + rest_w) / (300 + rest_w)
+
+
+def metered(rest_w):
+    world = World()
+    world.node_meter = WallMeter(world, rest_w)
+    return world
+
+
+@pytest.mark.parametrize("rest_w", [100, 900])
+def test_a_node_meter_counts_in_the_objective_and_in_the_change(store, rest_w):
+    result = session_in(metered(rest_w), store).run()
+    assert (result.static_power_source, result.typical_host) == ("node meter", None)
+    assert result.static_power_w == pytest.approx(rest_w, abs=6)
+    assert result.change.edp.low <= node_edp(result.setting, rest_w) <= result.change.edp.high
+    assert node_edp(result.setting, rest_w) < 1.02 * min(
+        node_edp({"gpu_clock_mhz": f}, rest_w) for f in range(510, 1411)
+    )
+
+
+def test_stated_watts_win_over_the_meter_even_if_zero(store):
+    result = session_in(metered(900), store, Goal(static_w=0, static_source="given")).run()
+    assert (result.verdict, result.static_power_w, result.typical_host) == ("change", 0, None)
+
+
+def test_a_result_without_the_node_is_no_answer_once_a_meter_shows_it(store):
+    session_in(World(), store).run()
+    result = session_in(metered(200), store).run()
+    assert result.trials > 1 and node_edp(result.setting, 200) < 0.97
+
+
+def test_without_a_meter_a_typical_host_is_shown_as_an_assumption(store):
+    result = session_in(World(), store).run()
+    host = result.typical_host
+    assert host.objective.ratio == pytest.approx(node_edp(result.setting, 300), abs=0.03)
+    assert node_edp(host.setting, 300) < 1.005 < node_edp(result.setting, 300)
+    assert "Assuming a typical host of 300 W" in str(result)
+
+
+def test_a_refused_knob_does_not_stop_the_next_attempt(store):
+    class Locked(VirtualMachine):
+        def apply(self, setting):
+            if "gpu_cap_w" in setting:
+                raise KnobRefusedError("the firmware has locked it.", "gpu_cap_w")
+            return super().apply(setting)
+
+    world = World()
+    session = session_in(world, store, machine=Locked(world, {k: SERVER[k] for k in ("gpu_clock_mhz", "gpu_cap_w")}))
+    whole = session.space
+    session.begin()
+    session.space = whole.without(["gpu_clock_mhz"])
+    assert session.attempt()["verdict"] == "advice"
+    session.space = whole.without(["gpu_cap_w"])
+    assert session.attempt()["verdict"] == "change"
+
+
+def test_a_sweep_starts_over_when_the_job_shows_a_longer_cycle(store):
+    world = world_of(steady)
+    world.size = lambda step: 20 if step % 45 == 44 else 1
+    session, said = session_in(world, store), []
+    sweep(session, 1, said.append)
+    assert session.baseline.time_s == pytest.approx(0.05 * 64 / 45, rel=0.03)
+    assert len({key_of(trial.setting) for trial in session.history.trials}) == len(session.space.settings)
