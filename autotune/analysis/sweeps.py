@@ -57,7 +57,7 @@ def rows_of(studies: Sequence[Study], store: Store) -> list[Row]:
     """A sweep has one default for a workload, so only the trials from a study's latest starting setting are given."""
     namesakes, rows = Counter(study.identity.workload for study in studies), []
     for study in studies:
-        about, trials = study.identity, store.trials(study.name)
+        about, trials = study.identity, store.uniform_trials(study.name)
         name = about.workload if namesakes[about.workload] == 1 else study.name
         for trial in trials:
             if (found := trial.measured) and trial.start == trials[-1].start:

@@ -44,7 +44,7 @@ def savings_of(found: Recommendation | None, rates: Rates) -> list[tuple[str, st
 
 
 def render(study: Study, store: Store, rates: Rates, version: str) -> str:
-    subject, trials, source = of_study(study, store), store.trials(study.name), study.identity.energy_source
+    subject, trials, source = of_study(study, store), store.uniform_trials(study.name), study.identity.energy_source
     seen = subject.experience.observations if subject.experience else []
     knobs = [name for name in UNITS if any(name in each.setting for each in seen)]
     figures = [charts.pareto(subject, seen), *(charts.knob_curve(subject, name) for name in knobs)]

@@ -8,7 +8,7 @@ import socket
 import uuid
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import psutil
 from pydantic import BeforeValidator, Field, PlainSerializer
@@ -120,6 +120,15 @@ class Trial(Record):
     baseline: Measured
     meters: list[str] = []
     origin: Origin = Field(default_factory=Origin)
+    regions: dict[str, StoredSetting] = {}
+    """Settings that took over inside these regions. With any, the figures are no result for `setting` alone."""
+
+    def as_json(self) -> dict[str, Any]:
+        """Return the trial as JSON, with the key `regions` only if it has any."""
+        document = super().as_json()
+        if not self.regions:
+            del document["regions"]
+        return document
 
 
 class Claim(Record):

@@ -20,7 +20,7 @@ from autotune.store.location import file_of, resolve
 from autotune.store.recommendation import Recommendation
 from autotune.store.records import Claim, Curve, Failure, Identity, Trial
 from autotune.store.results import TechniqueResult
-from autotune.store.study import CLAIM, RECORD, NewerFormat, Study, optuna_trial, valid
+from autotune.store.study import CLAIM, RECORD, NewerFormat, Study, finished_trial, optuna_trial, trial_in, valid
 
 T = TypeVar("T")
 _NOT_AWAY = ("authentication failed", "does not exist", "no password", "pg_hba")
@@ -113,7 +113,11 @@ class Store:
         return self._on(study, lambda storage, number: storage.get_all_trials(number, False, states or None))
 
     def trials(self, study: str) -> list[Trial]:
-        return [trial for each in self.frozen_trials(study) if (trial := valid(Trial, each.user_attrs.get(RECORD)))]
+        return [trial for each in self.frozen_trials(study) if (trial := trial_in(each))]
+
+    def uniform_trials(self, study: str) -> list[Trial]:
+        """Return the trials that held one setting throughout, leaving out those with regions."""
+        return [trial for trial in self.trials(study) if not trial.regions]
 
     def add_trial(self, study: str, trial: Trial, value: float | None) -> None:
         """Completes the claim with the trial's id, if it still stands. Otherwise the trial is written whole."""
@@ -121,15 +125,17 @@ class Store:
 
         def add(storage: BaseStorage, number: int) -> None:
             for running in storage.get_all_trials(number, False, (TrialState.RUNNING,)):
-                if (claim := valid(Claim, running.user_attrs.get(CLAIM))) and claim.id == trial.id:
+                if (
+                    (claim := valid(Claim, running.user_attrs.get(CLAIM)))
+                    and claim.id == trial.id
+                    and not trial.regions
+                ):
                     with suppress(UpdateFinishedTrialError):
                         storage.set_trial_user_attr(running._trial_id, RECORD, trial.as_json())
                         with suppress(UpdateFinishedTrialError):
                             storage.set_trial_state_values(running._trial_id, state, None if value is None else [value])
                         return
-            storage.create_new_trial(
-                number, optuna_trial(trial.start, trial.setting, state, value, {RECORD: trial.as_json()})
-            )
+            storage.create_new_trial(number, finished_trial(trial, state, value))
 
         self._on(study, add)
 
@@ -199,14 +205,10 @@ def copy_study(study: Study, source: Store, target: Store) -> int:
     """Adds what the target lacks, and returns the number of trials added. Of two results, the newer one stays."""
     there = target.open(study.identity, study.name)
     ended = (TrialState.COMPLETE, TrialState.FAIL)
-    known = {
-        trial.id
-        for each in target.frozen_trials(study.name, *ended)
-        if (trial := valid(Trial, each.user_attrs.get(RECORD)))
-    }
+    known = {trial.id for each in target.frozen_trials(study.name, *ended) if (trial := trial_in(each))}
     added = 0
     for each in source.frozen_trials(study.name, *ended):
-        if (trial := valid(Trial, each.user_attrs.get(RECORD))) and trial.id not in known:
+        if (trial := trial_in(each)) and trial.id not in known:
             target.add_trial(study.name, trial, each.value)
             added += 1
     ours, theirs = study.recommendation, there.recommendation

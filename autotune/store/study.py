@@ -14,10 +14,12 @@ from autotune.errors import InputError
 from autotune.hardware.knobs import Setting
 from autotune.record import Record
 from autotune.store.recommendation import Recommendation
-from autotune.store.records import FORMAT, Curve, Failure, Identity
+from autotune.store.records import FORMAT, Curve, Failure, Identity, Trial
 from autotune.store.results import TechniqueResult
 
 RECORD, CLAIM = "autotune", "autotune:claim"
+REGIONAL_RECORD = "autotune:regional"
+"""Holds a trial with regions. Version 0.1.0 would take one under RECORD for a result of its setting alone."""
 CURVE, RECOMMENDATION = "autotune:curve", "autotune:recommendation"
 FAILURE, TECHNIQUE = "autotune:failure:", "autotune:technique:"
 MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
@@ -87,6 +89,18 @@ class Study:
 
 def failure_name(setting: Setting) -> str:
     return FAILURE + ",".join(f"{name}={value}" for name, value in sorted(setting.items()))
+
+
+def trial_in(frozen: FrozenTrial) -> Trial | None:
+    """Return our record in an Optuna trial, or None if it has no valid one."""
+    return valid(Trial, frozen.user_attrs.get(RECORD) or frozen.user_attrs.get(REGIONAL_RECORD))
+
+
+def finished_trial(trial: Trial, state: TrialState, value: float | None) -> FrozenTrial:
+    """Build the Optuna trial that holds our record. One with regions gets no parameters: no one setting was held."""
+    if trial.regions:
+        return optuna_trial({}, {}, state, value, {REGIONAL_RECORD: trial.as_json()})
+    return optuna_trial(trial.start, trial.setting, state, value, {RECORD: trial.as_json()})
 
 
 def optuna_trial(
