@@ -36,7 +36,10 @@ def project_options() -> tuple[Path, dict[str, str]]:
 
 def static_power_w() -> float | None:
     """The project's `static-power`: the watts that no sensor sees. None when it is not set; 0 is a value."""
-    folder, options = project_options()
+    try:
+        folder, options = project_options()
+    except InputError:  # the file is only a default here, so its other faults must not stop a job that names its store
+        return None
     if "static-power" not in options:
         return None
     return quantity(options["static-power"], "W", f"static-power in {folder / 'pyproject.toml'}")

@@ -2,14 +2,11 @@
 
 import math
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from autotune.cli.console import say
-from autotune.errors import InputError
 from autotune.units import one_of, quantity
 
 if TYPE_CHECKING:
@@ -48,6 +45,7 @@ Storage = Annotated[
 ]
 StudyName = Annotated[str | None, Argument(metavar="[STUDY]", help="[default: the latest]")]
 SharedCpu = Annotated[bool, Option("--shared-cpu", help="Under Slurm, also set CPU knobs that other jobs share.")]
+METERS = ("powercap", "pyrapl")
 
 
 def goal_of(objective: str, max_slowdown: str | None, static_power: str | None = None) -> "Goal":
@@ -64,11 +62,11 @@ def deadline_of(max_time: str | None) -> float:
 
 
 def machine_of(simulate: str | None = None, meter: str = "powercap", *, guarded: bool = True) -> "Machine":
-    """Under sudo, this is the last thing that happens as root."""
+    """Open the machine. Under sudo, this is the last thing that happens as root."""
     from autotune.hardware.sudo import drop_root
-    from autotune.runners.machine import open_machine
+    from autotune.runners.simulated import open_machine
 
-    machine = open_machine(say, simulate, one_of(meter, ("powercap", "pyrapl"), "meter"), guarded=guarded)
+    machine = open_machine(say, simulate, one_of(meter, METERS, "meter"), guarded=guarded)
     drop_root()
     return machine
 
@@ -79,23 +77,6 @@ def store_of(url: str | None) -> "Store":
 
     drop_root()
     return Store(url)
-
-
-@contextmanager
-def durable_store(url: str | None, *, many_nodes: bool = False) -> "Iterator[Store]":
-    """For commands that measure: their trials outlast a server that is away."""
-    from autotune.store.connect import is_sqlite_on_network
-    from autotune.store.durable import DurableStore
-    from autotune.store.location import resolve
-
-    url, instead = resolve(url), "Use PostgreSQL, or a journal file: --storage studies.journal"
-    if many_nodes and url.startswith("sqlite"):
-        raise InputError(f"Replicas cannot share an SQLite store, which they would corrupt. {instead}")
-    if is_sqlite_on_network(url):
-        say(f"Warning: the store is SQLite on a network file system, where two hosts can corrupt it. {instead}")
-    yield (store := DurableStore(url, say))
-    if not store.send():
-        say("The server is still away. The next run that reaches it sends this run's trials.")
 
 
 def limits_of(max_time: str | None, max_restarts: int, hang_timeout: str) -> "Limits":

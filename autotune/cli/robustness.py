@@ -44,21 +44,17 @@ def robustness(
     from autotune.cli.use import recommendation_of
     from autotune.job.target import Target
     from autotune.robustness import variants
-    from autotune.robustness.check import Check
-    from autotune.tuner.available import available_space
-    from autotune.tuner.hold import lock_for
+    from autotune.robustness.check import check_setting
+    from autotune.tuner.storage import open_store
 
     goal, limits = o.goal_of(objective, max_slowdown, static_power), o.limits_of(max_time, max_restarts, hang_timeout)
-    with o.machine_of(simulate) as machine, o.durable_store(storage) as store:
+    with o.machine_of(simulate) as machine, open_store(storage, say) as store:
         variant_set = variants.given(variant or [], progress)
         variant_set = variant_set or (variants.keras_back_ends(Target.parse(words, progress)) if words else None)
         earlier = recommendation_of(recommendation, storage) if recommendation or not variant_set else None
-        available = available_space(machine, goal, space, say)
-        if earlier and not available.refusal:
-            lock_for(machine, earlier)
-        variant_set = variant_set or variants.nearest_pair(earlier.baseline if earlier else None)
-        setting = earlier.setting if earlier else None
-        found = Check(machine, available, goal, store, limits, say).run(variant_set, setting, probe_limits=probe_limits)
+        found = check_setting(
+            machine, store, goal, limits, say, variant_set, earlier, space=space, probe_limits=probe_limits
+        )
     document = {"schema": 1, "energy_source": machine.source, **found.as_json()}
     result(f"{found}\n  joules: {machine.source}", document, as_json)
     if require_robust:
@@ -90,11 +86,12 @@ def techniques(
     from autotune.robustness.variants import FRAMEWORKS, Variant, bundled_variant
     from autotune.runners.live import Limits
     from autotune.tuner.available import available_space
+    from autotune.tuner.storage import open_store
 
     goal, bundled = o.goal_of(objective, None), paths.bundled("workloads", ".py")
     rows: list[tuple[str, ...]] = [("workload", "framework", *TECHNIQUES)]
     documents: list[dict[str, Any]] = []
-    with o.machine_of(simulate) as machine, o.durable_store(storage) as store:
+    with o.machine_of(simulate) as machine, open_store(storage, say) as store:
         jobs = [
             bundled_variant(name) if name in bundled else Variant(name, Target.parse([name]))
             for name in scripts or bundled
@@ -106,11 +103,8 @@ def techniques(
         for job in jobs:
             workload, _, suffix = job.name.rpartition("_")
             workload, framework = (workload, FRAMEWORKS[suffix]) if job.name in bundled else (job.name, "")
-            try:
-                reason = job.missing
-                found = {} if reason else comparison.run(job.target, {} if fresh else comparison.stored(job.target))
-            except JobError as error:
-                reason, found = str(error), {}
+            outcome = job.missing or comparison.of_job(job.target, fresh=fresh)
+            reason, found = (outcome, {}) if isinstance(outcome, str) else (None, outcome)
             if reason:
                 say(f"{job.name} is not checked: {reason}")
             rows.append((workload, framework, *("not checked" if reason else _cell(found.get(t)) for t in TECHNIQUES)))

@@ -51,21 +51,15 @@ def sweep(
     as_json: o.Json = False,
 ) -> None:
     """Measure every setting of a space, into the store and a CSV file."""
-    from autotune.experiments.sweep import refuse_if_denied, sweep
+    from autotune.experiments.sweep import sweep
     from autotune.job.target import Target
-    from autotune.search.goal import Goal
-    from autotune.tuner.available import available_space
-    from autotune.tuner.request import Request
-    from autotune.tuner.tuning import launched
+    from autotune.tuner.storage import open_store
 
     limits = o.limits_of(max_time, max_restarts, hang_timeout)
-    with o.machine_of(simulate, meter) as machine, o.durable_store(storage) as store:
+    with o.machine_of(simulate, meter) as machine, open_store(storage, say) as store:
         target = Target.parse(words or [], progress)
-        available = available_space(machine, Goal(), space, say)
-        refuse_if_denied(available)
-        with launched(machine, target, available, Request.of(target, name=name), store, limits, say) as session:
-            sweep(session, repeats, say)
-    _write([store.study(session.history.study)], store, output, as_json)
+        study = sweep(machine, target, store, limits, say, space=space, repeats=repeats, name=name)
+    _write([store.study(study)], store, output, as_json)
 
 
 def import_(
@@ -113,12 +107,12 @@ def replay(
     from autotune.hardware.knobs import describe
     from autotune.hardware.sudo import drop_root
     from autotune.runners.replay import knowledge_by_family, recordings_of, start_replay
-    from autotune.search.strategy import SAMPLERS
+    from autotune.search.strategies import SAMPLERS
     from autotune.store.sweep_file import read_sweep
     from autotune.surrogate.prior import shipped_forests
 
     drop_root()
-    goal, sampler = o.goal_of(objective, max_slowdown), one_of(sampler, SAMPLERS, "sampler")
+    goal, sampler = o.goal_of(objective, max_slowdown, "0"), one_of(sampler, SAMPLERS, "sampler")
     deviation, recordings = quantity(noise, "%", "--noise"), recordings_of(read_sweep(file))
     knowledge = knowledge_by_family(recordings, shipped_forests(), cold=cold)
     results: list[dict[str, Any]] = []

@@ -75,6 +75,8 @@ def exec_(
         recommendation = recommendation_of(which[0] if which else None, storage)
         with holding(machine, recommendation, lambda error: say(f"autotune: {error} The command goes on.")):
             say(f"Holding {describe(recommendation.setting)}, found for {recommendation.workload}.")
+            if recommendation.standing == "open question":
+                say(f"{recommendation.headline} Run `autotune run` again to settle it.")
             status = _run(command, quiet_stdout=as_json)
     if as_json:
         print(json.dumps({"schema": 1, "setting": recommendation.setting, "status": status}))
@@ -125,11 +127,12 @@ def recommend(
         found.save(output)
     if form in ("text", "json"):
         return result(found, found.as_json(), as_json or form == "json")
-    about = f"{found.verdict} for {found.workload} on {', '.join(found.hardware.values())} ({found.energy_source})"
+    about = f"{found.standing} for {found.workload} on {', '.join(found.hardware.values())} ({found.energy_source})"
     if form == "slurm":
         lines, undo = sbatch_lines(found.setting), ["Nothing: Slurm puts these back when the job ends."]
     else:
-        gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "").split() or found.gpus
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()
+        gpus = found.gpus if found.gpus and len(visible) != len(found.gpus) else visible
         lines, undo = shell_commands(found.setting, found.start, gpus)
     text = "\n".join([f"# {' '.join(about.split())}", *lines, "# To undo:", *(f"#   {line}" for line in undo)])
     result(text, {**found.as_json(), "commands": lines, "undo": undo}, as_json)

@@ -8,13 +8,16 @@ from typing import Literal
 
 from autotune.errors import MachineError
 from autotune.hardware import pyrapl
-from autotune.hardware.knobs import Range, Value
+from autotune.hardware.knobs import Range, Setting, Value
 from autotune.hardware.meters import Meter
 from autotune.job.target import Target
 from autotune.measure.reading import Reading
 from autotune.runners.live import Limits, LiveRunner
 from autotune.runners.machine import Machine, Say
-from autotune.search.runner import SettingFailedError
+from autotune.search.goal import Goal
+from autotune.search.loop import Phase, Search, SearchCallback
+from autotune.search.strategy import ListStrategy, SearchStrategy
+from autotune.space.space import Space
 
 CPU_LOAD = Target(
     (sys.executable, "-c", "import autotune, numpy\na = numpy.ones((1500, 1500))\nwhile True: autotune.step(a @ a)")
@@ -25,6 +28,8 @@ _EFFECT, _AGREEMENT = 0.05, 0.1
 
 @dataclass(frozen=True)
 class Finding:
+    """The result for one knob or meter."""
+
     name: str
     result: Literal["passed", "failed", "no effect seen", "not checked"]
     detail: str
@@ -51,7 +56,7 @@ def _of_meters(machine: Machine, reading: Reading) -> Iterator[Finding]:
 
 
 def _telling_value(name: str, known: Range, baseline: Reading) -> Value:
-    """Far enough from the start to show, but not the extreme."""
+    """Pick a value that is far enough from the start to show, but not the extreme."""
     if isinstance(known.start, str):
         return next(
             (word for word in ("powersave", "power") if word in known.values and word != known.start), None
@@ -62,33 +67,55 @@ def _telling_value(name: str, known: Range, baseline: Reading) -> Value:
     return known.nearest(wanted) if known.nearest(wanted) != known.start else known.values[0]
 
 
-def _of_knob(name: str, machine: Machine, runner: LiveRunner, baseline: Reading) -> Finding:
-    knobs = [knob for knob in machine.found.knobs if knob.name == name]
-    before, value = [knob.read() for knob in knobs], _telling_value(name, machine.ranges[name], baseline)
-    try:
-        reading = runner.measure({name: value})
-        machine.apply({})
-    except (MachineError, SettingFailedError) as error:
-        return Finding(name, "failed", f"at {value}: {error}")
-    if [knob.read() for knob in knobs] != before:
-        return Finding(name, "failed", f"it was not restored after {value}")
-    time, power = reading.time_s / baseline.time_s - 1, reading.power_w / baseline.power_w - 1
-    seen = abs(time) > _EFFECT + 3 * reading.time_error or abs(power) > _EFFECT + 3 * reading.power_error
-    return Finding(
-        name, "passed" if seen else "no effect seen", f"at {value}: time {time:+.0%}, power {power:+.0%}; restored"
-    )
+class _KnobJudge(SearchCallback):
+    """Turns the trial of each knob into a finding: did it act, and was it restored?"""
+
+    def __init__(self, machine: Machine, baseline: Reading) -> None:
+        self.findings: dict[str, Finding] = {}
+        self._machine, self._baseline, self._before = machine, baseline, [k.read() for k in machine.found.knobs]
+        self._setting: Setting = {}
+
+    def choose(self, strategy: SearchStrategy) -> Setting | None:
+        self._setting = strategy.ask() or {}
+        return self._setting or None
+
+    def measured(self, phase: Phase, setting: Setting, reading: Reading) -> None:
+        ((name, value),) = setting.items()
+        self._machine.apply({})
+        knobs = zip(self._machine.found.knobs, self._before, strict=True)
+        if any(knob.read() != before for knob, before in knobs if knob.name == name):
+            self.findings[name] = Finding(name, "failed", f"it was not restored after {value}")
+            return
+        time, power = reading.time_s / self._baseline.time_s - 1, reading.power_w / self._baseline.power_w - 1
+        seen = abs(time) > _EFFECT + 3 * reading.time_error or abs(power) > _EFFECT + 3 * reading.power_error
+        detail = f"at {value}: time {time:+.0%}, power {power:+.0%}; restored"
+        self.findings[name] = Finding(name, "passed" if seen else "no effect seen", detail)
+
+    def failed(self, phase: Phase, setting: Setting, reason: str) -> None:
+        ((name, value),) = setting.items()
+        self.findings[name] = Finding(name, "failed", f"at {value}: {reason}")
+
+    def refused(self, error: MachineError) -> None:
+        """Note that the machine would not run the latest trial."""
+        self.failed("search", self._setting, str(error))
 
 
 def self_test(machine: Machine, load: Target, say: Say) -> list[Finding]:
+    """Check every meter and knob of a machine, under a load."""
     refused = machine.claim(machine.ranges)
     machine.found.meters += _second_opinions(machine)
+    names = [name for name, known in machine.ranges.items() if len(known.values) > 1]
     with machine.launch(load) as observer:
-        baseline = (runner := LiveRunner(observer, machine, Limits(), say)).baseline()
-        knobs = [
-            Finding(name, "not checked", refused[name])
-            if name in refused
-            else _of_knob(name, machine, runner, baseline)
-            for name, known in machine.ranges.items()
-            if len(known.values) > 1
-        ]
-    return [*_of_meters(machine, baseline), *knobs]
+        runner = LiveRunner(observer, machine, Limits(), say)
+        baseline = runner.baseline()
+        settings = [{n: _telling_value(n, machine.ranges[n], baseline)} for n in names if n not in refused]
+        strategy = ListStrategy(Space.grid(machine.ranges, {}), Goal(), baseline, settings)
+        judge = _KnobJudge(machine, baseline)
+        search = Search(runner, strategy, judge)
+        while not (strategy.is_done() or search.unfinished):
+            try:
+                search.explore(reserve_confirmation=False)
+            except MachineError as error:
+                judge.refused(error)
+    unchecked = {name: Finding(name, "not checked", refused.get(name) or str(search.unfinished)) for name in names}
+    return [*_of_meters(machine, baseline), *(unchecked | judge.findings).values()]

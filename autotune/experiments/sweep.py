@@ -3,43 +3,60 @@
 from collections import Counter
 
 from autotune.errors import MachineError
-from autotune.hardware.knobs import Setting
-from autotune.runners.machine import Say
-from autotune.search.evidence import ruled_out
-from autotune.search.runner import BudgetExhaustedError, SettingFailedError
+from autotune.job.target import Target
+from autotune.runners.live import Limits
+from autotune.runners.machine import Machine, Say
+from autotune.search.goal import Goal
+from autotune.search.loop import Search
+from autotune.search.strategy import ListStrategy
 from autotune.space.space import key_of
-from autotune.tuner.available import AvailableSpace
-from autotune.tuner.tuning import Session
+from autotune.store.store import Store
+from autotune.tuner.available import AvailableSpace, available_space
+from autotune.tuner.request import Request
+from autotune.tuner.session import launch
+from autotune.tuner.tuning import Tuning, afresh
 
 
-def refuse_if_denied(available: AvailableSpace) -> None:
+def sweep(
+    machine: Machine,
+    target: Target,
+    store: Store,
+    limits: Limits,
+    say: Say,
+    *,
+    space: str | None = None,
+    repeats: int = 1,
+    name: str | None = None,
+) -> str:
+    """Sweep a job into the store, and return the name of its study."""
+    available = available_space(machine, Goal(), space, say)
+    _require_settable(available)
+    with launch(machine, target, available, Request.of(target, name=name), limits, say) as session:
+        return afresh(session, store, lambda tuning: measure_all(tuning, repeats))
+
+
+def measure_all(tuning: Tuning, repeats: int) -> str:
+    """Measure what the store still lacks, from the highest settings down, one round at a time. Returns the study."""
+    session, history, space = tuning.session, tuning.history, tuning.space
+    _require_settable(session.available)
+    done = Counter(key_of(trial.setting) for trial in history.trials if trial.measured and not trial.regions)
+    todo = [each for repeat in range(repeats) for each in reversed(space.settings) if done[key_of(each)] <= repeat]
+    session.say(f"{len(todo)} measurements to make; about {len(todo) * session.runner.window_s:.0f} s.")
+    strategy = ListStrategy(space, tuning.goal, tuning.baseline, todo)
+    for seen in history.reused:
+        strategy.tell(seen.setting, seen)
+    for setting in history.known_failures():
+        strategy.tell(setting, None)
+    search = Search(session.runner, strategy, tuning.recorder)
+    try:
+        search.explore(reserve_confirmation=False)
+    finally:
+        tuning.summarise()
+    if search.unfinished:
+        session.say(f"The sweep is incomplete: {search.unfinished}. The same command goes on from here.")
+    return history.study
+
+
+def _require_settable(available: AvailableSpace) -> None:
     if available.refusal:
         raise MachineError(f"A sweep must change settings. {available.refusal}")
-
-
-def sweep(session: Session, repeats: int, say: Say) -> None:
-    """From the highest settings down, one round at a time. What the store already holds is not measured again."""
-    session.afresh(lambda: _measure_the_rest(session, repeats, say))
-
-
-def _measure_the_rest(session: Session, repeats: int, say: Say) -> None:
-    refuse_if_denied(session.available)
-    history, space = session.history, session.space
-    failed: list[Setting] = history.known_failures()
-    worked: list[Setting] = [trial.setting for trial in history.trials if trial.measured]
-    done = Counter(map(key_of, worked))
-    todo = [s for repeat in range(repeats) for s in reversed(space.settings) if done[key_of(s)] <= repeat]
-    say(f"{len(todo)} measurements to make; about {len(todo) * session.runner.window_s:.0f} s.")
-    try:
-        for setting in todo:
-            if not ruled_out([setting], failed, worked, space.start)[0]:
-                try:
-                    session.recorder.measured("search", setting, session.runner.measure(setting))
-                    worked.append(setting)
-                except SettingFailedError as failure:
-                    session.recorder.failed("search", setting, str(failure))
-                    failed.append(setting)
-    except BudgetExhaustedError as reason:
-        say(f"The sweep is incomplete: {reason}. The same command goes on from here.")
-    finally:
-        session.summarise()

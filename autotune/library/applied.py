@@ -1,4 +1,4 @@
-"""`autotune.applied`."""
+"""`autotune.applied`, which holds a recommended setting for a block of code."""
 
 import os
 from collections.abc import Iterator
@@ -13,7 +13,16 @@ from autotune.tuner.hold import holding
 
 @contextmanager
 def applied(recommendation: Recommendation | str | os.PathLike[str], *, strict: bool = False) -> Iterator[None]:
-    """Holds the setting of a recommendation, or of its file, for the block, and restores the old one after it."""
+    """Hold a recommended setting for the block, and restore the old one after it.
+
+    Args:
+        recommendation: A result of `autotune.tune`, or the path of a saved one.
+        strict: Raise `AutotuneError` if the setting cannot be held. By default there is one warning.
+
+    Example:
+        with autotune.applied("best.json"):
+            train()
+    """
     trouble, exits = Trouble(strict), ExitStack()
     try:
         if not isinstance(recommendation, Recommendation):

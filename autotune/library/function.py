@@ -1,4 +1,4 @@
-"""`autotune.tune`: the caller's thread takes steps, while another thread searches."""
+"""`autotune.tune`, which tunes a function: the caller's thread takes steps, while another thread searches."""
 
 import math
 import os
@@ -17,23 +17,26 @@ from autotune.job.target import Target
 from autotune.library.training import frameworks_loaded, goal_options
 from autotune.library.trouble import Trouble, say
 from autotune.probe.completion import wait_for
-from autotune.runners.live import Limits, LiveRunner
-from autotune.runners.machine import open_machine
+from autotune.runners.live import Limits
+from autotune.runners.simulated import open_machine
 from autotune.search.goal import Goal
-from autotune.store.recommendation import Recommendation, default_path
+from autotune.store.recommendation import Recommendation
 from autotune.store.records import digest_of
 from autotune.store.store import Store
+from autotune.tuner import tuning
 from autotune.tuner.available import available_space
 from autotune.tuner.request import Request
-from autotune.tuner.tuning import Session
+from autotune.tuner.session import Session, attach
+from autotune.tuner.storage import open_store
 from autotune.units import quantity
 
 
 def _drive(
-    step_fn: Callable[[], object], session: Session, listener: ProbeListener, trouble: Trouble
+    step_fn: Callable[[], object], session: Session, store: Store, listener: ProbeListener, trouble: Trouble
 ) -> Recommendation | None:
+    """Take steps in this thread until the search, in another, is over."""
     with ThreadPoolExecutor(1, "autotune-search") as pool:
-        search = pool.submit(session.run)
+        search = pool.submit(tuning.tune, session, store)
         try:
             while not search.done():
                 wait_for(step_fn())
@@ -62,10 +65,28 @@ def tune(
     simulate: str | None = None,
     strict: bool = False,
 ) -> Recommendation:
-    """Calls `step_fn` again and again, waiting for the arrays that it returns, until the best setting is known.
+    """Find the best setting for a function that takes one step, by calling it again and again.
 
-    `objective` is a name, or a positive function of one step's seconds and joules. The machine is left as it was
-    found: use the result with `autotune.applied`. If tuning fails, the verdict is `keep`.
+    The machine is left as it was found: use the result with `autotune.applied`. If tuning fails, there is one
+    `AutotuneWarning`, and the verdict is `keep`.
+
+    Args:
+        step_fn: Takes one step. The arrays that it returns are waited for, and its exceptions come through.
+        objective: "edp", "ed2p", "energy" or "time"; or a positive function of one step's seconds and joules.
+        max_slowdown: The most that a step may slow down, such as "5%".
+        static_power: Watts that the node draws beyond GPU and CPU. By default, `[tool.autotune]` or a meter tells.
+        space: The name of a preset, or a TOML file of knobs and their values.
+        trials: The most measurements of the search, the start's included.
+        max_time: Seconds, or text such as "2min", that bound the whole call.
+        name: Identifies the job in the store, in place of the script and the function's name.
+        storage: The store's path or URL.
+        simulate: The name of a modelled machine, such as "a100", to use in place of this one.
+        strict: Raise `AutotuneError` in place of the warning.
+
+    Example:
+        best = autotune.tune(lambda: train_step(state, batch), max_slowdown="5%")
+        with autotune.applied(best):
+            train()
     """
     if not callable(step_fn):
         raise InputError(f"tune() needs a function that takes one step, not {step_fn!r}. Pass it without calling it.")
@@ -82,13 +103,15 @@ def tune(
             if available.refusal:
                 trouble.report(available.refusal)
                 trouble.raise_pending()
-            observer = machine.watch(AttachedJob(listener := ProbeListener()), os.getpid())
-            observer.steps.frameworks = frameworks_loaded()
-            runner = LiveRunner(observer, machine, Limits(deadline_s, must_survive=True), say)
-            session, stepping = Session(machine, runner, available, request, Store(storage), say), True
-            recommendation, stepping = _drive(step_fn, session, listener, trouble), False
+            listener, limits = ProbeListener(), Limits(deadline_s, must_survive=True)
+            job, frameworks = AttachedJob(listener), frameworks_loaded()
+            session = attach(machine, job, os.getpid(), frameworks, available, request, limits, say)
+            store = exits.enter_context(open_store(storage, say))
+            stepping = True
+            recommendation = _drive(step_fn, session, store, listener, trouble)
+            stepping = False
         if recommendation:
-            recommendation.save(default_path(recommendation.study))
+            recommendation.save_as_latest()
     except AutotuneError as error:
         if stepping or isinstance(error, InputError):
             raise

@@ -1,4 +1,4 @@
-"""`autotune.tuning`: the process beside the job. It answers with one JSON line `[kind, detail]` for each message."""
+"""The process that tunes beside a training, for `autotune.tuning`. Each message back is a JSON `[kind, detail]`."""
 
 import importlib
 import json
@@ -8,8 +8,11 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from autotune.errors import AutotuneError, MachineError
 from autotune.job.attached import AttachedJob
@@ -17,19 +20,37 @@ from autotune.job.listener import ProbeListener
 from autotune.job.target import Target
 from autotune.measure.observer import StaleBaselineError
 from autotune.measure.window import Sizing
-from autotune.runners.live import Limits, LiveRunner
-from autotune.runners.machine import Machine, open_machine
+from autotune.record import Record
+from autotune.runners.live import Limits
+from autotune.runners.machine import Machine
+from autotune.runners.simulated import open_machine
 from autotune.search.goal import Goal
 from autotune.search.runner import BudgetExhaustedError
 from autotune.store.location import is_new, resolve
 from autotune.store.recommendation import Recommendation, default_path
-from autotune.store.records import Identity
-from autotune.tuner.available import AvailableSpace, available_space, first_window, suspected_locks
-from autotune.tuner.opening import descend, ladder
+from autotune.tuner import reuse
+from autotune.tuner.available import AvailableSpace, available_space
+from autotune.tuner.opening import Opening, descend, ladder
 from autotune.tuner.request import Request
-from autotune.tuner.static_power import StaticPower
+from autotune.tuner.session import Session, attach
 
 _SHORT_WINDOWS = Sizing(shortest_s=0.6, longest_s=1.5, time_error=0.008)  # every window here is part of the real run
+_SHORTEST_RUN_S = 20.0  # that repays trials which no model has chosen
+
+
+class _Options(Record):
+    """The training's first message: the arguments of `autotune.tuning`, and what the training is."""
+
+    goal: dict[str, Any]
+    total_steps: Annotated[float, Field(allow_inf_nan=True)] | None
+    space: str | None
+    name: str | None
+    shapes: list[str]
+    storage: str | None
+    simulate: str | None
+    pid: int
+    argv: list[str]
+    frameworks: dict[str, str]
 
 
 def _send(kind: str, detail: object) -> None:
@@ -43,7 +64,7 @@ def _say(text: str) -> None:
 
 
 def _die_with(parent: int) -> None:
-    """Whatever this process is busy with. Its end closes the guard's pipe."""
+    """End this process when the training has ended, whatever it is busy with. That closes the guard's pipe."""
     while os.getppid() == parent:
         time.sleep(0.1)
     os._exit(1)
@@ -55,76 +76,85 @@ def _require_knobs(available: AvailableSpace) -> None:
 
 
 def _load_search() -> None:
-    """Optuna and the store take seconds to import, and far longer from a network file system."""
-    with suppress(Exception):  # the main thread imports it again, and reports
+    """Import Optuna and the store. That takes seconds, and far longer from a network file system."""
+    with suppress(Exception):  # the main thread imports them again, and reports
         importlib.import_module("autotune.tuner.online")
+        importlib.import_module("autotune.tuner.storage")
 
 
-def _saved_answer(request: Request, identity: Identity, available: AvailableSpace) -> Recommendation | None:
-    """The last result's file answers at once. The store has the last word, once it is open."""
+def _saved_answer(session: Session) -> Recommendation | None:
+    """Read the last result's file, which answers at once. The store has the last word, once it is open."""
+    identity = session.identity()
     with suppress(AutotuneError):
         saved = Recommendation.load(default_path(identity.study))
-        if request.is_answered_by(saved, identity, available.space):
+        if reuse.answers(saved, identity, session.available.space, session.goal(), saved.failed_settings):
             return saved
     return None
 
 
-def _tune(machine: Machine, job: AttachedJob, options: dict[str, Any]) -> None:
-    loading = threading.Thread(target=_load_search, daemon=True)
-    goal = Goal(**options["goal"])
-    _require_knobs(available := available_space(machine, goal, options["space"], _say, cautious=True))
+def _open(session: Session, options: _Options, is_loaded: Callable[[], bool]) -> Opening | None:
+    """Use the time until the search is loaded: hold a saved answer, or measure the baseline and try a few steps."""
+    baseline = session.measure_baseline() if session.available.make_final else None
+    _require_knobs(session.available)
+    if saved := _saved_answer(session):
+        session.runner.wait_under(saved.setting, is_loaded)
+        return None
+    baseline = baseline or session.measure_baseline()
+    # Only the store knows which clocks have crashed this job before.
+    steps_down = ladder(session.available.space, baseline, clocks=is_new(resolve(options.storage)))
+    if (options.total_steps or math.inf) * baseline.time_s < _SHORTEST_RUN_S:
+        steps_down = []
+    try:
+        return descend(session.runner, steps_down, session.goal(), is_loaded)
+    except StaleBaselineError:
+        session.runner.wait_under({}, is_loaded)
+        return None
+
+
+def _publish(recommendation: Recommendation) -> None:
+    _send("result", recommendation.as_json())
+    _say(str(recommendation))
+    recommendation.save_as_latest()
+
+
+def _tune(machine: Machine, job: AttachedJob, options: _Options) -> None:
+    goal = Goal(**options.goal)
+    available = available_space(machine, goal, options.space, _say, cautious=True)
+    _require_knobs(available)
     if "cpu_cores" in available.space.knobs:
         _send("pinning", None)
-    observer = machine.watch(job, options["pid"])
-    observer.steps.frameworks = options["frameworks"]
-    runner = LiveRunner(observer, machine, Limits(math.inf, must_survive=True, sizing=_SHORT_WINDOWS), _say)
-    request = Request.of(Target(tuple(options["argv"])), name=options["name"], goal=goal, shapes=options["shapes"])
-    static, opening = StaticPower(goal, machine, observer), None
+    request = Request.of(Target(tuple(options.argv)), name=options.name, goal=goal, shapes=options.shapes)
+    limits = Limits(math.inf, must_survive=True, sizing=_SHORT_WINDOWS)
+    session = attach(machine, job, options.pid, options.frameworks, available, request, limits, _say)
+    loading = threading.Thread(target=_load_search, daemon=True)
     loading.start()
     try:
-        if is_measured := bool(available.final):
-            _require_knobs(available := first_window(machine, runner, available)[1])
-        if saved := _saved_answer(request, request.identity(machine, observer.steps), available):
-            machine.apply(saved.setting)
-        else:
-            baseline = runner.start if is_measured else runner.baseline()
-            static.await_estimate()
-            # Only the store knows which clocks have crashed this job before.
-            space = available.space.without([] if available.named else suspected_locks(machine, baseline))
-            steps_down = ladder(space, baseline, clocks=is_new(resolve(options["storage"])))
-            opening = descend(runner, steps_down, static.goal(baseline), lambda: not loading.is_alive())
-    except StaleBaselineError:
-        runner.wait_under({}, lambda: not loading.is_alive())
+        opening = _open(session, options, lambda: not loading.is_alive())
     except BudgetExhaustedError:
-        runner.hold({})
-    if observer.ending:
+        session.runner.hold({})
+    if session.runner.observer.ending:
         return
 
-    from autotune.store.store import Store
     from autotune.tuner.online import OnlineTuner
-    from autotune.tuner.tuning import Session
+    from autotune.tuner.storage import open_store
 
-    def publish(recommendation: Recommendation) -> None:
-        _send("result", recommendation.as_json())
-        _say(str(recommendation))
-        recommendation.save(default_path(recommendation.study))
-
-    session = Session(machine, runner, available, request, Store(options["storage"]), _say, static)
-    OnlineTuner(session, options["total_steps"], publish, _say).run(opening)
+    with open_store(options.storage, _say) as store:
+        OnlineTuner(session, store, options.total_steps, _publish).run(opening)
 
 
 def main(descriptor: int) -> None:
+    """Tune the parent process, whose probe writes to this socket."""
     listener = ProbeListener()
     listener.follow(socket.socket(fileno=descriptor))
     parent = os.getppid()
     threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
     while not listener.events:
         time.sleep(0.005)
-    options = listener.events.popleft().detail
-    if options["pid"] != parent:
+    options = _Options.model_validate(listener.events.popleft().detail)
+    if options.pid != parent:
         return
     try:
-        with open_machine(_say, options["simulate"]) as machine:
+        with open_machine(_say, options.simulate) as machine:
             _tune(machine, AttachedJob(listener), options)
     except AutotuneError as error:
         _send("trouble", str(error))

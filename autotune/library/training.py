@@ -27,17 +27,19 @@ _FRAMEWORKS = ("jax", "tensorflow", "torch", "keras")
 
 
 def frameworks_loaded() -> dict[str, str]:
+    """Return the version of each framework that this process has imported."""
     return {name: str(getattr(sys.modules[name], "__version__", "")) for name in _FRAMEWORKS if name in sys.modules}
 
 
 def goal_options(max_slowdown: float | str | None, static_power: float | str | None) -> dict[str, Any]:
+    """Parse the arguments that make a `Goal`, into plain values that can be sent to the sidecar."""
     limit = None if max_slowdown is None else quantity(max_slowdown, "%", "max_slowdown")
     static_w = config.static_power_w() if static_power is None else quantity(static_power, "W", "static_power")
     return {"max_slowdown": limit, "static_w": static_w or 0.0, "static_source": None if static_w is None else "given"}
 
 
 class Tuner:
-    """What `with autotune.tuning(...)` gives."""
+    """The training's handle on a tuning that runs beside it, as `with autotune.tuning(...)` gives it."""
 
     def __init__(self, options: dict[str, Any], strict: bool) -> None:
         self._options, self._trouble = options, Trouble(strict)
@@ -46,7 +48,7 @@ class Tuner:
         self._leaving = False
 
     def step(self, result: object = None, work: float = 1) -> None:
-        """Marks the end of one step, like `autotune.step`."""
+        """Mark the end of one step, once `result` is ready. `work` is the step's size, such as its tokens."""
         if self._channel:
             self._channel.step(result, work)
         else:
@@ -106,7 +108,7 @@ class Tuner:
         self._listener.start()
 
     def _listen(self) -> None:
-        """The guard shares this pipe, so its end means that the settings are back."""
+        """Pass on the sidecar's messages. The guard shares this pipe, so its end means that the settings are back."""
         assert self._process.stdout
         other_lines: deque[str] = deque(maxlen=1)
         pinned = False
@@ -143,10 +145,28 @@ def tuning(
     simulate: str | None = None,
     strict: bool = False,
 ) -> Tuner:
-    """Searches during the first steps of a real training, holds the winner, and restores at the end of the block.
+    """Tune during the first steps of a real training, hold the winner, and restore at the end of the block.
 
-    With `total_steps`, it explores only while that pays on the steps that remain. `batch_shape` tells a stored
-    result for this job from one for other batches.
+    Trouble gives one `AutotuneWarning` and the old settings, and the training goes on.
+
+    Args:
+        objective: "edp", "ed2p", "energy" or "time".
+        total_steps: The length of the run. With it, a trial is made only while the remaining steps repay it.
+        max_slowdown: The most that the training may slow down, such as "5%".
+        static_power: Watts that the node draws beyond GPU and CPU. By default, `[tool.autotune]` or a meter tells.
+        space: The name of a preset, or a TOML file of knobs and their values.
+        name: Identifies the job in the store, in place of the script and its arguments.
+        batch_shape: Tells a stored result for this job from one for other batches.
+        storage: The store's path or URL.
+        simulate: The name of a modelled machine, such as "a100", to use in place of this one.
+        strict: Raise `AutotuneError` in place of the warning.
+
+    Example:
+        with autotune.tuning("edp", total_steps=len(batches)) as tuner:
+            for batch in batches:
+                state, loss = train_step(state, batch)
+                tuner.step(loss)
+        print(tuner.recommendation)
     """
     if total_steps is not None and not total_steps > 0:
         raise InputError(f"total_steps cannot be {total_steps!r}. Give the run's number of steps, or None.")

@@ -28,6 +28,7 @@ _BUSY_WITH_WAITS = 0.85
 _STALLED_S = 2.0
 _WARM_UP_STEPS = 2
 _LONGEST_SETTLING_S = 8.0
+_LONGEST_LAG_S, _SMALLEST_EFFECT = 5.0, 0.03
 _BEFORE_PAUSE_S = 0.6
 _LAGS_REMEMBERED = 5
 _SMALLEST_MISSED_SHARE = 0.05
@@ -42,7 +43,7 @@ class JobEndedError(Exception):
 
 
 class JobHungError(Exception):
-    pass
+    """The job has shown no sign of life for longer than the caller would wait."""
 
 
 class InvalidWindowError(MachineError):
@@ -57,6 +58,8 @@ class StaleBaselineError(Exception):
 
 
 class Observer:
+    """Follows one job's steps, energy and counters, and measures windows of them on request."""
+
     def __init__(self, job: Job, meters: Sequence[Meter], gauges: Sequence[Gauge], clock: Clock) -> None:
         self.job, self.clock = job, clock
         self.steps, self.energy = Steps(), EnergyLog(meters)
@@ -70,7 +73,8 @@ class Observer:
         self._heard_of: str | None = None
         self._lags_s: deque[float] = deque(maxlen=_LAGS_REMEMBERED)
         self._last = self._baseline = Window([])
-        self._watches_closely = False
+        self._baseline_reading: Reading | None = None
+        self._watches_closely = self._has_seen_change = False
         self.job_waits = False
         """Whether the baseline suggests that the job waits for its input."""
         self._work = WorkBySize()
@@ -79,7 +83,13 @@ class Observer:
     def running(self) -> bool:
         return self.started_s is not None and self.ending is None
 
+    @property
+    def cycle_steps(self) -> int:
+        """How many steps the job's cycle has, as far as is known; 1 without a cycle."""
+        return max(self.rhythm.cycle_steps, self._baseline.period if self.steps.settled else 1)
+
     def start(self) -> None:
+        """Start the job, once every energy counter has shown that it advances."""
         self._await_tick(self.clock.now())
         self.steps.restart()
         self.regions = Regions()
@@ -93,7 +103,7 @@ class Observer:
         self.started_s = None
 
     def look(self) -> None:
-        """Lets a moment pass, and takes in what happened in it."""
+        """Let a moment pass, and take in what happened in it."""
         until_s = self.clock.now() + _LOOK_S
         while self.clock.now() < until_s:
             self._poll_energy()
@@ -108,15 +118,15 @@ class Observer:
         for callback in self.on_look:
             callback()
 
-    def settle(self) -> None:
-        """Takes the last window as the baseline: later ones count the same steps, and hold its cycle."""
+    def settle(self, reading: Reading) -> None:
+        """Take the last window as the baseline: later ones count the same steps, and hold its cycle."""
         self.steps.settle()
-        self._baseline = self._last
+        self._baseline, self._baseline_reading = self._last, reading
         self._watches_closely = self.counters.means().get("gpu_busy", 1) < _BUSY_WITH_WAITS
         self.job_waits = self._watches_closely or self._last.period > 1
 
     def window(self, settle_s: float, sizing: Sizing, patience_s: float, hopeless_s: float = math.inf) -> Reading:
-        """Measures the steps that follow a change of setting, once it has taken effect.
+        """Measure the steps that follow a change of setting, once it has taken effect.
 
         That is after `settle_s`, or later if the readings show so. It gives up early on steps over `hopeless_s`.
         """
@@ -126,21 +136,40 @@ class Observer:
         self.steps.forget(asked_s - 1)
         lag_s = median_low(self._lags_s) if settle_s and len(self._lags_s) > 1 else 0.0
         start_s = asked_s + max(settle_s, lag_s)
+        is_first_change = bool(settle_s and self.steps.settled) and not self._has_seen_change
         while True:
             window = self._fill(start_s, sizing, patience_s, hopeless_s)
             self._check_energy(window.steps[0].start_s, window.steps[-1].end_s)
             settled_s = self._window_from(asked_s).settled_s(self.energy)
             if settled_s is None or settled_s <= window.steps[0].start_s:
                 settled_s = window.settled_s(self.energy) or settled_s
-            if settled_s is None or not window.steps[0].start_s < settled_s < asked_s + _LONGEST_SETTLING_S:
+            if settled_s and window.steps[0].start_s < settled_s < asked_s + _LONGEST_SETTLING_S:
+                start_s = settled_s
+            elif is_first_change and self._shows_no_effect(window) and self.clock.now() < asked_s + _LONGEST_LAG_S:
+                start_s = window.steps[-1].end_s
+            else:
                 break
-            start_s = settled_s
         if settle_s and settled_s and self.steps.settled:
-            self._lags_s.append(min(settled_s - asked_s, _LONGEST_SETTLING_S))
+            # Only the first change is sure to show its own effect, and not that of the change before it.
+            self._lags_s.extend([min(settled_s - asked_s, _LONGEST_SETTLING_S)] * (2 if is_first_change else 1))
+        self._has_seen_change |= is_first_change
         return self._read(window)
 
+    def _shows_no_effect(self, window: Window) -> bool:
+        """Tell whether a window is like the baseline, as it would be if the setting had not acted yet."""
+        now, before = window.reading(self.energy, {}), self._baseline_reading
+        if not before or not before.power_w:
+            return False
+        return all(
+            abs(ratio - 1) < _SMALLEST_EFFECT + 3 * error
+            for ratio, error in (
+                (now.time_s / before.time_s, now.time_error),
+                (now.power_w / before.power_w, now.power_error),
+            )
+        )
+
     def _fill(self, after_s: float, sizing: Sizing, patience_s: float, hopeless_s: float) -> Window:
-        """Waits until the steps that begin after a moment make a window."""
+        """Wait until the steps that begin after a moment make a window."""
         began_s, start_s, counting_s = self.clock.now(), math.inf, math.inf
         while True:
             self.look()
@@ -173,7 +202,7 @@ class Observer:
     def _is_full(self, window: Window, sizing: Sizing, hopeless_s: float) -> bool:
         if window.batches < 2 or self.rhythm.is_in_doubt(window.steps[0].start_s):
             return False
-        cycle_steps = max(self.rhythm.cycle_steps, self._baseline.period if self.steps.settled else 1)
+        cycle_steps = self.cycle_steps
         is_hopeless = window.steps_seen >= cycle_steps and window.time_s * (1 - 2 * window.time_error) > hopeless_s
         return is_hopeless or sizing.suffices(window, cycle_steps)
 
@@ -205,7 +234,7 @@ class Observer:
         return {domain: joules / (end_s - start_s) for domain, joules in self.energy.between(start_s, end_s).items()}
 
     def whole_run(self, patience_s: float = math.inf) -> Reading:
-        """Waits for the job's end, and measures all of it."""
+        """Wait for the job's end, and measure all of it."""
         assert self.started_s is not None
         while not self.ending:
             self.look()
@@ -220,13 +249,13 @@ class Observer:
         return Reading(time_s, watts, _WHOLE_RUN_ERROR, error, counters=self.counters.means(), duration_s=time_s)
 
     def wait_for_end(self) -> None:
-        """Measures nothing, so it works whatever else has failed."""
+        """Wait for the job to end. This measures nothing, so it works whatever else has failed."""
         while self.running:
             self.clock.sleep(0.1)
             self.ending = self.job.poll()[1]
 
     def forget(self) -> None:
-        """Keeps memory flat while no window is open."""
+        """Drop old steps and ticks, which keeps memory flat while no window is open."""
         self.steps.forget(self.clock.now())
         self.energy.thin((self.started_s or 0) + 2, self.clock.now() - 15)
 

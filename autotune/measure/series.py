@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.fft import irfft, rfft  # not on first use: a slow import in another thread would hold that up
 from numpy.typing import NDArray
 
 Series = NDArray[np.float64]
@@ -19,7 +20,7 @@ def period_of(values: Series) -> int:
     if len(lags) < 2:
         return 1
     centred = values - values.mean()
-    products = np.fft.irfft(np.abs(np.fft.rfft(centred, 2 * count)) ** 2)[lags]
+    products = irfft(np.abs(rfft(centred, 2 * count)) ** 2)[lags]
     squares = np.cumsum(centred**2)
     unlike = (squares[count - lags - 1] + squares[-1] - squares[lags - 1] - 2 * products) / (count - lags)
     unlike = np.maximum(unlike, 0) + 1e-6 * unlike[0]

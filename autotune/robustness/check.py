@@ -11,22 +11,25 @@ from autotune.hardware.knobs import UNITS, Setting, Value
 from autotune.measure.observer import InvalidWindowError, StaleBaselineError
 from autotune.measure.window import Sizing
 from autotune.robustness.examination import LARGEST_LOSS, Examination, Examined
-from autotune.robustness.variants import Variant, VariantSet
+from autotune.robustness.variants import Variant, VariantSet, nearest_pair
 from autotune.runners.live import Limits
 from autotune.runners.machine import Machine, Say
 from autotune.search.goal import Goal
 from autotune.space.space import Space
+from autotune.store.recommendation import Recommendation
 from autotune.store.results import Robustness, VariantResult
 from autotune.store.store import Store
-from autotune.tuner.available import AvailableSpace
+from autotune.tuner.available import AvailableSpace, available_space
+from autotune.tuner.hold import lock_for
 from autotune.tuner.request import Request
-from autotune.tuner.tuning import launched
+from autotune.tuner.session import launch
+from autotune.tuner.tuning import Tuning
 
 _SHORT_WINDOWS = Sizing(shortest_s=0.6, longest_s=1.0)  # the rounds, not the windows, average the noise out
 
 
 def _safe_range(space: Space, examined: Sequence[Examined]) -> dict[str, list[Value]]:
-    """Only what every variant survived: between a value that worked and one that failed, nothing is known."""
+    """Find the values that every variant survived. Between one that worked and one that failed, nothing is known."""
     safe: dict[str, list[Value]] = {}
     for name in space.knobs:
         each = [{space.start[name], *(setting[name] for setting in one.worked if name in setting)} for one in examined]
@@ -38,6 +41,8 @@ def _safe_range(space: Space, examined: Sequence[Examined]) -> dict[str, list[Va
 
 
 def _common_setting(space: Space, examined: Sequence[Examined], safe: Mapping[str, list[Value]]) -> Setting:
+    """Pick the safe setting whose worst loss over the variants is the smallest."""
+
     def is_safe(name: str, value: Value) -> bool:
         return value in safe[name] if isinstance(value, str) else float(safe[name][0]) <= value <= float(safe[name][1])
 
@@ -47,7 +52,7 @@ def _common_setting(space: Space, examined: Sequence[Examined], safe: Mapping[st
 
 
 def judge(space: Space, outcomes: Mapping[str, Examined | str]) -> Robustness:
-    """An outcome that is a sentence says why the variant was not checked."""
+    """Give the verdict on all variants. An outcome that is a sentence says why its variant was not checked."""
     examined = [outcome for outcome in outcomes.values() if isinstance(outcome, Examined)]
     variants = {
         name: outcome.result if isinstance(outcome, Examined) else VariantResult(status="not checked", reason=outcome)
@@ -73,6 +78,8 @@ def judge(space: Space, outcomes: Mapping[str, Examined | str]) -> Robustness:
 
 
 class Check:
+    """Runs the variants of a job one after another, and judges a setting by all of them."""
+
     def __init__(
         self, machine: Machine, available: AvailableSpace, goal: Goal, store: Store, limits: Limits, say: Say
     ) -> None:
@@ -80,7 +87,7 @@ class Check:
         self._limits = replace(limits, must_survive=False, to_completion=False, sizing=_SHORT_WINDOWS)
 
     def run(self, variant_set: VariantSet, recommended: Setting | None, *, probe_limits: bool = False) -> Robustness:
-        """Each variant has its own process, and an equal share of the time that is left."""
+        """Check a setting. Each variant has its own process, and an equal share of the time that is left."""
         space = self._available.space
         if self._available.refusal or not space.knobs:
             return Robustness(result="inconclusive", reason="not checked, as no setting can be tried here")
@@ -102,34 +109,53 @@ class Check:
     def _examine(
         self, variant: Variant, recommended: Setting | None, share_s: float, probe_limits: bool
     ) -> Examined | str:
-        limits, request = (
-            replace(self._limits, deadline_s=time.monotonic() + share_s),
-            Request.of(variant.target, goal=self._goal),
-        )
+        """Examine one variant within its share of the time, or return why that could not be done."""
+        limits = replace(self._limits, deadline_s=time.monotonic() + share_s)
+        request = Request.of(variant.target, goal=self._goal)
         try:
-            with launched(
-                self._machine, variant.target, self._available, request, self._store, limits, self._say
-            ) as session:
-                session.begin()
-                if self._available.final:
-                    if session.available.refusal:
-                        return "no setting can be tried here"
-                    self._available = replace(session.available, space=session.space.around(recommended or {}))
-                    session.space = self._available.space
-                software = session.history.identity.origin.software
-                if (backend := variant.target.env.get("KERAS_BACKEND")) and software.frameworks.get(
-                    "keras_backend"
-                ) != backend:
-                    return "the script chooses its own Keras back end"
-                if session.space != self._available.space:
+            with launch(self._machine, variant.target, self._available, request, limits, self._say) as session:
+                tuning = Tuning.begin(session, self._store)
+                if session.available.refusal:
+                    return "no setting can be tried here"
+                if self._available.make_final:  # only now is it known which GPUs there are to set
+                    self._available = replace(session.available, space=tuning.space.around(recommended or {}))
+                elif tuning.space != self._available.space:
                     return "a clock looks locked already; narrow the knobs with --space"
+                software = tuning.history.identity.origin.software
+                backend = variant.target.env.get("KERAS_BACKEND")
+                if backend and software.frameworks.get("keras_backend") != backend:
+                    return "the script chooses its own Keras back end"
+                search = tuning.search(tuning.strategy("surrogate", self._available.space))
                 try:
-                    examined = Examination(session.search("surrogate")).run(recommended, probe_limits=probe_limits)
+                    examined = Examination(search).run(recommended, probe_limits=probe_limits)
                 finally:
-                    session.summarise()
+                    tuning.summarise()
         except StaleBaselineError as change:
             return f"{str(change).replace('The job', 'it', 1)}; mark its steps with autotune.step()"
         except (JobError, InvalidWindowError) as error:
             self._say(str(error))
             return str(error).partition(" Its output ends")[0]
         return replace(examined, result=examined.result.model_copy(update={"software": software}))
+
+
+def check_setting(
+    machine: Machine,
+    store: Store,
+    goal: Goal,
+    limits: Limits,
+    say: Say,
+    variant_set: VariantSet | None,
+    earlier: Recommendation | None,
+    *,
+    space: str | None = None,
+    probe_limits: bool = False,
+) -> Robustness:
+    """Check a stored result, or else the first variant's best. Without variants, a bundled pair stands in."""
+    if earlier and earlier.gpus and set(earlier.gpus) < machine.found.gpus.keys():
+        machine.narrow(earlier.gpus)
+    available = available_space(machine, goal, space, say, all_gpus=bool(earlier))
+    if earlier and not available.refusal:
+        lock_for(machine, earlier)
+    variant_set = variant_set or nearest_pair(earlier.baseline if earlier else None)
+    check = Check(machine, available, goal, store, limits, say)
+    return check.run(variant_set, earlier.setting if earlier else None, probe_limits=probe_limits)

@@ -1,6 +1,5 @@
-"""What one variant makes of a recommended setting: its gain, its loss against its own best, and its failures."""
+"""Tries a recommended setting on one variant: its gain, its loss against the variant's own best, and failures."""
 
-import math
 from contextlib import suppress
 from dataclasses import dataclass
 from statistics import fmean
@@ -13,8 +12,8 @@ from autotune.measure.reading import Reading
 from autotune.search.confirm import compare, error_at, interval
 from autotune.search.evidence import observe, ruled_out
 from autotune.search.loop import Search
-from autotune.search.runner import BudgetExhaustedError, SettingFailedError
-from autotune.search.strategy import SurrogateStrategy
+from autotune.search.runner import BudgetExhaustedError
+from autotune.search.surrogate_strategy import SurrogateStrategy
 from autotune.space.space import Space, without_start
 from autotune.store.results import Candidate, VariantResult
 from autotune.surrogate.data import Array
@@ -31,6 +30,8 @@ _ERRATIC_SPREAD = 0.2
 
 @dataclass(frozen=True)
 class Examined:
+    """What was learnt of one variant."""
+
     result: VariantResult
     recommended: Setting
     worked: list[Setting]
@@ -39,7 +40,7 @@ class Examined:
 
 
 def neighbours_of(setting: Setting, space: Space) -> list[Setting]:
-    """A noticeable step down and up on each numeric knob that it changes. For the start, a step on the first two."""
+    """List a step down and up on each numeric knob of a setting. For the start, on the space's first two."""
     found: list[Setting] = []
     for name in setting or space.knobs[:2]:
         if not isinstance(here := {**space.start, **setting}.get(name, ""), str):
@@ -52,6 +53,8 @@ def neighbours_of(setting: Setting, space: Space) -> list[Setting]:
 
 
 class Examination:
+    """The trials that check a setting on one variant."""
+
     def __init__(self, search: Search) -> None:
         assert isinstance(search.strategy, SurrogateStrategy)
         self._search, self._strategy, self._goal = search, search.strategy, search.strategy.goal
@@ -59,7 +62,7 @@ class Examination:
         self._readings: dict[str, list[Reading]] = {"recommended": [], "rival": [], "start": []}
 
     def run(self, recommended: Setting | None, *, probe_limits: bool = False) -> Examined:
-        """Without a recommended setting, this variant's own best becomes it."""
+        """Examine a setting. Without one, this variant's own best is examined."""
         strategy = self._strategy
         if recommended:
             with suppress(BudgetExhaustedError):
@@ -83,22 +86,13 @@ class Examination:
         return ruled_out([setting], self._strategy.failed, self._worked(), self._space.start)[0]
 
     def _try(self, setting: Setting) -> Reading | None:
-        if self._fails(setting):
-            return None
-        try:
-            reading = self._search.measure("confirm", setting)
-        except SettingFailedError:
-            self._strategy.tell(setting, None)
-            return None
-        if setting:
-            self._strategy.tell(setting, observe(setting, reading, self._strategy.baseline))
-        return reading
+        return None if self._fails(setting) else self._search.try_setting(setting, "confirm")
 
     def _costs(self) -> Array:
         settings = self._space.settings
         log_time, log_power = (means[: len(settings)] for means in self._strategy.plan().belief.means())
         out = ruled_out(settings, self._strategy.failed, self._worked(), self._space.start)
-        usable = [not bad and self._goal.allows(math.exp(t)) for bad, t in zip(out, log_time, strict=True)]
+        usable = ~np.array(out) & (self._goal.log_excess(self._strategy.baseline, log_time, log_power) <= 0)
         return np.where(usable, self._goal.log_cost(self._strategy.baseline, log_time, log_power), np.inf)
 
     def _rival_of(self, recommended: Setting) -> Setting:
@@ -106,11 +100,11 @@ class Examination:
         return next((setting for setting in ranked if setting != recommended and not self._fails(setting)), {})
 
     def _duel(self, recommended: Setting, rival: Setting) -> None:
-        """Fresh rounds of the recommended setting and the variant's best other one; the first few add the start."""
+        """Alternate the recommended setting with the variant's best other one. The first rounds add the start."""
         for done in range(1, max(_LOOKS) + 1):
             order = {"rival": rival, "recommended": recommended}
             order |= {"start": {}} if recommended and rival and done <= min(_LOOKS) else {}
-            for role in list(order)[:: 1 if done % 2 else -1]:
+            for role in order if done % 2 == 1 else reversed(order):
                 if not (reading := self._try(order[role])):
                     return
                 self._readings[role].append(reading)
@@ -129,7 +123,7 @@ class Examination:
         return Ratio(ratio=max(1, found.ratio), low=max(1, found.low), high=max(1, found.high))
 
     def _find_limit(self, name: str) -> None:
-        """Tries the far end of the machine's range, and closes in on where the variant breaks."""
+        """Try the far end of the machine's range, and close in on where the variant breaks."""
         known = self._space.ranges[name]
         if isinstance(known.start, str):
             for word in self._space.values(name):

@@ -1,7 +1,8 @@
-"""A real job on a machine: settling, restarts, and deciding whether a setting is to blame for a failure."""
+"""Measures settings on a live job, and decides whether a setting is to blame when the job fails."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -12,10 +13,11 @@ from autotune.measure.observer import InvalidWindowError, JobEndedError, JobHung
 from autotune.measure.pauses import Pauses
 from autotune.measure.reading import Reading
 from autotune.measure.window import Sizing
+from autotune.runners.lease import Lease, Settable, is_given_up
+from autotune.runners.spells import Spells
 from autotune.runners.validity import disturbance, ignored_knob
 from autotune.search.runner import BudgetExhaustedError, SettingFailedError
 
-_BEAT_S = 1.0
 _ATTEMPTS = 3
 _SHORTEST_PARTIAL_S = 0.25
 _QUIET_START_S = 20.0
@@ -23,18 +25,17 @@ _LONGEST_BACKLOG_S = 15.0
 _CLEAR_LEAD, _STALE_BASELINE = 0.015, 0.15
 
 
-class Controls(Protocol):
-    def apply(self, setting: Setting) -> float:
-        """Returns the seconds that the change needs to settle."""
+class Controls(Settable, Protocol):
+    """What a runner needs of its machine."""
 
-    def beat(self) -> str | None:
-        """Renews the lease. Says why, if the last setting is no longer in force."""
-
-    def translate(self, reading: Reading, observer: Observer) -> Reading: ...
+    def translate(self, reading: Reading, observer: Observer) -> Reading:
+        """Return what a window shows of the present setting."""
 
 
 @dataclass(frozen=True)
 class Limits:
+    """What a runner may do to its job, and for how long."""
+
     deadline_s: float = math.inf
     max_restarts: int = 30
     must_survive: bool = False
@@ -47,27 +48,24 @@ class Limits:
 
 
 class _Failure(Exception):
-    pass
+    """The job crashed, hung or gave a NaN. It is not yet known whether the setting is to blame."""
 
 
 class LiveRunner:
+    """Measures settings on a running job, and starts the job again when it ends or fails."""
+
     def __init__(self, observer: Observer, controls: Controls, limits: Limits, say: Callable[[str], None]) -> None:
         self.observer, self.limits = observer, limits
         self.whole_runs = False
-        self.by_region: Mapping[str, Setting] = {}
-        """Settings that take over while the job is in these regions."""
-        self._wanted: Setting = {}
-        self._in_force: Setting = {}
-        self.launches = self.windows = self._pauses = 0
+        """Whether the job has no steps, so that each window is a run from start to end."""
+        self.launches = self.windows = 0
         self._controls, self._say, self._clock = controls, say, observer.clock
+        self._lease, self._spells = Lease(controls), Spells()
         self._baseline: Reading | None = None
         self._start_up_s = self._measuring_s = 0.0
-        self._beaten_s = self._clock.now()
+        self._standstills = 0
         self._lost: str | None = None
-        self._told_of_wait = False
-        self._holding = self._nan_is_failure = False
-        self._changes: list[tuple[float, Setting]] = []
-        """Each setting, after the work that the job had done when it came into force."""
+        self._told_of_wait = self._holding = self._nan_is_failure = False
         self._start_s, self._may_have_backlog, self._start_checked = math.nan, False, False
         observer.on_look.append(self._keep_up)
 
@@ -77,25 +75,45 @@ class LiveRunner:
         assert self._baseline
         return self._baseline
 
+    @property
+    def nodes(self) -> float:
+        """How many nodes like this one the readings cover."""
+        return len(self._baseline.watts) / len(self.observer.energy.traces) if self._baseline else 1
+
+    @property
+    def regions(self) -> Mapping[str, Setting]:
+        """The settings that now take over while the job is in these regions."""
+        return self._lease.regions
+
+    @contextmanager
+    def by_regions(self, settings: Mapping[str, Setting]) -> Iterator[None]:
+        """Let these settings take over in their regions, for the block."""
+        self._lease.regions = settings
+        try:
+            yield
+        finally:
+            self._lease.regions = {}
+
     def pauses(self, setting: Setting | None = None) -> Pauses:
-        """The job's rare pauses so far: all, or those that fell under one setting."""
+        """Return the job's rare pauses so far: all, or those that fell under one setting."""
         rhythm = self.observer.rhythm
-        seen = [pause for pause in rhythm.pauses if pause.watts.keys() >= self.start.watts.keys()]
-        if setting is None:
-            return Pauses(seen, rhythm.work)
-        ends = [*(work for work, _ in self._changes[1:]), rhythm.work]
-        spells = [(begin, end) for (begin, held), end in zip(self._changes, ends, strict=True) if held == setting]
-        under = [pause for pause in seen if any(begin <= pause.work_before < end for begin, end in spells)]
-        return Pauses(under, sum(end - begin for begin, end in spells))
+        domains = {trace.meter.domain for trace in self.observer.energy.traces}
+        seen = [pause for pause in rhythm.pauses if pause.watts.keys() >= domains]
+        return Pauses(seen, rhythm.work) if setting is None else self._spells.pauses_under(setting, seen, rhythm.work)
+
+    def set(self, setting: Setting) -> float:
+        """Put a setting in force without measuring it. Returns the seconds that it needs to settle."""
+        self._spells.begin(self.observer.rhythm.work, setting)
+        return self._lease.set(setting)
 
     def baseline(self, under: Setting | None = None) -> Reading:
-        """The first window. It settles what counts as a step, or that there are none."""
+        """Measure the first window. It settles what counts as a step, or that there are none."""
         self._baseline, self.observer.steps.settled, self.whole_runs = None, None, False
         try:
             reading = self._clean_reading(under or {}, math.inf)
         except _Failure as failure:
             raise self._own_fault(failure) from None
-        self.observer.settle()
+        self.observer.settle(reading)
         self._nan_is_failure = not (self.observer.steps.saw_nan or self.limits.must_survive)
         self._baseline, self.windows, self._measuring_s = reading, 0, 0.0
         self._start_s = math.nan if under else reading.time_s
@@ -103,7 +121,8 @@ class LiveRunner:
         return reading
 
     def measure(self, setting: Setting, hopeless_s: float = math.inf) -> Reading:
-        began_s, self._pauses = self._clock.now(), 0
+        """Measure one valid window. It may be cut short if a step takes longer than `hopeless_s`."""
+        began_s, self._standstills = self._clock.now(), 0
         try:
             return self._steady_reading(setting, hopeless_s)
         except _Failure as failure:
@@ -113,7 +132,7 @@ class LiveRunner:
             self._say(f"The job {failure} under {describe(setting)}; trying that again.")
             return self._second_chance(setting, hopeless_s)
         finally:
-            self._measuring_s += self._clock.now() - began_s if not self._pauses else self.window_s
+            self._measuring_s += self._clock.now() - began_s if not self._standstills else self.window_s
             self.windows += 1
 
     @property
@@ -123,6 +142,7 @@ class LiveRunner:
         return (first_guess_s + self._measuring_s) / (1 + self.windows)
 
     def windows_left(self) -> float:
+        """Estimate how many more windows the deadline and the limit on restarts allow."""
         by_time = (self.limits.deadline_s - self._clock.now()) / self.window_s
         restarts_left = self.limits.max_restarts + 1 - self.launches
         if self.whole_runs or self.launches > 2:
@@ -130,30 +150,28 @@ class LiveRunner:
         return by_time
 
     def hold(self, setting: Setting) -> None:
-        """Lets the job finish under this setting, however long that takes."""
-        self._holding, self._lost = True, None
-        self._apply(setting)
-        while self.observer.running:
-            self.observer.look()
-            self.observer.forget()
-            if self._lost:
-                self._say(f"The setting is given up: {self._lost}.")
-                self._apply({})
-                self._lost, self.by_region = None, {}
+        """Let the job finish under this setting, however long that takes."""
+        self._holding = True
+        self.wait_under(setting, lambda: False)
 
     def wait_under(self, setting: Setting, is_over: Callable[[], bool]) -> None:
-        """Measures nothing meanwhile."""
-        self._apply(setting)
+        """Keep a setting in force, measuring nothing, until a condition holds or the job ends."""
+        self._lost = None
+        self.set(setting)
         while self.observer.running and not is_over():
             self.observer.look()
             self.observer.forget()
+            if is_given_up(self._lost):
+                self._say(f"The setting is given up: {self._lost}.")
+            self._lost = None
 
     def stop(self) -> None:
-        self._apply({})
+        """Put the start back, and end the job."""
+        self.set({})
         self.observer.stop(min(self.limits.grace_s, max(0.5, self.limits.deadline_s - self._clock.now())))
 
     def _steady_reading(self, setting: Setting, hopeless_s: float) -> Reading:
-        """Input that queued up under a slow setting lets a job outrun its loader, so it is worked off first."""
+        """Measure a window, after the job has worked off any input that queued up under a slow setting."""
         reading = self._clean_reading(setting, hopeless_s)
         if self._may_have_backlog and self._lead(reading) > 0:
             until_s = self._clock.now() + _LONGEST_BACKLOG_S
@@ -163,18 +181,18 @@ class LiveRunner:
             self._may_have_backlog = False
             self._start_s = at_start.time_s if self._lead(at_start) > 0 else self._start_s
         self._may_have_backlog |= self.observer.job_waits and reading.time_s > (1 + _CLEAR_LEAD) * self._start_s
-        if not (setting or self._start_checked or self.whole_runs or self.by_region):
+        if not (setting or self._start_checked or self.whole_runs or self.regions):
             self._start_checked = True
             if reading.time_s * (1 - _STALE_BASELINE - 3 * reading.time_error) > self._start_s:
                 raise StaleBaselineError("The job's first steps were quicker than it can keep up")
         return reading
 
     def _lead(self, reading: Reading) -> float:
-        """How much quicker than at the start a window is, beyond doubt."""
+        """Return how much quicker than at the start a window is, beyond doubt."""
         return 1 - _CLEAR_LEAD - 2 * self.start.time_error - reading.time_s / self._start_s
 
     def _second_chance(self, setting: Setting, hopeless_s: float) -> Reading:
-        """A setting is to blame only if the failure recurs there, and the job gets further at the start."""
+        """Retry after a failure. The setting is to blame if that recurs, and the job gets further at the start."""
         try:
             return self._clean_reading(setting, hopeless_s)
         except _Failure as failure:
@@ -195,7 +213,7 @@ class LiveRunner:
         return JobError(f"The job {failure} at the starting setting. {remedy} {self.observer.job.last_words}")
 
     def _clean_reading(self, setting: Setting, hopeless_s: float) -> Reading:
-        """Measures again when a window was spoiled."""
+        """Measure a window, and again if it proves invalid."""
         for attempt in range(1, _ATTEMPTS + 1):
             try:
                 reading = self._reading(setting, hopeless_s if attempt == 1 else math.inf)
@@ -214,15 +232,13 @@ class LiveRunner:
         raise AssertionError("unreachable")
 
     def _check(self, setting: Setting, reading: Reading, *, last: bool) -> None:
-        """What lasts is no disturbance any more: a knob that stays ignored is given up, and the rest is accepted."""
-        if not self._baseline or self.by_region:
+        """Validate a window. On the last retry, give up a knob that is ignored, and accept a lasting disturbance."""
+        if not self._baseline or self.regions:
             return
         if knob := ignored_knob(setting, reading, self._baseline):
-            raise (
-                KnobRefusedError("the hardware does not enforce it.", knob)
-                if last
-                else InvalidWindowError(f"{knob} is not enforced")
-            )
+            if last:
+                raise KnobRefusedError("the hardware does not enforce it.", knob)
+            raise InvalidWindowError(f"{knob} is not enforced")
         if reason := disturbance(reading, self._baseline):
             if not last:
                 raise InvalidWindowError(reason)
@@ -230,12 +246,13 @@ class LiveRunner:
             self._baseline = replace(self._baseline, counters=reading.counters)
 
     def _reading(self, setting: Setting, hopeless_s: float) -> Reading:
+        """Measure one window as it comes, starting the job if it is not running."""
         fresh = not self.observer.running
         if fresh and self.launches > (0 if self.limits.must_survive else self.limits.max_restarts):
             raise BudgetExhaustedError(
                 "the job ended" + ("" if self.limits.must_survive else ", and --max-restarts was reached")
             )
-        settle_s, self._lost = self._apply(setting), None
+        settle_s, self._lost = self.set(setting), None
         try:
             if fresh:
                 self.launches += 1
@@ -262,13 +279,11 @@ class LiveRunner:
         return self._reading(setting, hopeless_s)
 
     def _after_pause(self, setting: Setting, hopeless_s: float) -> Reading:
-        """A long evaluation looks like a hang. The start is put back until the job steps again."""
-        self._apply({})
-        count, self._pauses = self.observer.steps.count, self._pauses + 1
-        while self.observer.running and self.observer.steps.count == count:
-            self.observer.look()
-            self.observer.forget()
-        if setting and self._pauses > 1:
+        """Wait at the start until the job steps again, then measure. A long evaluation looks like a hang."""
+        count = self.observer.steps.count
+        self._standstills += 1
+        self.wait_under({}, lambda: self.observer.steps.count != count)
+        if setting and self._standstills > 1:
             raise BudgetExhaustedError(f"the job stood still twice under {describe(setting)}")
         return self._reading(setting, hopeless_s)
 
@@ -285,19 +300,10 @@ class LiveRunner:
             return math.inf
         return self.limits.hang_s + 10 * self._baseline.time_s + (2 * self._start_up_s if fresh else 0)
 
-    def _apply(self, setting: Setting) -> float:
-        if not self._changes or self._changes[-1][1] != setting:
-            self._changes.append((self.observer.rhythm.work, setting))
-        self._wanted = self._in_force = setting
-        return self._controls.apply(setting)
-
     def _keep_up(self) -> None:
-        if (setting := self.by_region.get(self.observer.regions.position.outermost, self._wanted)) != self._in_force:
-            self._controls.apply(setting)
-            self._in_force = setting
+        """Do what is due many times a second: keep the lease, and mind the deadline."""
         now_s = self._clock.now()
-        if now_s - self._beaten_s >= _BEAT_S:
-            self._beaten_s, self._lost = now_s, self._controls.beat() or self._lost
+        self._lost = self._lease.keep(now_s, self.observer.regions.position.outermost) or self._lost
         if self._holding:
             return
         if now_s > self.limits.deadline_s:

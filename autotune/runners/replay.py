@@ -1,4 +1,4 @@
-"""The real loop and sampler against a recorded sweep. They see only what they ask to measure."""
+"""Runs the real search against a recorded sweep. It sees only what it asks to measure."""
 
 import math
 import zlib
@@ -39,6 +39,7 @@ class Recording:
         self.source = next((row.energy_source for row in rows if row.energy_source != "measured"), "measured")
 
     def mean(self, setting: Setting) -> Reading:
+        """Return the mean of the recorded runs at a setting."""
         return self._means[key_of(setting)]
 
     def _mean_of(self, runs: Sequence[Row]) -> Reading:
@@ -48,13 +49,13 @@ class Recording:
         return Reading(time_s, {self.domain: energy_j / time_s}, _RECORDING_ERROR, _RECORDING_ERROR, counters=counters)
 
     def cost(self, setting: Setting, goal: Goal) -> float:
-        """The logarithm of the recorded objective, against the start."""
+        """Return the logarithm of the recorded objective, against the start."""
         seen = observe(setting, self.mean(setting), baseline := self.mean({}))
         return float(goal.log_cost(baseline, seen.log_time, seen.log_power))
 
     def regret(self, setting: Setting, goal: Goal) -> float:
-        """How far the setting's recorded cost lies above the lowest one that keeps the slowdown limit."""
-        allowed = (s for s in self.space.settings if goal.allows(self.mean(s).time_s / self.mean({}).time_s))
+        """Return how far the setting's recorded cost lies above the lowest one that keeps the slowdown limit."""
+        allowed = (s for s in self.space.settings if goal.allows_time(self.mean(s).time_s / self.mean({}).time_s))
         return math.expm1(self.cost(setting, goal) - min(self.cost(each, goal) for each in allowed))
 
     @cached_property
@@ -66,7 +67,7 @@ class Recording:
 
 
 class ReplayRunner:
-    """A measurement is one recorded repeat, with log-normal noise on its time and on its energy."""
+    """Measures a setting by drawing one recorded repeat, with log-normal noise on its time and on its energy."""
 
     def __init__(self, recording: Recording, noise: float, seed: int) -> None:
         self._recording, self._noise = recording, noise
@@ -86,11 +87,12 @@ class ReplayRunner:
 
 
 def recordings_of(sweep: Sweep) -> list[Recording]:
+    """Split a sweep by workload."""
     return [Recording(sweep, workload) for workload in sweep.workloads]
 
 
 def knowledge_by_family(recordings: Sequence[Recording], shipped: Forests, *, cold: bool) -> Mapping[str, Knowledge]:
-    """For each family, a store that holds all the other families; or an empty one."""
+    """Build what each family may know: a store that holds all the other families; or an empty one."""
     teachers = [] if cold else [r for r in recordings if r.source == "measured" and len(r.space.settings) > 1]
     return {
         family: Knowledge([r.experience for r in teachers if r.family != family], shipped=shipped)
@@ -101,5 +103,6 @@ def knowledge_by_family(recordings: Sequence[Recording], shipped: Forests, *, co
 def start_replay(
     recording: Recording, knowledge: Knowledge, goal: Goal, sampler: str, noise: float, seed: int
 ) -> Search:
+    """Measure the baseline of a recording, and return a search that is ready to explore."""
     runner = ReplayRunner(recording, noise, seed)
     return Search(runner, strategy_for(sampler, recording.space, goal, runner.measure({}), knowledge, seed=seed))

@@ -12,33 +12,48 @@ from autotune.runners.live import LiveRunner
 from autotune.search.confirm import Measure, Pair, WholeJob
 
 _SMALLEST_SHARE = 0.02
-_LONGEST_GAP_S = 30.0  # between pauses, for one to be waited for
-_GAPS_WAITED = 2
-_CLEAR_STRETCH = 1.1
-_UNSEEN_STRETCH = 1.5  # what a slower host may do to a pause that was never seen under it
+_LONGEST_GAP_S = 45.0  # between pauses, for one to be waited for
+_GAPS_WAITED, _IRREGULAR_GAPS_WAITED = 2, 4
+_CLEAR_STRETCH, _CLEAR_RATE = 1.1, 2.0
+_UNSEEN_STRETCH = 1.5  # what a setting that shows no clock may do to a pause that was never seen under it
+_CLOCKS = {"gpu": "gpu_clock_mhz", "cpu": "cpu_freq_mhz"}
 
 
 class LiveJob(WholeJob):
-    """Pauses are the job's own, and cost the same under both settings, unless the windows show otherwise."""
+    """A running job's pauses and heat. Pauses cost the same under both settings, unless the windows show otherwise."""
 
-    def __init__(self, runner: LiveRunner, windows: Sequence[tuple[Setting, Reading]]) -> None:
-        """`windows` grows as the confirmation goes on."""
-        self._runner, self._windows = runner, windows
-        self._absent_at_start = False
+    def __init__(self, runner: LiveRunner, windows: Sequence[tuple[Setting, Reading]], start: Setting) -> None:
+        """`windows` grows as the search goes on. `start` has each knob's value as it was found."""
+        self._runner, self._windows, self._start = runner, windows, start
+        self._watched: Setting | None = None
+        self._rates_differ = False
 
     def complete(self, measure: Measure, setting: Setting) -> None:
-        """Waits for a pause under each of the two settings, where pauses are frequent enough to matter and to see."""
+        """Watch for pauses under each of the two settings, where they are frequent enough to matter and to see."""
         pauses, baseline = self._runner.pauses(), self._runner.start
-        if len(pauses.seen) < 2 and not self._runner.pauses(setting).seen:
+        if setting == self._watched or pauses.coverage(baseline) > 1 - _SMALLEST_SHARE:
             return
-        gap = 1 / pauses.rate
-        if pauses.coverage(baseline) > 1 - _SMALLEST_SHARE or gap * baseline.time_s > _LONGEST_GAP_S:
+        if baseline.time_s / pauses.rate > _LONGEST_GAP_S:
             return
-        for each in (setting, {}):
-            until = self._runner.pauses(each).work + _GAPS_WAITED * gap
-            while not (under := self._runner.pauses(each)).seen and under.work < until:
-                measure(each)
-        self._absent_at_start = not under.seen
+        self._watched, self._rates_differ = setting, False
+        self._watch(measure, setting, 1 / pauses.rate)
+        if not (under := self._runner.pauses(setting)).seen:
+            return
+        self._watch(measure, {}, 1 / pauses.rate)
+        at_start = self._runner.pauses({})
+        expected = len(at_start.seen) * under.work / at_start.work
+        is_more_often = not self._runner.pauses().is_regular and len(under.seen) > _CLEAR_RATE * expected
+        self._rates_differ = not at_start.seen or is_more_often
+
+    def _watch(self, measure: Measure, setting: Setting, gap: float) -> None:
+        """Hold a setting until a pause has fallen under it; for several gaps, if the pauses keep no beat."""
+        began = self._runner.pauses(setting).work
+        while True:
+            under, is_regular = self._runner.pauses(setting), self._runner.pauses().is_regular
+            gaps = _GAPS_WAITED if is_regular else _IRREGULAR_GAPS_WAITED
+            if (under.seen and is_regular) or under.work > began + gaps * gap:
+                return
+            measure(setting)
 
     def settler(self) -> Callable[[Reading], Reading]:
         return next((warming.settled for warming in self._warmings()), super().settler())
@@ -52,27 +67,52 @@ class LiveJob(WholeJob):
         return [version for each in warmed or [list(pairs)] for version in self._with_pauses(each, setting)]
 
     def _with_pauses(self, pairs: Sequence[Pair], setting: Setting) -> Sequence[Sequence[Pair]]:
-        pauses, under = self._runner.pauses(), self._runner.pauses(setting)
-        if not pauses.seen or (self._absent_at_start and not under.seen):
+        """Weigh the pauses into both windows of each pair: the likeliest version, and then the extremes."""
+        pauses, under, at_start = (self._runner.pauses(each) for each in (None, setting, {}))
+        if not pauses.seen:
             return [pairs]
-        if self._absent_at_start:
-            rates = (under.rate, *under.rate_bounds)
-            return [[(under.weigh(new, new, rate), old) for new, old in pairs] for rate in rates]
+        by_own_rates = []
+        if setting == self._watched and under.seen:
+            rates = [len(under.seen) / under.work, *under.rate_bounds]
+            start_rate = len(at_start.seen) / at_start.work
+            by_own_rates = [
+                [(under.weigh(new, old, rate), at_start.weigh(old, old, start_rate)) for new, old in pairs]
+                for rate in rates
+            ]
+            if self._rates_differ:
+                return by_own_rates
         stretch, *other_stretches = self._stretches(pairs, setting)
         cases = [(rate, stretch) for rate in (pauses.rate, *pauses.rate_bounds)]
         cases += [(pauses.rate, other) for other in other_stretches]
-        usual = self._runner.pauses({}) if stretch > 1 else pauses
-        return [
+        usual = at_start if stretch > 1 else pauses
+        alike = [
             [(usual.weigh(new, old, rate, longer), usual.weigh(old, old, rate)) for new, old in pairs]
             for rate, longer in cases
         ]
+        return alike if pauses.is_regular else [*alike, *by_own_rates[:1]]
 
     def _stretches(self, pairs: Sequence[Pair], setting: Setting) -> list[float]:
-        """How much longer the pauses get under the setting than its steps explain: the likeliest, then others."""
+        """Say how much longer the pauses get under the setting than its steps explain: the likeliest, then others."""
         under, at_start = self._runner.pauses(setting), self._runner.pauses({})
-        if not (under.seen and at_start.seen):
-            return [1, _UNSEEN_STRETCH] if any(part_of(name) == "cpu" for name in setting) else [1]
         slowdown = math.exp(fmean(math.log(new.time_s / old.time_s) for new, old in pairs))
-        explained = fmean(slowdown if is_work(pause) else 1 for pause in under.seen)
-        stretch = under.length_s / at_start.length_s / explained
-        return [stretch, 1] if stretch > _CLEAR_STRETCH else [1]
+        if under.seen and at_start.seen:
+            explained = fmean(slowdown if is_work(pause) else 1 for pause in under.seen)
+            stretch = under.length_s / at_start.length_s / explained
+            return [stretch, 1] if stretch > _CLEAR_STRETCH else [1]
+        # Unseen, a pause may follow the host's clock fully, and the GPU's too if that works in it.
+        worst = self._clock_ratio("cpu", pairs, setting)
+        if any(map(is_work, self._runner.pauses().seen)):
+            worst = max(worst, self._clock_ratio("gpu", pairs, setting)) / slowdown
+        return [1, max(1, worst)]
+
+    def _clock_ratio(self, part: str, pairs: Sequence[Pair], setting: Setting) -> float:
+        """Estimate how many times slower the setting makes the clock of the "gpu" or the "cpu"."""
+        (new, old), knobs, seen = (
+            pairs[0],
+            {name for name in setting if part_of(name) == part},
+            f"{part}_clock_seen_mhz",
+        )
+        if knobs == {_CLOCKS[part]}:
+            return float(self._start[_CLOCKS[part]]) / float(setting[_CLOCKS[part]])
+        by_counter = old.counters[seen] / new.counters[seen] if seen in old.counters and seen in new.counters else 1
+        return max(by_counter, _UNSEEN_STRETCH) if knobs else 1

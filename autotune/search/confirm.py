@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -12,8 +12,10 @@ from scipy.special import stdtrit
 from autotune.hardware.knobs import Setting
 from autotune.measure.change import Change, Ratio
 from autotune.measure.reading import Reading
+from autotune.search.evidence import observe
 from autotune.search.goal import Goal
 from autotune.search.runner import BudgetExhaustedError
+from autotune.surrogate.data import Observation
 
 SMALLEST_GAIN = 0.01
 NOTABLE_GAIN = 0.03
@@ -25,23 +27,23 @@ _STANDARD_ERROR = 0.3  # about, as a share of an interval's half width
 Measure = Callable[[Setting], Reading]
 Pair = tuple[Reading, Reading]
 """The candidate's window, and the start's."""
-Finding = Literal["gain", "no gain", "too slow", "open"]
+Finding = Literal["gain", "no gain", "breaks limit", "open"]
 
 
 def interval(log_ratios: NDArray[np.float64], error: float) -> Ratio:
-    """Student's interval, which misses the truth with probability `error`."""
+    """Return Student's interval, which misses the truth with probability `error`."""
     mean = float(log_ratios.mean())
     half = float(stdtrit(len(log_ratios) - 1, 1 - error / 2) * log_ratios.std(ddof=1) / math.sqrt(len(log_ratios)))
     return Ratio(ratio=math.exp(mean), low=math.exp(mean - min(half, 10)), high=math.exp(mean + min(half, 10)))
 
 
 def error_at(pairs: int, looks: Mapping[int, float]) -> float:
-    """The share of the error for an interval from this many pairs. Between two looks, it is the later one's."""
+    """Return the share of the error for an interval from this many pairs: between two looks, the later one's."""
     return next(share for look, share in looks.items() if look >= pairs)
 
 
 def compare(pairs: Sequence[Pair], goal: Goal, error: float) -> Change:
-    """The change that two or more pairs show, with the goal's static power counted."""
+    """Work out the change that two or more pairs show, with the goal's static power counted."""
     time = np.log([new.time_s / old.time_s for new, old in pairs])
     metered = np.log([new.power_w / old.power_w for new, old in pairs])
     power = goal.log_node_power(pairs[0][1], metered)
@@ -55,97 +57,132 @@ def compare(pairs: Sequence[Pair], goal: Goal, error: float) -> Change:
 
 @dataclass(frozen=True)
 class Confirmation:
-    change: Change | None
-    """None if there was no room for two pairs."""
+    """What fresh pairs of windows showed of a candidate."""
+
     finding: Finding
-    pairs: Sequence[Pair] = ()
+    pairs: Sequence[Pair]
+    change: Change | None = None
+    """None if there was no room for two pairs."""
+    excess: Ratio | None = None
+    """The quantity that comes nearest to its limit, over that limit."""
     cut_short: str | None = None
+    """Why no more pairs could be measured."""
 
     @property
     def proved(self) -> bool:
         return self.finding == "gain"
+
+    @property
+    def keeps_limits(self) -> bool:
+        return bool(self.excess and self.excess.high <= 1)
+
+    def safe_share(self, goal: Goal) -> float:
+        """Estimate how far towards the candidate a setting may go, and still keep the slowdown limit."""
+        if self.finding != "breaks limit" or not self.change or goal.allows_time(self.change.time.ratio):
+            return 1.0
+        return (goal.max_slowdown or 0) / (self.change.time.ratio - 1)
+
+    def as_observation(self, setting: Setting) -> Observation:
+        """Sum the pairs up for a strategy, as slow as they may be, so that its next choice keeps off the limit."""
+        assert self.change
+        time = self.change.time
+        log_power = sum(observe(setting, new, old).log_power for new, old in self.pairs) / len(self.pairs)
+        error = max(0.002, _STANDARD_ERROR * math.log(time.high / time.ratio))
+        return Observation(setting, math.log(time.high), log_power, error, error)
 
 
 class WholeJob:
     """Turns pairs of windows into what the whole job would show. This one is for windows that leave nothing out."""
 
     def versions(self, pairs: Sequence[Pair], setting: Setting) -> Sequence[Sequence[Pair]]:
-        """The likeliest version first, and then the extremes that cannot be excluded."""
+        """Return the likeliest version first, and then the extremes that cannot be excluded."""
         return [pairs]
 
     def settler(self) -> Callable[[Reading], Reading]:
-        """Gives what a window would show once the machine's temperature has settled, as far as is known by now."""
+        """Return a function that gives what a window would show once the temperature has settled."""
         return lambda reading: reading
 
     def complete(self, measure: Measure, setting: Setting) -> None:
-        """Takes any further windows that a proof for the whole job needs."""
+        """Take any further windows that a proof for the whole job needs."""
 
 
-def confirm(measure: Measure, setting: Setting, goal: Goal, job: WholeJob | None = None) -> Confirmation:
-    """Measures pairs until the question is settled. The order alternates (BA AB), so that a steady drift cancels."""
+def confirm(
+    measure: Measure, setting: Setting, goal: Goal, job: WholeJob | None = None, looks: Mapping[int, float] = LOOKS
+) -> Confirmation:
+    """Measure pairs until the question is settled. The order alternates (BA AB), so that a steady drift cancels."""
     job = job or WholeJob()
     pairs: list[Pair] = []
+
+    def judge() -> Confirmation:
+        if len(pairs) < 2:
+            return Confirmation("open", pairs)
+        return _judge(pairs, job.versions(pairs, setting), goal, error_at(len(pairs), looks))
+
     try:
-        for look in LOOKS:
+        for look in looks:
             while len(pairs) < look:
-                if len(pairs) % 2:
-                    old = measure({})
-                    pairs.append((measure(setting), old))
-                else:
-                    pairs.append((measure(setting), measure({})))
-            if _judge(pairs, setting, goal, job).proved:
+                pairs.append(_measure_pair(measure, setting, start_first=len(pairs) % 2 == 1))
+            if judge().finding in ("gain", "open"):
                 job.complete(measure, setting)
-            if not _is_worth_more(found := _judge(pairs, setting, goal, job), goal):
+            if not _is_worth_more(judge(), looks):
                 break
     except BudgetExhaustedError as reason:
-        return _judge(pairs, setting, goal, job, str(reason))
-    return found
+        return replace(judge(), cut_short=str(reason))
+    return judge()
 
 
-def _judge(
-    pairs: Sequence[Pair], setting: Setting, goal: Goal, job: WholeJob, cut_short: str | None = None
-) -> Confirmation:
-    if len(pairs) < 2:
-        return Confirmation(None, "open", pairs, cut_short)
-    error = error_at(len(pairs), LOOKS)
-    change = _hull([compare(version, goal, error) for version in job.versions(pairs, setting)])
-    objective = change.objective
-    if not goal.allows(change.time.low):
-        return Confirmation(change, "too slow", pairs, cut_short)
-    if objective.high < 1 and objective.ratio <= 1 - SMALLEST_GAIN:
-        return Confirmation(change, "gain" if goal.allows(change.time.high) else "open", pairs, cut_short)
-    is_ruled_out = objective.low > 1 - NOTABLE_GAIN
-    return Confirmation(change, "no gain" if is_ruled_out else "open", pairs, cut_short)
+def _measure_pair(measure: Measure, setting: Setting, *, start_first: bool) -> Pair:
+    if not start_first:
+        return measure(setting), measure({})
+    start = measure({})
+    return measure(setting), start
 
 
-def _hull(changes: Sequence[Change]) -> Change:
-    """The first change, with intervals that hold all the others'."""
+def _judge(pairs: Sequence[Pair], versions: Sequence[Sequence[Pair]], goal: Goal, error: float) -> Confirmation:
+    """Find what holds in every version of the whole job."""
+    changes = [compare(version, goal, error) for version in versions]
+    change = Change(**{name: _widest([getattr(each, name) for each in changes]) for name in Change.model_fields})
+    excess = _widest([_excess(version, goal, error) for version in versions])
+    finding: Finding = "open"
+    if excess.low > 1:
+        finding = "breaks limit"
+    elif change.objective.high < 1 and change.objective.ratio <= 1 - SMALLEST_GAIN:
+        finding = "gain" if excess.high <= 1 else "open"
+    elif change.objective.low > 1 - NOTABLE_GAIN:
+        finding = "no gain"
+    return Confirmation(finding, pairs, change, excess)
 
-    def widest(ratios: Sequence[Ratio]) -> Ratio:
-        return Ratio(ratio=ratios[0].ratio, low=min(r.low for r in ratios), high=max(r.high for r in ratios))
 
-    return Change(**{name: widest([getattr(change, name) for change in changes]) for name in Change.model_fields})
+def _excess(pairs: Sequence[Pair], goal: Goal, error: float) -> Ratio:
+    seen = [observe({}, new, old) for new, old in pairs]
+    return interval(goal.log_excess(pairs[0][1], [o.log_time for o in seen], [o.log_power for o in seen]), error)
 
 
-def _is_worth_more(found: Confirmation, goal: Goal) -> bool:
-    """Whether further pairs could still change the finding."""
-    assert found.change
-    objective, time = found.change.objective, found.change.time
+def _widest(ratios: Sequence[Ratio]) -> Ratio:
+    """Give the first ratio an interval that holds all the others'."""
+    return Ratio(ratio=ratios[0].ratio, low=min(each.low for each in ratios), high=max(each.high for each in ratios))
+
+
+def _is_worth_more(found: Confirmation, looks: Mapping[int, float]) -> bool:
+    """Tell whether further pairs could still change the finding."""
+    assert found.change and found.excess
+    objective, excess, is_first = found.change.objective, found.excess, len(found.pairs) == min(looks)
     if found.finding == "no gain":  # a small gain may yet be proved, at little cost
-        return len(found.pairs) == min(LOOKS) and objective.ratio <= 1 - SMALLEST_GAIN
+        return is_first and objective.ratio <= 1 - SMALLEST_GAIN
     if found.finding != "open":
         return False
-    # What would be left of each interval at the last look, were it to shrink about a fixed centre.
-    left = math.sqrt(len(found.pairs) / max(LOOKS)) * (0.65 if len(found.pairs) == min(LOOKS) else 0.9)
+    # The share of each interval that would be left at the last look. Student's factor shrinks too, most at first.
+    left = math.sqrt(len(found.pairs) / max(looks)) * (0.65 if is_first else 0.9)
     if objective.high < 1:
-        return goal.allows(time.ratio * (time.high / time.ratio) ** (left / 2))
+        return bool(excess.ratio * (excess.high / excess.ratio) ** (left / 2) <= 1)
     widening = objective.high / objective.ratio
     may_prove = objective.ratio * widening ** (left - _STANDARD_ERROR) < 1
-    return bool(may_prove or objective.ratio / widening**left > 1 - NOTABLE_GAIN)
+    may_rule_out = objective.ratio / widening**left > 1 - NOTABLE_GAIN
+    return bool(may_prove or may_rule_out)
 
 
 def pairs_expected(reading: Reading) -> int:
-    """About how many pairs it takes to prove a gain of a tenth with windows as noisy as this one."""
+    """Estimate how many pairs it takes to prove a gain of a tenth with windows as noisy as this one."""
     spread = math.sqrt(2) * math.hypot(2 * reading.time_error, reading.power_error)
     enough = (look for look, error in LOOKS.items() if stdtrit(look - 1, 1 - error / 2) * spread < 0.1 * look**0.5)
     return next(enough, max(LOOKS))

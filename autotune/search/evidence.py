@@ -1,4 +1,4 @@
-"""What the trials so far have shown, and the regions that their failures rule out."""
+"""Turns readings into observations, and failures into the regions of the space that they rule out."""
 
 import math
 from collections.abc import Sequence
@@ -12,22 +12,31 @@ _SUSPECTS = sorted(UNITS, key=lambda name: (not name.endswith("_mhz"), name.ends
 
 
 def observe(setting: Setting, reading: Reading, baseline: Reading) -> Observation:
+    """State a reading as ratios to a baseline."""
     log_time, log_power = math.log(reading.time_s / baseline.time_s), math.log(reading.power_w / baseline.power_w)
     return Observation(setting, log_time, log_power, reading.time_error, reading.power_error, reading.error_correlation)
 
 
 def _reaches(setting: Setting, failed: Setting, name: str, start: Setting) -> bool:
-    """Whether the setting goes at least as far from the start, on this knob, as the one that failed."""
+    """Tell whether the setting goes at least as far from the start, on this knob, as the one that failed."""
     value, limit = setting.get(name), failed[name]
     if value is None or isinstance(value, str) or isinstance(limit, str):
         return value == limit
     return value >= limit if limit > float(start.get(name, math.inf)) else value <= limit
 
 
+def goes_as_far(setting: Setting, other: Setting, start: Setting) -> bool:
+    """Tell whether a setting goes at least as far from the start as another, on each of the other's knobs."""
+    return all(_reaches(setting, other, name, start) for name in other)
+
+
 def ruled_out(
     settings: Sequence[Setting], failed: Sequence[Setting], worked: Sequence[Setting], start: Setting
 ) -> list[bool]:
-    """A failure rules out all that goes as far on the knob to blame; or on all its knobs, if each has worked apart."""
+    """Mark the settings that are expected to fail.
+
+    A failure rules out all that goes as far on the knob to blame; or on all its knobs, if each has worked apart.
+    """
     regions = []
     for failure in filter(None, failed):
         names = [name for name in _SUSPECTS if name in failure]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,6 +13,22 @@ from autotune.surrogate.data import Array, Observation
 
 _CLEAR_DRIFT = 3.0  # mean squared difference between successive readings, over what their errors explain
 _NOTABLE_DRIFT = 0.015
+
+
+@dataclass(frozen=True)
+class StartChecks:
+    """Says when the start is measured again, in trials since it last was."""
+
+    first: float = math.inf
+    """Trials before the first check. The distance doubles from there."""
+    longest: float = math.inf
+    while_drifting: float = math.inf
+
+    def is_due(self, trials_since: int, checks: int, *, drifts: bool) -> bool:
+        return trials_since >= (self.while_drifting if drifts else min(self.first * 2**checks, self.longest))
+
+
+NO_CHECKS = StartChecks()
 
 
 class _Walk:
@@ -26,7 +42,7 @@ class _Walk:
         self.is_notable = bool(is_clear and steps.max() > _NOTABLE_DRIFT**2)
 
     def at(self, position: int) -> tuple[float, float]:
-        """The expected value, and the deviation that the walk adds to a trial made there."""
+        """Return the expected value, and the deviation that the walk adds to a trial made there."""
         between = 1 + self._rate * np.minimum.outer(self._positions, self._positions) + np.diag(self._errors**2)
         weights = np.linalg.solve(between, 1 + self._rate * np.minimum(self._positions, position))
         before = position - self._positions[self._positions <= position].max()
@@ -49,7 +65,7 @@ class Reference:
         return self._time.is_notable or self._power.is_notable
 
     def observe(self, position: int, setting: Setting, reading: Reading) -> Observation:
-        """A trial's ratios to the start as it was at that moment."""
+        """Return a trial's ratios to the start as it was at that moment."""
         (log_time, time_doubt), (log_power, power_doubt) = self._time.at(position), self._power.at(position)
         seen = observe(setting, reading, self._baseline)
         return replace(

@@ -1,4 +1,4 @@
-"""What the loop needs of a machine with a job on it: live, simulated or replayed."""
+"""The interface through which a search measures settings, on a live, simulated or recorded machine."""
 
 import math
 from typing import Protocol
@@ -12,12 +12,14 @@ class SettingFailedError(Exception):
 
 
 class BudgetExhaustedError(Exception):
-    """No more can be measured: the time, the restarts or the job have run out."""
+    """No more can be measured: the time, the restarts or the job have run out. The message says which."""
 
 
 class TrialRunner(Protocol):
+    """Measures a job at one setting at a time."""
+
     def measure(self, setting: Setting, hopeless_s: float = math.inf) -> Reading:
-        """One fresh window. It may be cut short if a step takes longer than `hopeless_s`."""
+        """Measure one fresh window. It may be cut short if a step takes longer than `hopeless_s`."""
 
     def windows_left(self) -> float:
-        """About how many more there is room for."""
+        """Estimate how many more windows there is time for."""

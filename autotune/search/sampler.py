@@ -25,11 +25,13 @@ from autotune.surrogate.data import Array, Observation
 from autotune.surrogate.prior import Prior
 
 _SHORTLIST = 64
-_SURE_ENOUGH = 0.75  # that a setting keeps the slowdown limit
+_SURE_ENOUGH = 0.75  # that a setting keeps the limits
 _PRICE_OF_A_KNOB = 0.003  # one that gains less is left alone
 _PRICE_OF_A_WORD = 0.025  # a governor or a preference: no model vouches for what one window showed
 _MOST_REPEATS = 2
 _PRICE_OF_A_TRIAL = 0.05  # of a window, even at a perfect setting: for the switch and the wait
+_PRICE_OF_EXCESS = 3  # ranks settings beyond a limit behind those within it
+_SMALL_CHANGE = 1e-4
 _OUTCOMES = ndtri((np.arange(31) + 0.5) / 31)
 
 Payoff = Callable[[], float]
@@ -37,7 +39,7 @@ Payoff = Callable[[], float]
 
 
 def long_run() -> float:
-    """Small on purpose: a user waits for each trial, so one is made only for a gain of over 0.1%."""
+    """Return the payoff of a tuning before a long run. It is small on purpose: a user waits for each trial."""
     return 50.0
 
 
@@ -46,12 +48,14 @@ def _price_of(value: Value) -> float:
 
 
 def attributes_of(setting: Setting, observation: Observation | None) -> dict[str, Any]:
-    """The trial attributes that the sampler reads."""
+    """Build the trial attributes that the sampler reads."""
     return {"setting": dict(setting), "observation": observation and asdict(observation)}
 
 
 @dataclass(frozen=True)
 class Plan:
+    """What the surrogate advises after the trials so far."""
+
     best: Setting
     """What to recommend if the search ended now."""
     next: Setting | None
@@ -62,6 +66,8 @@ class Plan:
 
 
 class SurrogateSampler(BaseSampler):
+    """An Optuna sampler that proposes the setting whose trial should improve the recommendation most."""
+
     def __init__(self, space: Space, goal: Goal, baseline: Reading, prior: Prior, payoff: Payoff = long_run) -> None:
         self.taken: Sequence[Setting] = ()
         self.barred: Sequence[Setting] = ()
@@ -86,10 +92,11 @@ class SurrogateSampler(BaseSampler):
     def sample_independent(
         self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
     ) -> Any:
-        """Only for a parameter that is no knob of the space."""
+        """Draw a parameter that is no knob of the space, at random."""
         return RandomSampler().sample_independent(study, trial, param_name, param_distribution)
 
     def plan(self, study: optuna.Study) -> Plan:
+        """Work out the best setting and the next trial from a study's finished trials."""
         ended = [trial.user_attrs for trial in study.get_trials(False, (TrialState.COMPLETE, TrialState.FAIL))]
         state = (study.study_name, len(ended), list(self.taken), list(self.barred))
         if not self._planned or self._planned[0] != state:
@@ -102,49 +109,65 @@ class SurrogateSampler(BaseSampler):
         settings, belief = self.prior.settings, self.prior.updated(seen, self._start)
         log_time, log_power = belief.means()
         cost = self._goal.log_cost(self._baseline, log_time, log_power) + self._prices
-        usable = self._offered & ~np.array(ruled_out(settings, failed, [o.setting for o in seen], self._space.start))
-        usable[[column for setting in self.barred if (column := self.prior.column(setting))]] = False
-        limit = math.log1p(self._goal.max_slowdown) if self._goal.max_slowdown is not None else math.inf
-        short = self._shortlist(cost + 3 * np.maximum(0, log_time - limit), usable)
+        excess = self._goal.log_excess(self._baseline, log_time, log_power)
+        usable = self._usable(seen, failed)
+        short = self._shortlist(cost + _PRICE_OF_EXCESS * np.maximum(0, excess), usable)
+        log_time, log_power, cost, excess = log_time[short], log_power[short], cost[short], excess[short]
 
         covariance = belief.covariance(short)
-        slopes = self._slopes(log_time[short], log_power[short])
-        cost_covariance = slopes @ covariance @ slopes.T
-        time_deviation = np.sqrt(np.maximum(np.diag(covariance)[: len(short)], 1e-12))
-        in_limit = np.where(short == 0, 1, ndtr((limit - log_time[short]) / time_deviation))
-        best = int(np.where(in_limit >= _SURE_ENOUGH, cost[short], np.inf).argmin())
+        slopes = self._slopes(self._goal.log_cost, log_time, log_power)
+        excess_slopes = self._slopes(self._goal.log_excess, log_time, log_power)
+        excess_variance = np.maximum(np.diag(excess_slopes @ covariance @ excess_slopes.T), 1e-12)
+        in_limit = np.where(short == 0, 1, ndtr(-excess / np.sqrt(excess_variance)))
+        best = int(np.where(in_limit >= _SURE_ENOUGH, cost, np.inf).argmin())
 
-        gain = self._gain(cost[short], cost_covariance, best, in_limit, slopes)
-        price = np.exp(np.maximum(log_time[short], 0)) * (
-            np.exp(cost[short] - cost[short[best]]) - 1 + _PRICE_OF_A_TRIAL
-        )
-        worth = gain - price / self._payoff()
-        repeats = sum(self.prior.alike(column)[short] for each in seen if (column := self.prior.column(each.setting)))
-        taken = np.isin(short, [0, *(self.prior.column(setting) or 0 for setting in self.taken)])
-        worth[taken | (repeats >= _MOST_REPEATS)] = -1
+        gain = self._gain(cost, slopes @ covariance @ slopes.T, best, in_limit, slopes)
+        price = np.exp(np.maximum(log_time, 0)) * (np.exp(cost - cost[best]) - 1 + _PRICE_OF_A_TRIAL)
+        worth = np.where(self._may_try(seen)[short], gain - price / self._payoff(), -1)
         following = settings[short[worth.argmax()]] if worth.max() > 0 else None
         return Plan(settings[short[best]], following, belief, usable)
 
+    def _usable(self, seen: Sequence[Observation], failed: Sequence[Setting]) -> NDArray[np.bool_]:
+        """Mark the settings that may be recommended."""
+        fails = ruled_out(self.prior.settings, failed, [each.setting for each in seen], self._space.start)
+        usable: NDArray[np.bool_] = self._offered & ~np.array(fails)
+        usable[self._columns_of(self.barred)] = False
+        return usable
+
+    def _may_try(self, seen: Sequence[Observation]) -> NDArray[np.bool_]:
+        """Mark the settings that nobody is measuring, and that were not measured often enough already."""
+        repeats = np.zeros(len(self.prior.settings))
+        for column in self._columns_of([each.setting for each in seen]):
+            repeats[self.prior.alike(column)] += 1
+        may_try = repeats < _MOST_REPEATS
+        may_try[[0, *self._columns_of(self.taken)]] = False
+        return may_try
+
+    def _columns_of(self, settings: Sequence[Setting]) -> list[int]:
+        """Find settings in the prior's list. The start, and those that it lacks, are left out."""
+        return [column for setting in settings if (column := self.prior.column(setting))]
+
     def _shortlist(self, cost: Array, usable: NDArray[np.bool_]) -> Indices:
-        """The start, the most promising settings, and ever fewer of the rest."""
+        """Pick the start, the most promising settings, and ever fewer of the rest."""
         ranked = np.flatnonzero(usable)[np.argsort(cost[usable], kind="stable")]
         if len(ranked) > _SHORTLIST:
             half = _SHORTLIST // 2
-            ranked = ranked[np.r_[:half, np.geomspace(half, len(ranked) - 1, half).astype(int)]]
+            sparse = np.geomspace(half, len(ranked) - 1, half).astype(int)
+            ranked = ranked[np.r_[:half, sparse]]
         return np.unique(np.r_[0, ranked])
 
-    def _slopes(self, log_time: Array, log_power: Array) -> Array:
-        """Turns small changes of log time and log power into changes of log cost."""
-        cost = self._goal.log_cost(self._baseline, log_time, log_power)
-        by_time = self._goal.log_cost(self._baseline, log_time + 1e-4, log_power) - cost
-        by_power = self._goal.log_cost(self._baseline, log_time, log_power + 1e-4) - cost
-        return np.hstack([np.diag(by_time), np.diag(by_power)]) / 1e-4
+    def _slopes(self, quantity: Callable[[Reading, Array, Array], Array], log_time: Array, log_power: Array) -> Array:
+        """Return the matrix that turns small changes of log time and log power into changes of a quantity."""
+        here = quantity(self._baseline, log_time, log_power)
+        by_time = quantity(self._baseline, log_time + _SMALL_CHANGE, log_power) - here
+        by_power = quantity(self._baseline, log_time, log_power + _SMALL_CHANGE) - here
+        return np.hstack([np.diag(by_time), np.diag(by_power)]) / _SMALL_CHANGE
 
     def _gain(self, cost: Array, covariance: Array, best: int, in_limit: Array, slopes: Array) -> Array:
-        """How much better the recommendation is expected to get by measuring each setting (its knowledge gradient).
+        """Estimate how much better the recommendation gets by measuring each setting (its knowledge gradient).
 
         That looks one trial ahead. A share of the expected improvement stands for what later trials could add, and
-        all of it counts for a setting that is not yet known to keep the slowdown limit.
+        all of it counts for a setting that is not yet known to keep the limits.
         """
         variance = np.maximum(np.diag(covariance), 0)
         apart = np.sqrt(np.maximum(variance + variance[best] - 2 * covariance[best], 1e-12))

@@ -3,6 +3,7 @@
 import html
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -77,6 +78,7 @@ class Recommendation(Record):
 
     @classmethod
     def untuned(cls, workload: str, objective: str) -> "Recommendation":
+        """Build the result of a tuning that failed."""
         about = {
             "study": "",
             "workload": workload,
@@ -86,7 +88,20 @@ class Recommendation(Record):
         }
         return cls.model_validate({**about, "verdict": "keep", "energy_source": None, "hardware": {}, "baseline": None})
 
+    def supersedes(self, earlier: "Recommendation | None") -> bool:
+        """Tell whether this may take an earlier result's place. An open question never hides a settled answer."""
+        return not earlier or bool(self.conclusive or self.confirmed) or not (earlier.conclusive or earlier.confirmed)
+
+    def save_as_latest(self) -> Path:
+        """Save in the study's usual file; or beside it, if that holds a result which this does not supersede."""
+        path = default_path(self.study)
+        with suppress(InputError):
+            path = path if self.supersedes(Recommendation.load(path)) else path.with_suffix(".open.json")
+        self.save(path)
+        return path
+
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write this as a JSON file, which `load`, `autotune.applied` and `autotune exec` read."""
         try:
             paths.write_atomically(Path(path), json.dumps(self.as_json(), indent=2) + "\n")
         except OSError as error:
@@ -96,6 +111,7 @@ class Recommendation(Record):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Recommendation":
+        """Read a file that `save` or a run wrote."""
         try:
             with open(path, "rb") as file:
                 return cls.parse(json.loads(file.read(_LARGEST_FILE)), str(path))
@@ -106,6 +122,7 @@ class Recommendation(Record):
 
     @classmethod
     def parse(cls, document: object, where: str) -> "Recommendation":
+        """Validate a JSON document. `where` names its source in an error."""
         schema = document.get("schema") if isinstance(document, dict) else None
         if isinstance(schema, int) and schema > SCHEMA:
             raise InputError(f"{where} has format {schema}, and this version reads up to {SCHEMA}. Upgrade autotune.")
@@ -117,7 +134,13 @@ class Recommendation(Record):
             raise InputError(f"{where} is no valid recommendation ({cause}). Tune again to make a new one.") from None
 
     @property
+    def standing(self) -> str:
+        """The verdict in a word or two, which tells an open question from `keep`."""
+        return "open question" if self.verdict == "keep" and self.conclusive is False else self.verdict
+
+    @property
     def headline(self) -> str:
+        """The verdict in one line."""
         if self.verdict == "keep":
             return "Keep your current settings." if self.conclusive is not False else _OPEN_QUESTION
         if self.verdict == "advice":
@@ -174,4 +197,5 @@ class Recommendation(Record):
 
 
 def default_path(study: str) -> Path:
+    """Return where a study's latest recommendation is saved."""
     return paths.home() / "recommendations" / f"{Path(study).name}.json"

@@ -8,7 +8,6 @@ from functools import partial
 from autotune.errors import MachineError
 from autotune.hardware.knobs import Value, part_of
 from autotune.measure.reading import Reading
-from autotune.runners.live import LiveRunner
 from autotune.runners.machine import Machine, Say
 from autotune.runners.validity import CLOCKS_SEEN
 from autotune.search.goal import Goal
@@ -20,13 +19,15 @@ _LOCKED_BELOW = 0.93
 
 @dataclass(frozen=True)
 class AvailableSpace:
+    """The settings that this machine lets a search try."""
+
     space: Space
     refusal: str | None
     """Set when nothing in the space may be changed, so that the result can only be advice."""
     named: bool
     """Whether the user chose the knobs."""
-    final: "Callable[[], AvailableSpace] | None" = None
-    """Set while no device is locked yet, as the job may leave some GPUs idle. It makes the offer that counts."""
+    make_final: "Callable[[], AvailableSpace] | None" = None
+    """Set while no device is locked yet, as the job may leave some GPUs idle. It makes the space that counts."""
 
 
 def _default_axes(machine: Machine, goal: Goal, say: Say) -> dict[str, Sequence[Value]]:
@@ -56,9 +57,9 @@ def _axes(machine: Machine, goal: Goal, space_name: str | None, say: Say) -> Axe
 def available_space(
     machine: Machine, goal: Goal, space_name: str | None, say: Say, *, cautious: bool = False, all_gpus: bool = False
 ) -> AvailableSpace:
-    """Locks the devices of the chosen knobs. A file is checked before anything else happens.
+    """Choose the knobs, and lock their devices. A space file is checked before anything else happens.
 
-    Where the job sees several GPUs, the offer is provisional and locks nothing, unless `all_gpus` are meant.
+    Where the job sees several GPUs, the result is provisional and locks nothing, unless `all_gpus` are meant.
     """
     if machine.may_have_idle_gpus and machine.source == "measured" and not all_gpus:
         axes = _axes(machine, goal, space_name, lambda _: None)
@@ -78,18 +79,8 @@ def available_space(
     return AvailableSpace(space.away_from_extremes() if cautious else space, refusal, bool(space_name))
 
 
-def first_window(machine: Machine, runner: LiveRunner, available: AvailableSpace) -> tuple[Reading, AvailableSpace]:
-    """The baseline of the devices that the job turns out to use, and the final offer of their knobs."""
-    baseline = runner.baseline()
-    if not available.final:
-        return baseline, available
-    if machine.keep_to_busy_gpus(runner.observer):
-        baseline = runner.baseline()
-    return baseline, available.final()
-
-
 def suspected_locks(machine: Machine, baseline: Reading) -> list[str]:
-    """Clocks that sit at one low value, idle or busy, and not for throttling. A reset would undo such a lock."""
+    """Find clocks that sit at one low value, idle or busy, and not for throttling. A search would undo such a lock."""
     counters = baseline.counters
     if not machine.idle_counters or counters.get("gpu_power_throttled") or counters.get("gpu_thermal_throttled"):
         return []

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
@@ -13,7 +13,18 @@ from autotune.search.evidence import observe
 from autotune.search.goal import Goal
 from autotune.search.strategy import SearchStrategy
 from autotune.space.space import Key, key_of
-from autotune.store.records import Claim, Curve, Failure, Identity, Measured, Origin, Point, Software, Trial, digest_of
+from autotune.store.records import (
+    Curve,
+    Failure,
+    Identity,
+    Measured,
+    Origin,
+    Point,
+    Reservation,
+    Software,
+    Trial,
+    digest_of,
+)
 from autotune.store.store import Store
 from autotune.store.study import Study
 from autotune.surrogate.data import Experience, Observation, Situation
@@ -55,7 +66,11 @@ def agree(one: Reading, other: Reading) -> bool:
 
 def pooled(trials: Sequence[Trial]) -> list[Observation]:
     """One observation for each setting other than the start: the weighted mean of its ratios."""
-    usable = [(t, t.measured) for t in trials if t.measured and min(t.measured.power_w, t.baseline.power_w) > 0]
+    usable = [
+        (t, t.measured)
+        for t in trials
+        if t.measured and not t.regions and min(t.measured.power_w, t.baseline.power_w) > 0
+    ]
     moves = {
         trial.baseline.time_s: observe({}, reading_of(measured), reading_of(trial.baseline))
         for trial, measured in usable
@@ -140,12 +155,20 @@ def knowledge_from(studies: Iterable[Study], hardware: dict[str, str]) -> Knowle
 
 class TrialHistory:
     def __init__(
-        self, store: Store, identity: Identity, start: Setting, baseline: Reading, goal: Goal, meters: list[str]
+        self,
+        store: Store,
+        identity: Identity,
+        start: Setting,
+        baseline: Reading,
+        goal: Goal,
+        meters: list[str],
+        cycle_steps: int = 1,
     ) -> None:
+        self._cycle_s = cycle_steps * baseline.time_s if cycle_steps > 1 else 0
         self.store, self.identity, self.study = store, identity, identity.study
-        self._start, self._baseline, self._goal, self._meters = dict(start), baseline, goal, meters
+        self._start, self.baseline, self._goal, self._meters = dict(start), baseline, goal, meters
         self.earlier = store.open(identity).recommendation
-        self._claim: Claim | None = None
+        self._claim: Reservation | None = None
         self._studies = store.studies()
         self._own = [study.name for study in self._studies if study.identity.key == identity.key]
         self.trials = self._comparable()
@@ -159,7 +182,8 @@ class TrialHistory:
             for trial in self.store.trials(name)
             if (trial.start, trial.meters, trial.origin.software)
             == (self._start, self._meters, self.identity.origin.software)
-            and agree(self._baseline, reading_of(trial.baseline))
+            and agree(self.baseline, reading_of(trial.baseline))
+            and trial.baseline.duration_s >= self._cycle_s  # a shorter window did not hold the job's cycle
         ]
 
     def knowledge(self) -> Knowledge:
@@ -184,32 +208,40 @@ class TrialHistory:
     def claim_next(self, strategy: SearchStrategy) -> Setting | None:
         """Tells the explorer what other workers have found, and claims a setting that none of them is measuring."""
 
-        def choose(standing: list[Claim], dead: list[Claim]) -> Claim | None:
+        def choose(standing: list[Reservation], dead: list[Reservation]) -> Reservation | None:
             known = {trial.id for trial in self.trials}
             self.trials += (news := [trial for trial in self._comparable() if trial.id not in known])
             for seen in pooled(news):
                 strategy.tell(seen.setting, seen)
-            for trial in (trial for trial in news if trial.failure):
+            for trial in (trial for trial in news if trial.failure and not trial.regions):
                 strategy.tell(trial.setting, None)
-            again = strategy.open([claim.setting for claim in dead if claim.setting in strategy.space])
+            again = strategy.usable([claim.setting for claim in dead if claim.setting in strategy.space])
             setting = again[0] if again else strategy.ask([claim.setting for claim in standing])
-            until = time.time() + _CLAIM_S + 20 * self._baseline.duration_s
-            return None if setting is None else Claim(setting=dict(setting), start=self._start, until=until)
+            until = time.time() + _CLAIM_S + 20 * self.baseline.duration_s
+            return None if setting is None else Reservation(setting=dict(setting), start=self._start, until=until)
 
-        self._claim = self.store.claim(self.study, choose)
+        self._claim = self.store.reserve(self.study, choose)
         return self._claim.setting if self._claim else None
 
     def give_up_claim(self) -> None:
         """Leaves no trial running."""
         if claim := self._claim:
             self._claim = None
-            self.store.sort_claims(self.study, given_up=claim.id)
+            self.store.sort_reservations(self.study, given_up=claim.id)
 
-    def record(self, phase: str, setting: Setting, outcome: Reading | str, start: Reading | None = None) -> None:
+    def record(
+        self,
+        phase: str,
+        setting: Setting,
+        outcome: Reading | str,
+        start: Reading | None = None,
+        regions: Mapping[str, Setting] | None = None,
+    ) -> None:
         """`outcome` is the reading, or the reason for a failure. `start` is the baseline in force, if not the first."""
-        start = start or self._baseline
+        start = start or self.baseline
         software = self.identity.origin.software
         fields = {"phase": phase, "setting": setting, "start": self._start, "baseline": measured_of(start)}
+        fields["regions"] = regions or {}
         fields |= {"failure": outcome} if isinstance(outcome, str) else {"measured": measured_of(outcome)}
         if self._claim and self._claim.setting == setting:
             fields["id"], self._claim = self._claim.id, None
@@ -217,11 +249,12 @@ class TrialHistory:
         self.trials.append(trial)
         if isinstance(outcome, str):
             self.store.add_trial(self.study, trial, None)
-            self.store.add_failure(self.study, Failure(setting=dict(setting), reason=outcome, software=software))
+            if not regions:  # there, it is not known which setting is to blame
+                self.store.add_failure(self.study, Failure(setting=dict(setting), reason=outcome, software=software))
         else:
             seen = observe(setting, outcome, start)
             self.store.add_trial(self.study, trial, math.exp(self._goal.log_cost(start, seen.log_time, seen.log_power)))
 
     def summarise(self, situation: Situation) -> None:
         if seen := pooled(self.trials):
-            self.store.set_curve(self.study, curve_of(situation, self._baseline, seen))
+            self.store.set_curve(self.study, curve_of(situation, self.baseline, seen))

@@ -1,25 +1,26 @@
-"""Uses a recommendation on this machine."""
+"""Puts a stored recommendation in force on this machine."""
 
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from autotune import probe
 from autotune.errors import AutotuneError, InputError, MachineError
-from autotune.hardware.guard.client import LAPSED
 from autotune.hardware.knobs import parse_setting
 from autotune.job.listener import ProbeListener
 from autotune.measure.regions import Position
+from autotune.runners.lease import RENEWAL_S, Lease, is_given_up
 from autotune.runners.machine import Machine
 from autotune.space.space import default_axis
 from autotune.store.recommendation import Recommendation
 
-_BEAT_S, _FOLLOW_S = 1.0, 0.05
+_FOLLOW_S = 0.05
 
 
 def typed_recommendation(written: str, machine: Machine) -> Recommendation:
-    """KNOB=VALUE,... as a job's comment gives it to a prolog that runs as root. So it may lower, but not raise."""
+    """Read KNOB=VALUE,... as a job's comment gives it to a prolog. That runs as root, so it may only lower."""
     setting = parse_setting({name: value for name, _, value in (part.partition("=") for part in written.split(","))})
     for name in setting.keys() & machine.ranges.keys():
         value, allowed = setting[name], default_axis(name, machine.ranges[name])
@@ -29,7 +30,7 @@ def typed_recommendation(written: str, machine: Machine) -> Recommendation:
 
 
 def lock_for(machine: Machine, recommendation: Recommendation) -> None:
-    """Claims the knobs of a recommendation, on the GPUs that its job used if they are among the site's.
+    """Lock the knobs of a recommendation, on the GPUs that its job used if they are among the machine's.
 
     Raises unless the whole setting is meant for this hardware and can be set.
     """
@@ -56,37 +57,32 @@ def lock_for(machine: Machine, recommendation: Recommendation) -> None:
 
 @contextmanager
 def holding(machine: Machine, recommendation: Recommendation, on_loss: Callable[[object], None]) -> Iterator[None]:
-    """Keeps the lease alive from a thread. `cpu_cores` applies to this process and its children."""
+    """Keep a recommendation in force for the block, from a thread. `cpu_cores` applies to this process's family."""
     lock_for(machine, recommendation)
     machine.pin_under(os.getpid())
-    machine.apply(recommendation.setting)
-    leaving, listener, position = threading.Event(), ProbeListener(), Position()
+    lease, leaving, listener, position = Lease(machine), threading.Event(), ProbeListener(), Position()
+    lease.set(recommendation.setting)
+    lease.regions = recommendation.regions
     if recommendation.regions:
         probe.report_to(listener.listen())
 
     def keep() -> None:
-        in_force = recommendation.setting
         try:
-            while not leaving.wait(_FOLLOW_S if recommendation.regions else _BEAT_S):
+            while not leaving.wait(_FOLLOW_S if recommendation.regions else RENEWAL_S):
                 position.follow(listener.drain())
-                wanted = recommendation.regions.get(position.outermost, recommendation.setting)
-                lost = machine.beat()
-                if lost == LAPSED or (not lost and wanted != in_force):  # a lease lapses while the process is suspended
-                    machine.apply(in_force := wanted)
-                elif lost:
-                    machine.apply({})
+                if is_given_up(lost := lease.keep(time.monotonic(), position.outermost)):
                     raise MachineError(f"The setting is given up: {lost}.")
         except AutotuneError as error:
             on_loss(error)
             machine.release(quietly=True)
 
-    supervisor = threading.Thread(target=keep, name="autotune-lease", daemon=True)
-    supervisor.start()
+    renewer = threading.Thread(target=keep, name="autotune-lease", daemon=True)
+    renewer.start()
     try:
         yield
     finally:
         leaving.set()
-        supervisor.join()
+        renewer.join()
         if recommendation.regions:
             probe.report_to(None)
             listener.close()

@@ -1,6 +1,6 @@
 """The first trials inside a training, made without the surrogate while its libraries still load."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from typing import NamedTuple
@@ -19,14 +19,16 @@ _KNOBS = {"gpu_clock_mhz": None, "gpu_cap_w": "gpu", "cpu_freq_mhz": None, "cpu_
 
 
 class Opening(NamedTuple):
+    """The windows that a tuning begins with."""
+
     baseline: Reading
-    trials: list[tuple[Setting, Reading]]
-    first_step: int
+    trials: Sequence[tuple[Setting, Reading]] = ()
+    first_step: int = 0
     """How many steps the job had made when the trials began."""
 
 
 def ladder(space: Space, baseline: Reading, *, clocks: bool) -> list[Setting]:
-    """A few steps down on one knob of the part that does the work. Only a cap is known never to crash a job."""
+    """List a few steps down on one knob of the part that does the work. Only a cap is known never to crash a job."""
     part = "gpu" if any(part_of(name) == "gpu" for name in space.knobs) else "cpu"
     for name, domain in _KNOBS.items():
         if name not in space.knobs or part_of(name) != part or not (domain or clocks):
@@ -41,18 +43,20 @@ def ladder(space: Space, baseline: Reading, *, clocks: bool) -> list[Setting]:
 
 
 def descend(runner: LiveRunner, settings: list[Setting], goal: Goal, is_ready: Callable[[], bool]) -> Opening:
-    """Goes down the ladder from the rig's baseline while that gains, and holds the best until the search is ready."""
-    opening = Opening(runner.start, [], runner.observer.steps.count)
+    """Go down the ladder from the baseline while that gains, and hold the best until the search is ready."""
+    first_step = runner.observer.steps.count
+    trials: list[tuple[Setting, Reading]] = []
     best: Setting = {}
     lowest = 0.0
     with suppress(KnobRefusedError):  # the search finds that out again, and says so
         for setting in takewhile(lambda _: not is_ready(), settings):
-            opening.trials.append((setting, reading := runner.measure(setting)))
+            reading = runner.measure(setting)
+            trials.append((setting, reading))
             seen = observe(setting, reading, runner.start)
             cost = float(goal.log_cost(runner.start, seen.log_time, seen.log_power))
-            if cost >= lowest or not goal.allows(reading.time_s / runner.start.time_s):
+            if cost >= lowest or not goal.allows(runner.start, seen.log_time, seen.log_power):
                 break
             best, lowest = setting, cost
     if not is_ready():
         runner.wait_under(best, is_ready)
-    return opening
+    return Opening(runner.start, trials, first_step)

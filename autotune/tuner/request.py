@@ -10,8 +10,6 @@ from autotune.measure.steps import Steps
 from autotune.runners.machine import Machine
 from autotune.search.goal import Goal
 from autotune.secrets import redact
-from autotune.space.space import Space
-from autotune.store.recommendation import Recommendation
 from autotune.store.records import Identity, Origin, Software, digest_of
 
 _FRAMEWORK_VARIABLES = (
@@ -27,6 +25,8 @@ _FRAMEWORK_VARIABLES = (
 
 @dataclass(frozen=True)
 class Request:
+    """Which job is to be tuned, for what goal, and how."""
+
     workload: str
     fingerprint: str
     command: list[str] = field(default_factory=list)
@@ -42,9 +42,11 @@ class Request:
 
     @classmethod
     def of(cls, target: Target, **options: Any) -> "Request":
+        """Build the request for a script or a command."""
         return cls(target.label, target.fingerprint(), target.shown, **options)
 
     def identity(self, machine: Machine, steps: Steps) -> Identity:
+        """Return what names this job's study on a machine."""
         variables = {name: redact(value) for name, value in os.environ.items() if name.startswith(_FRAMEWORK_VARIABLES)}
         return Identity(
             workload=self.name or self.workload,
@@ -57,15 +59,4 @@ class Request:
             origin=Origin(
                 software=Software(driver=machine.found.driver, frameworks=steps.frameworks, variables=variables)
             ),
-        )
-
-    def is_answered_by(self, earlier: Recommendation, identity: Identity, space: Space) -> bool:
-        """Whether an earlier result of the same study may be applied unsearched. Any other is only a prior."""
-        return (
-            earlier.verdict != "advice"
-            and (earlier.confirmed if earlier.conclusive is None else earlier.conclusive)
-            and (earlier.origin.software, earlier.start) == (identity.origin.software, space.start)
-            and earlier.max_slowdown == self.goal.max_slowdown
-            and earlier.setting in space
-            and all(earlier.searched.get(name, 0) >= len(space.values(name)) for name in space.knobs)
         )

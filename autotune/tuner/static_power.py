@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from autotune.measure.node import NodeDraw
 from autotune.measure.observer import Observer
-from autotune.measure.reading import Reading
 from autotune.runners.machine import Machine
 from autotune.search.goal import Goal
 
@@ -25,12 +24,12 @@ class StaticPower:
         return self._draw.trouble if self._draw else None
 
     def await_estimate(self) -> None:
+        """Watch the job for the few seconds that a first estimate takes."""
         while self._draw and self._draw.pending:
             self._observer.look()
 
-    def goal(self, baseline: Reading) -> Goal:
-        """With the latest estimate. The nodes of one job are taken to be alike."""
+    def goal(self, nodes: float) -> Goal:
+        """Return the goal with the latest estimate, for a job on this many nodes that are alike."""
         if not self._draw or (share_w := self._draw.share_w()) is None:
             return self._goal
-        nodes = len(baseline.watts) / len(self._observer.energy.traces)
         return replace(self._goal, static_w=round(share_w * nodes), static_source="node meter")

@@ -1,9 +1,8 @@
-"""Turns a confirmation, or a bare prediction, into the fields of a recommendation."""
+"""Turns a confirmation, or a bare prediction, into an outcome with its explanation."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -12,25 +11,24 @@ from autotune.measure.change import Change, Ratio
 from autotune.measure.reading import Reading
 from autotune.search.confirm import SMALLEST_GAIN, Confirmation, Pair, interval
 from autotune.search.goal import Goal
-from autotune.search.strategy import SearchStrategy, SurrogateStrategy
+from autotune.search.strategy import SearchStrategy
+from autotune.search.surrogate_strategy import SurrogateStrategy
 from autotune.store.results import Candidate, TypicalHost
 from autotune.surrogate.belief import Belief
 from autotune.surrogate.data import Observation
+from autotune.tuner.outcome import Outcome
 from autotune.units import OBJECTIVES
 
 # Our assumption of what a node draws unseen: fans, board and power supply; and more if its CPU has no meter.
 _REST_OF_NODE_W, _UNMETERED_CPU_W = 100, 200
 _LARGE_GAIN = 0.05
 _NOTABLE_DEVICE_TIME = 0.05
-GO_ON = "To settle it, run again with more time: the search goes on from the stored trials."
-_LESS_NOISE = (
-    "To settle it, tell the size of each step with autotune.step(work=...), or run again on a quiet machine: "
-    "the stored trials add up."
-)
+GO_ON = "To settle it, run again with more time or more steps: the search goes on from the stored trials."
+_LESS_NOISE = "To settle it, tell the size of each step with autotune.step(work=...), or run again on a quiet machine."
 
 
 def change_at(belief: Belief, column: int, objective: str = "edp") -> Change:
-    """The surrogate's belief about one setting, with its 95% intervals."""
+    """State the surrogate's belief about one setting, with its 95% intervals."""
     mean, covariance = np.array([each[column] for each in belief.means()]), belief.covariance(np.array([column]))
 
     def ratio(name: str) -> Ratio:
@@ -42,28 +40,27 @@ def change_at(belief: Belief, column: int, objective: str = "edp") -> Change:
 
 
 def predicted(strategy: SurrogateStrategy, setting: Setting) -> Change:
-    """With the goal's own objective and static power. Each interval is as wide as that of the plain ratio."""
+    """Predict a setting's change, with the goal's own objective and static power."""
     goal, baseline = strategy.goal, strategy.baseline
     change = change_at(strategy.plan().belief, strategy.sampler.prior.column(setting) or 0, goal.name)
     log_time, log_power = math.log(change.time.ratio), math.log(change.energy.ratio / change.time.ratio)
     for_node = math.exp(goal.log_node_power(baseline, log_power) - log_power)
     for_goal = math.exp(goal.log_cost(baseline, log_time, log_power)) / change.objective.ratio
     scales = {"time": 1, "energy": for_node, "edp": for_node, "objective": for_goal}
-    return Change(**{name: Ratio(**{end: scales[name] * value for end, value in ratio}) for name, ratio in change})
+    return Change(**{name: ratio.scaled(scales[name]) for name, ratio in change})
 
 
-def gain(verdict: str, setting: Setting, change: Change, strategy: SearchStrategy, goal: Goal) -> dict[str, Any]:
-    """With what the power that no meter covers would do to it."""
+def unproved_gain(setting: Setting, change: Change, strategy: SearchStrategy, goal: Goal) -> Outcome:
+    """Build the outcome for a setting that beats the start, with what the unmetered power would do to it."""
     vanishes_w = goal.gain_vanishes_at_w(strategy.baseline, change.time.ratio, change.energy.ratio)
-    fields = {"verdict": verdict, "setting": setting, "change": change, "gain_vanishes_at_w": vanishes_w}
+    is_node_counted = goal.name == "time" or goal.static_source or goal.static_w
+    host = None if is_node_counted else _with_typical_host(change, strategy, goal)
     notes = []
     if vanishes_w is not None:
         notes.append(f"The gain vanishes if the node draws {vanishes_w:.0f} W beyond the metered parts.")
-    if goal.name != "time" and not (goal.static_source or goal.static_w):
-        host = fields["typical_host"] = _with_typical_host(change, strategy, goal)
-        if vanishes_w is not None and vanishes_w < host.static_power_w:
+        if host and vanishes_w < host.static_power_w:
             notes.append("Warning: that is plausible. If the node is yours alone, count it with --static-power WATTS.")
-    return fields | {"notes": notes}
+    return Outcome("change", False, setting, change, gain_vanishes_at_w=vanishes_w, typical_host=host, notes=notes)
 
 
 def _with_typical_host(change: Change, strategy: SearchStrategy, goal: Goal) -> TypicalHost:
@@ -76,7 +73,7 @@ def _with_typical_host(change: Change, strategy: SearchStrategy, goal: Goal) -> 
     is_gain = ratio <= 1 - SMALLEST_GAIN
     return TypicalHost(
         static_power_w=assumed.static_w,
-        objective=Ratio(**{end: scale * value for end, value in change.objective}),
+        objective=change.objective.scaled(scale),
         setting=dict(setting) if is_gain else {},
         predicted=ratio if is_gain else 1,
     )
@@ -84,31 +81,36 @@ def _with_typical_host(change: Change, strategy: SearchStrategy, goal: Goal) -> 
 
 def of_confirmation(
     setting: Setting, confirmation: Confirmation | None, strategy: SearchStrategy, goal: Goal
-) -> dict[str, Any]:
-    """The verdict, and whether the confirmation and the trials leave the question open."""
-    change = confirmation and confirmation.change
-    fields: dict[str, Any]
+) -> Outcome:
+    """Give the verdict on a search's winner, and say whether its confirmation and the trials settle the question."""
+    change = confirmation.change if confirmation else None
     if confirmation and change and confirmation.proved:
-        fields = gain("change", setting, change, strategy, goal) | {"confirmed": True, "conclusive": True}
+        outcome = replace(unproved_gain(setting, change, strategy, goal), confirmed=True, conclusive=True)
         if goal.max_slowdown is not None:
-            fields["notes"].append(f"It keeps the slowdown limit of {goal.max_slowdown:.1%} with 95% confidence.")
+            outcome = outcome.noting(f"It keeps the slowdown limit of {goal.max_slowdown:.1%} with 95% confidence.")
     else:
         note, conclusive = _why_keep(setting, confirmation, strategy, goal)
-        rejected = change and Candidate(setting=dict(setting), change=change)
-        fields = {"verdict": "keep", "rejected": rejected, "notes": [note], "conclusive": conclusive}
+        rejected = Candidate(setting=dict(setting), change=change) if change else None
+        outcome = Outcome("keep", conclusive, rejected=rejected, notes=[note])
     if confirmation and (longer := _device_time(confirmation.pairs)):
-        fields["device_time"] = longer
-        fields["notes"].append(
+        outcome = replace(outcome, device_time=longer).noting(
             "The job is paced from outside, by its input or by requests, so its pace hides a slower device. "
             f"Under this setting the device's time for each step changes by {longer}."
         )
-    return fields
+    return outcome
+
+
+def of_unfinished(outcome: Outcome, trials: int, reason: str, needed_s: float) -> Outcome:
+    """Mark the outcome of a search that was stopped early as an open question."""
+    stopped = f"Stopped at trial {trials}: {reason}. A full search needs about {needed_s:.0f} s."
+    notes = [stopped, *(outcome.notes if outcome.rejected or outcome.setting else [])]
+    return replace(outcome, conclusive=False, notes=notes if notes[-1].endswith(GO_ON) else [*notes, GO_ON])
 
 
 def _why_keep(
     setting: Setting, confirmation: Confirmation | None, strategy: SearchStrategy, goal: Goal
 ) -> tuple[str, bool]:
-    """The reason, and whether it settles the question."""
+    """Return the reason to keep the start, and whether it settles the question."""
     if confirmation and confirmation.finding == "open":
         if confirmation.cut_short or not confirmation.change:
             return f"No gain was proved before {confirmation.cut_short}. {GO_ON}", False
@@ -116,7 +118,7 @@ def _why_keep(
             needed = confirmation.change.time.high - 1
             return f"The gain is real, but may break the slowdown limit. A limit of {needed:.1%} would allow it.", False
         return f"The windows were too noisy to tell. {_LESS_NOISE}", False
-    if confirmation and confirmation.finding == "too slow":
+    if confirmation and confirmation.finding == "breaks limit":
         if strategy.best():
             return f"Each setting that was checked is slower than --max-slowdown allows. {GO_ON}", False
         return "The best setting found is slower than --max-slowdown allows.", True
@@ -128,16 +130,17 @@ def _why_keep(
 
 
 def _may_hide_gain(observations: Sequence[Observation], baseline: Reading, goal: Goal) -> bool:
-    """Whether any trial could, within two of its standard errors, be a large gain."""
+    """Tell whether any trial could, within two of its standard errors, be a large gain."""
     best_cases = ((o.log_time - 1.7 * o.time_error, o.log_power - 1.1 * o.power_error) for o in observations)
     return any(
-        goal.allows(math.exp(log_time)) and math.exp(goal.log_cost(baseline, log_time, log_power)) < 1 - _LARGE_GAIN
+        goal.allows(baseline, log_time, log_power)
+        and math.exp(goal.log_cost(baseline, log_time, log_power)) < 1 - _LARGE_GAIN
         for log_time, log_power in best_cases
     )
 
 
 def _device_time(pairs: Sequence[Pair]) -> Ratio | None:
-    """How much longer the device is busy in each step, if the job's pace shows less than half of that."""
+    """Find how much longer the device is busy in each step, if the job's pace shows less than half of that."""
     shown = (name for name in ("gpu_busy", "cpu_busy") if all(name in each.counters for pair in pairs for each in pair))
     if len(pairs) < 2 or not (counter := next(shown, None)):
         return None

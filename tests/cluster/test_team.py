@@ -9,14 +9,15 @@ from autotune.errors import MachineError
 from autotune.job.target import Target
 from autotune.store.durable import DurableStore
 from autotune.store.store import Store
+from autotune.tuner.tuning import Tuning
 from tests.conftest import FAKES, cli, cli_json
-from tests.fakes.virtual import World, session_in
+from tests.fakes.virtual import World, session_in, tune_in
 from tests.fakes.worker import IDENTITY
 
 
 def assert_whole(url, reported):
     store = DurableStore(url, print)  # sends what the workers left in their outboxes
-    store.sort_claims(IDENTITY.study)
+    store.sort_reservations(IDENTITY.study)
     assert sorted(trial.id for trial in store.trials(IDENTITY.study)) == sorted(reported)
     frozen = store.frozen_trials(IDENTITY.study)
     assert [trial.number for trial in frozen] == list(range(len(frozen)))
@@ -45,9 +46,9 @@ def test_sixteen_workers_on_a_file(url, spawn):
 
 
 def test_a_colleague_needs_half_the_trials_and_the_study_stays_plain_optuna(postgres, monkeypatch, tmp_path):
-    first = session_in(World(), DurableStore(postgres.url, print)).run()
+    first = tune_in(World(), DurableStore(postgres.url, print))
     monkeypatch.setenv("AUTOTUNE_HOME", str(tmp_path / "colleague"))
-    second = session_in(World(seed=1), DurableStore(postgres.url, print)).run()
+    second = tune_in(World(seed=1), DurableStore(postgres.url, print))
     assert second.confirmed and second.trials <= first.trials / 2
     assert optuna.load_study(study_name=first.study, storage=Store(postgres.url).url).best_value < 0.75
 
@@ -55,13 +56,13 @@ def test_a_colleague_needs_half_the_trials_and_the_study_stays_plain_optuna(post
 def test_a_run_goes_on_without_its_server_and_sends_its_trials_later(postgres):
     world, said = World(), []
     world.fate = lambda _, step: postgres.stop() if step == 70 else None
-    session = session_in(world, store := DurableStore(postgres.url, said.append))
-    result = session.run()
+    tuning = Tuning.begin(session_in(world), store := DurableStore(postgres.url, said.append))
+    result = tuning.recommend(tuning.attempt())
     assert result.confirmed and not store.send()
     postgres.start()
     assert store.send()
     server = Store(postgres.url)
-    assert {trial.id for trial in server.trials(result.study)} == {trial.id for trial in session.history.trials}
+    assert {trial.id for trial in server.trials(result.study)} == {trial.id for trial in tuning.history.trials}
     assert server.study(result.study).recommendation == result
     assert said and "hunter22" not in "".join(said)
 
@@ -73,7 +74,7 @@ def test_a_wrong_password_is_an_error_that_does_not_show_it(postgres):
 
 
 def test_studies_are_copied_once_listed_shown_and_deleted(postgres, store, tmp_path):
-    result = session_in(World(), store, name="it's'; DROP TABLE studies; --").run()
+    result = tune_in(World(), store, name="it's'; DROP TABLE studies; --")
     counts = [cli_json("studies copy", "--to", postgres.url)["trials"] for _ in range(2)]
     assert counts == [len(store.trials(result.study)), 0]
     (tmp_path / "pyproject.toml").write_text(f'[tool.autotune]\nstorage = "{postgres.url}"')
@@ -87,14 +88,12 @@ def test_studies_are_copied_once_listed_shown_and_deleted(postgres, store, tmp_p
 
 
 def test_a_dead_workers_setting_is_tried_again_and_a_living_ones_is_not(store):
-    sessions = [session_in(World(), store) for _ in range(3)]
-    for session in sessions:
-        session.begin()
-    first, second = (s.history.claim_next(s.search("surrogate").strategy) for s in sessions[:2])
+    tunings = [Tuning.begin(session_in(World()), store) for _ in range(3)]
+    first, second = (s.history.claim_next(s.strategy("surrogate", s.space)) for s in tunings[:2])
     assert first != second
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(time, "time", lambda now=time.time(): now + 3600)  # noqa: B008
-        assert sessions[2].history.claim_next(sessions[2].search("surrogate").strategy) == first
+        assert tunings[2].history.claim_next(tunings[2].strategy("surrogate", tunings[2].space)) == first
 
 
 def test_a_job_is_the_same_wherever_it_lies_and_whatever_its_secrets(tmp_path):

@@ -1,25 +1,29 @@
-"""A job and a machine in virtual time, under the real observer, rig and session."""
+"""A job and a machine in virtual time, under the real machine class, observer, runner and tuning."""
 
 import math
+import os
 import random
-from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 
-from autotune.hardware.inventory import Inventory
-from autotune.hardware.knobs import Range
+from autotune.hardware.guard.leases import Undone
+from autotune.hardware.inventory import GpuGauge, Inventory
+from autotune.hardware.knobs import KnobRefusedError, Range
 from autotune.hardware.meters import CounterMeter
 from autotune.job.child import Ending
 from autotune.job.listener import Event
 from autotune.measure.observer import Observer
 from autotune.measure.reading import Reading
-from autotune.runners.live import Limits, LiveRunner
+from autotune.runners.live import Limits
 from autotune.runners.machine import Machine
+from autotune.runners.system import System
 from autotune.search.goal import Goal
 from autotune.space.space import Space
 from autotune.tuner.available import available_space
 from autotune.tuner.request import Request
-from autotune.tuner.tuning import Session
+from autotune.tuner.session import attach
+from autotune.tuner.tuning import tune
 
 RANGES = {"gpu_clock_mhz": Range(tuple(range(510, 1411, 60)), 1410)}
 
@@ -75,7 +79,7 @@ class World:
         self._asked, self.tried = [(-math.inf, {})], []
         self.time_s, self.joules, self.ticked_j = 100.0, 1000.0, 1000.0
         self.launches = self.done = 0
-        self.reason_lost = None
+        self.reason_lost, self.locked_knobs = None, set()
         self._random, self._events, self._due_s, self._ending = random.Random(seed), [], math.inf, None
 
     def now(self):
@@ -142,46 +146,79 @@ class World:
         events, self._events = self._events, []
         return events, self._ending
 
-    def observer(self, domain="gpu-0"):
+    def meters(self, domain="gpu-0"):
         meters = [CounterMeter(domain, "virtual", lambda: self.ticked_j, 0.1)]
-        meters += [CounterMeter("package-0", "virtual", lambda: self.host_joules, 0.001)] if self.host_w else []
-        return Observer(self, meters, [self._gauge], self)
+        return meters + ([CounterMeter("package-0", "virtual", lambda: self.host_joules, 0.001)] if self.host_w else [])
 
-    def _gauge(self):
+    def observer(self, domain="gpu-0"):
+        return Observer(self, self.meters(domain), [self.gauge], self)
+
+    def gauge(self):
         shown = {"gpu_busy": 0.97 * self._busy, "gpu_temperature_c": round(self.celsius)}
-        return {} if self.waiting_w is None else shown
+        return self.counters() | ({} if self.waiting_w is None else shown)
 
 
-class VirtualMachine(Machine):
-    def __init__(self, world, ranges=RANGES, source="measured"):
-        self.guard = None
-        self.world, self.ranges, self.source = world, dict(ranges), source
-        self.hardware, self.found, self.missing, self.idle_counters = {"gpu": "1 x virtual"}, Inventory(), {}, []
+class VirtualGuard:
+    """Stands where the guard's process would, and writes to the world."""
 
-    domains = ("gpu-0", "package-0")
+    def __init__(self, world):
+        self._world, self.bounds = world, {}
 
-    def node_meter(self):
-        return self.world.node_meter
+    def open(self, scope):
+        return Undone()
 
     def claim(self, knobs):
         return {}
 
-    def apply(self, setting):
-        self.world.setting = setting
-        self.world.tried.append(setting)
-        return 0.1
-
-    def translate(self, reading, observer):
-        return replace(reading, counters={**reading.counters, **self.world.counters()})
+    def set(self, setting):
+        for name in setting.keys() & self._world.locked_knobs:
+            raise KnobRefusedError("the firmware has locked it.", name)
+        self._world.setting = setting
+        self._world.tried.append(setting)
 
     def beat(self):
-        reason, self.world.reason_lost = self.world.reason_lost, None
+        reason, self._world.reason_lost = self._world.reason_lost, None
         return reason
 
+    def close(self):
+        self._world.setting = {}
+        return Undone()
 
-def session_in(world, store, goal=None, limits=None, name="job", said=None, machine=None, **request):
+
+class VirtualSystem(System):
+    """The world, as the operating system under a real `Machine`."""
+
+    def __init__(self, world, ranges=RANGES):
+        self.clock, self._ranges = world, ranges
+
+    def discover(self, scope):
+        knobs = [SimpleNamespace(name=name, range=known, settle_s=0.1) for name, known in self._ranges.items()]
+        gauges = [GpuGauge("GPU-virtual", lambda: self.clock.gauge())]
+        return Inventory(knobs, self.clock.meters(), gauges=gauges, gpus={"GPU-virtual": "virtual"})
+
+    def start_guard(self):
+        return VirtualGuard(self.clock)
+
+    def node_meter(self):
+        return self.clock.node_meter
+
+    def neighbours(self, own_gpus):
+        return None
+
+    def process_gauges(self, *_):
+        return []
+
+
+def machine_in(world, ranges=RANGES):
+    return Machine(lambda _: None, system=VirtualSystem(world, ranges))
+
+
+def session_in(world, goal=None, limits=None, name="job", said=None, machine=None, **request):
     say, goal, limits = (said if said is not None else []).append, goal or Goal(), limits or Limits()
-    machine = machine or VirtualMachine(world)
-    runner = LiveRunner(world.observer(), machine, limits, say)
+    machine = machine or machine_in(world)
     available = available_space(machine, goal, None, say, cautious=limits.must_survive)
-    return Session(machine, runner, available, Request(name, name, goal=goal, **request), store, say)
+    return attach(machine, world, os.getpid(), {}, available, Request(name, name, goal=goal, **request), limits, say)
+
+
+def tune_in(world, store, *arguments, **options):
+    return tune(session_in(world, *arguments, **options), store)

@@ -7,7 +7,7 @@ import pytest
 from autotune.store.results import Robustness, VariantResult
 from tests.conftest import cli
 from tests.fakes.servers import require
-from tests.fakes.virtual import VirtualMachine, World, session_in
+from tests.fakes.virtual import World, machine_in, tune_in
 
 HOSTILE = "</script><script>console.error('ran')</script><img src=x>"
 
@@ -15,9 +15,9 @@ HOSTILE = "</script><script>console.error('ran')</script><img src=x>"
 @pytest.mark.parametrize("trials", [None, 1])
 def test_the_page_works_offline_marks_its_charts_and_keeps_text_as_text(store, tmp_path, trials):
     require("needs Chromium", "chromium")
-    result = session_in(
-        world := World(), store, name=HOSTILE, trials=trials, machine=VirtualMachine(world, source="simulated")
-    ).run()
+    machine = machine_in(world := World())
+    machine.source = "simulated"
+    result = tune_in(world, store, name=HOSTILE, trials=trials, machine=machine)
     variants = {HOSTILE: VariantResult(reason=HOSTILE, failed_settings=[{"gpu_clock_mhz": 510}])}
     store.set_recommendation(result.model_copy(update={"robustness": Robustness(result="unstable", variants=variants)}))
     cli("report", "--run-length", "100h", "--price", 0.3, "--co2", 400)

@@ -7,8 +7,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from autotune.errors import InputError
-from autotune.experiments.sweep import sweep
+from autotune.experiments.sweep import measure_all
 from autotune.store.sweep_file import Row, format_sweep, read_sweep
+from autotune.tuner.tuning import Tuning
 from tests.conftest import cli, cli_json
 from tests.fakes.sweeps import invented_sweep
 from tests.fakes.virtual import World, session_in
@@ -95,6 +96,6 @@ def test_replay_keeps_to_its_trials(tmp_path):
 
 def test_a_sweep_measures_each_setting_as_often_as_asked_also_over_two_runs(store):
     for repeats in (1, 2):
-        sweep(session := session_in(World(), store), repeats, print)
-    settings = [trial.setting for trial in store.trials(session.history.study)]
-    assert {settings.count(setting) for setting in session.space.settings} == {2}
+        measure_all(tuning := Tuning.begin(session_in(World()), store), repeats)
+    settings = [trial.setting for trial in store.trials(tuning.history.study)]
+    assert {settings.count(setting) for setting in tuning.space.settings} == {2}

@@ -3,14 +3,14 @@
 from autotune.runners.live import Limits
 from autotune.search.goal import Goal
 from autotune.tuner.online import OnlineTuner
-from tests.fakes.virtual import VirtualMachine, World, edp, session_in, typical
+from tests.fakes.virtual import World, edp, machine_in, session_in, typical
 
 
 def train(world, store, goal=None, machine=None):
     """The results that were published, and the whole job's EDP against an untuned one."""
     results, began_s, began_j = [], world.time_s, world.joules
-    session = session_in(world, store, goal, Limits(must_survive=True), machine=machine)
-    OnlineTuner(session, world.steps, results.append, lambda _: None).run()
+    session = session_in(world, goal, Limits(must_survive=True), machine=machine)
+    OnlineTuner(session, store, world.steps, results.append).run()
     assert (world.done, world.launches) == (world.steps, 1)
     plain_s = world.steps * world.step_s
     return results, (world.time_s - began_s) * (world.joules - began_j) / (plain_s**2 * 300)
@@ -47,7 +47,7 @@ def test_a_stored_result_gets_a_recheck_instead_of_a_search(store):
 
 def test_another_driver_makes_it_a_prior(store):
     train(World(steps=4000), store)
-    machine = VirtualMachine(world := World(steps=4000))
+    machine = machine_in(world := World(steps=4000))
     machine.found.driver = "newer"
     (result,), _ = train(world, store, machine=machine)
     assert result.trials > 1 and result.trials_reused == 0

@@ -6,7 +6,7 @@ import pytest
 from autotune.job.listener import Event
 from tests.cli.test_use import save  # noqa: F401
 from tests.conftest import FAKES, cli, cli_json
-from tests.fakes.virtual import World, session_in
+from tests.fakes.virtual import World, tune_in
 
 PHASES = {"compute": 1.0, "memory": 0.05}
 
@@ -38,14 +38,14 @@ class TwoPhases(World):
 
 
 def test_long_regions_get_settings_that_beat_the_best_single_one(store):
-    result = session_in(TwoPhases(2.0), store).run()
+    result = tune_in(TwoPhases(2.0), store)
     clocks = {name: setting.get("gpu_clock_mhz", 1410) for name, setting in result.regions.items()}
     assert clocks["memory"] < 800 < 1100 < clocks["compute"]
     assert result.regions_change.edp.high < 0.9
 
 
 def test_millisecond_regions_are_not_switched(store):
-    result = session_in(TwoPhases(0.005), store).run()
+    result = tune_in(TwoPhases(0.005), store)
     assert result.regions == {} and "repay a switch" in " ".join(result.notes)
 
 

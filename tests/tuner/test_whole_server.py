@@ -5,19 +5,19 @@ from collections import Counter
 import optuna
 import pytest
 
-from autotune.experiments.sweep import sweep
-from autotune.hardware.knobs import KnobRefusedError
+from autotune.experiments.sweep import measure_all
 from autotune.search.goal import Goal
 from autotune.space.space import Space, default_axis, key_of
 from autotune.store.location import default_url
+from autotune.tuner.tuning import afresh
 from tests.fakes.jobs import SERVER, Server, WallMeter, steady, world_of
-from tests.fakes.virtual import VirtualMachine, World, session_in, typical
+from tests.fakes.virtual import SPACE, World, machine_in, session_in, tune_in, typical
 
 
 def tune(store, server, seed=0, **options):
     world = world_of(steady, server.respond, seed)
     world.host_w = server.host_w
-    return session_in(world, store, machine=VirtualMachine(world, SERVER), **options).run(), world
+    return tune_in(world, store, machine=machine_in(world, SERVER), **options), world
 
 
 def test_a_large_space_keeps_every_value_of_the_knobs_that_gain():
@@ -72,7 +72,7 @@ def metered(rest_w):
 
 @pytest.mark.parametrize("rest_w", [100, 900])
 def test_a_node_meter_counts_in_the_objective_and_in_the_change(store, rest_w):
-    result = session_in(metered(rest_w), store).run()
+    result = tune_in(metered(rest_w), store)
     assert (result.static_power_source, result.typical_host) == ("node meter", None)
     assert result.static_power_w == pytest.approx(rest_w, abs=6)
     assert result.change.edp.low <= node_edp(result.setting, rest_w) <= result.change.edp.high
@@ -82,45 +82,27 @@ def test_a_node_meter_counts_in_the_objective_and_in_the_change(store, rest_w):
 
 
 def test_stated_watts_win_over_the_meter_even_if_zero(store):
-    result = session_in(metered(900), store, Goal(static_w=0, static_source="given")).run()
+    result = tune_in(metered(900), store, Goal(static_w=0, static_source="given"))
     assert (result.verdict, result.static_power_w, result.typical_host) == ("change", 0, None)
 
 
 def test_a_result_without_the_node_is_no_answer_once_a_meter_shows_it(store):
-    session_in(World(), store).run()
-    result = session_in(metered(200), store).run()
+    tune_in(World(), store)
+    result = tune_in(metered(200), store)
     assert result.trials > 1 and node_edp(result.setting, 200) < 0.97
 
 
 def test_without_a_meter_a_typical_host_is_shown_as_an_assumption(store):
-    result = session_in(World(), store).run()
+    result = tune_in(World(), store)
     host = result.typical_host
     assert host.objective.ratio == pytest.approx(node_edp(result.setting, 300), abs=0.03)
     assert node_edp(host.setting, 300) < 1.005 < node_edp(result.setting, 300)
     assert "Assuming a typical host of 300 W" in str(result)
 
 
-def test_a_refused_knob_does_not_stop_the_next_attempt(store):
-    class Locked(VirtualMachine):
-        def apply(self, setting):
-            if "gpu_cap_w" in setting:
-                raise KnobRefusedError("the firmware has locked it.", "gpu_cap_w")
-            return super().apply(setting)
-
-    world = World()
-    session = session_in(world, store, machine=Locked(world, {k: SERVER[k] for k in ("gpu_clock_mhz", "gpu_cap_w")}))
-    whole = session.space
-    session.begin()
-    session.space = whole.without(["gpu_clock_mhz"])
-    assert session.attempt()["verdict"] == "advice"
-    session.space = whole.without(["gpu_cap_w"])
-    assert session.attempt()["verdict"] == "change"
-
-
 def test_a_sweep_starts_over_when_the_job_shows_a_longer_cycle(store):
     world = world_of(steady)
     world.size = lambda step: 20 if step % 45 == 44 else 1
-    session, said = session_in(world, store), []
-    sweep(session, 1, said.append)
-    assert session.baseline.time_s == pytest.approx(0.05 * 64 / 45, rel=0.03)
-    assert len({key_of(trial.setting) for trial in session.history.trials}) == len(session.space.settings)
+    study = store.study(afresh(session_in(world), store, lambda tuning: measure_all(tuning, 1)))
+    assert study.curve.baseline.time_s == pytest.approx(0.05 * 64 / 45, rel=0.03)
+    assert len(study.curve.points) == len(SPACE.settings) - 1

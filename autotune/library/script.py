@@ -1,0 +1,167 @@
+"""Tunes a script from start to end, as `autotune run` does: machine, store, search, confirmation, robustness."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from autotune.distributed import launcher
+from autotune.distributed.tasks import Tasks, meeting
+from autotune.errors import InputError
+from autotune.hardware.sudo import drop_root
+from autotune.job.target import Target
+from autotune.robustness import variants
+from autotune.robustness.check import Check
+from autotune.runners.live import Limits, LiveRunner
+from autotune.runners.machine import Machine, Say
+from autotune.runners.simulated import open_machine
+from autotune.search.goal import Goal
+from autotune.store.recommendation import Recommendation
+from autotune.store.records import now
+from autotune.tuner.available import AvailableSpace, available_space
+from autotune.tuner.budget import space_under
+from autotune.tuner.request import Request
+from autotune.tuner.session import launch
+from autotune.tuner.storage import open_store
+from autotune.tuner.tuning import tune
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """The options of `autotune run`, parsed."""
+
+    words: Sequence[str]
+    """The script or the command, with its arguments."""
+    goal: Goal
+    limits: Limits
+    progress: str | None = None
+    power_budget_w: float | None = None
+    space: str | None = None
+    sampler: str = "surrogate"
+    trials: int | None = None
+    to_completion: bool = False
+    check_robustness: bool = True
+    variants: Sequence[str] = ()
+    probe_limits: bool = False
+    replicas: bool = False
+    distributed: bool = False
+    shared_cpu: bool = False
+    simulate: str | None = None
+    meter: str = "powercap"
+    name: str | None = None
+    storage: str | None = None
+    output: Path | None = None
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """What a run leaves behind."""
+
+    recommendation: Recommendation
+    saved: Path
+    target: Target
+    job_failure: str | None
+    """How a job that was let finish failed, if it did."""
+
+
+@dataclass(frozen=True)
+class Followed:
+    """What a task of a distributed job other than the first leaves behind."""
+
+    job_failed: bool
+
+
+def tune_script(options: RunOptions, say: Say) -> Tuned | Followed:
+    """Tune the script that the options name. Under sudo, root is given up as soon as the guard runs."""
+    task = launcher.this_task(replicas=options.replicas, distributed=options.distributed)
+    is_distributed = options.distributed and task.count > 1
+    if is_distributed and (options.simulate or options.power_budget_w is not None):
+        raise InputError("--simulate and --power-budget are for one node. Leave them out, or --distributed.")
+    must_survive = options.to_completion or is_distributed
+    limits = replace(options.limits, must_survive=must_survive, to_completion=options.to_completion)
+    options = replace(options, limits=limits)
+    if options.replicas:
+        launcher.hide_ranks()
+    with ExitStack() as exits:
+        tasks = exits.enter_context(meeting(task, say, options.meter)) if is_distributed else None
+        machine = tasks.machine if tasks else exits.enter_context(open_machine(say, options.simulate, options.meter))
+        drop_root()
+        machine.shared_cpu |= options.shared_cpu
+        _require_writable(options.output)
+        target = Target.parse(list(options.words), options.progress)
+        if tasks and task.rank:
+            return Followed(job_failed=bool(tasks.follow(target, limits)) and options.to_completion)
+        return _lead(options, machine, target, task, tasks, say)
+
+
+def _lead(
+    options: RunOptions, machine: Machine, target: Target, task: launcher.Task, tasks: Tasks | None, say: Say
+) -> Tuned:
+    """Search and confirm; then let the job finish, and check the result's robustness, as the options say."""
+    given_variants = variants.given(options.variants, options.progress)
+    available = _available_space(options, machine, tasks, say)
+    request = Request.of(
+        target,
+        name=options.name,
+        goal=options.goal,
+        sampler=options.sampler,
+        trials=options.trials,
+        shapes=[f"{task.count} tasks"] if tasks else [],
+        power_budget_w=options.power_budget_w,
+    )
+    with open_store(options.storage, say, many_nodes=options.replicas and task.count > 1) as store:
+        make_runner = tasks.runner if tasks else LiveRunner
+        with launch(machine, target, available, request, options.limits, say, make_runner) as session:
+            recommendation = tune(session, store)
+            saved = _save(recommendation, options.output)
+            job_failure = _let_finish(session.runner, recommendation, say) if options.to_completion else None
+        if options.check_robustness and not (tasks or task.rank or options.power_budget_w):
+            say(f"The verdict is {recommendation.verdict}, saved as {saved}")
+            # A script that was to run once is not started again on another back end.
+            back_ends = None if options.to_completion else variants.keras_back_ends(target)
+            variant_set = given_variants or back_ends or variants.nearest_pair(recommendation.baseline)
+            goal = replace(options.goal, static_w=recommendation.static_power_w)
+            goal = replace(goal, static_source=recommendation.static_power_source)
+            unsearched = [name for name in session.available.space.knobs if name not in recommendation.searched]
+            available = replace(session.available, space=session.available.space.without(unsearched))
+            check = Check(machine, available, goal, store, options.limits, say)
+            robustness = check.run(variant_set, recommendation.setting, probe_limits=options.probe_limits)
+            # Dated anew, so that it stays the latest result after its variants' studies.
+            origin = recommendation.origin.model_copy(update={"at": now()})
+            recommendation = recommendation.model_copy(update={"robustness": robustness, "origin": origin})
+            if recommendation.supersedes(store.study(recommendation.study).recommendation):
+                store.set_recommendation(recommendation)
+            _save(recommendation, options.output)
+    return Tuned(recommendation, saved, target, job_failure)
+
+
+def _available_space(options: RunOptions, machine: Machine, tasks: Tasks | None, say: Say) -> AvailableSpace:
+    budget_w, cautious = options.power_budget_w, options.limits.must_survive
+    all_gpus = bool(tasks) or budget_w is not None
+    available = available_space(machine, options.goal, options.space, say, cautious=cautious, all_gpus=all_gpus)
+    if tasks:
+        return tasks.agree(available)
+    return available if budget_w is None else space_under(budget_w, machine, available)
+
+
+def _let_finish(runner: LiveRunner, recommendation: Recommendation, say: Say) -> str | None:
+    """Hold the result to the job's end. Returns how the job failed, if it did."""
+    say("Letting the job finish.")
+    with runner.by_regions(recommendation.regions):
+        runner.hold(recommendation.setting if recommendation.verdict == "change" else {})
+    ending = runner.observer.ending
+    return f"The job {ending}. {runner.observer.job.last_words}" if ending and ending.status else None
+
+
+def _require_writable(output: Path | None) -> None:
+    if output and (output.is_dir() or not os.access(output.parent, os.W_OK)):
+        raise InputError(f"--output {output} cannot be written. Name a file in a folder that exists.")
+
+
+def _save(recommendation: Recommendation, output: Path | None) -> Path:
+    """Save in the usual place, and as `output` too. Returns the path to show."""
+    usual = recommendation.save_as_latest()
+    if output:
+        recommendation.save(output)
+    return output or usual

@@ -1,0 +1,54 @@
+"""A modelled machine, on which the whole flow runs anywhere; and the choice between it and the real one."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from autotune.hardware import simulated
+from autotune.hardware.inventory import Inventory
+from autotune.hardware.knobs import Setting
+from autotune.measure.observer import Observer
+from autotune.measure.reading import Reading
+from autotune.measure.window import Sizing
+from autotune.runners.machine import Machine, Say
+from autotune.runners.system import System
+
+
+class SimulatedMachine(Machine):
+    """A machine whose job runs for real and untouched, while a model gives what each setting would do to it."""
+
+    sizing = Sizing(shortest_s=0.3, longest_s=0.8, time_error=0.01)  # there is no energy counter to wait for
+
+    def __init__(self, say: Say, name: str, system: System | None = None) -> None:
+        self._model = simulated.model_named(name)
+        super().__init__(say, guarded=False, system=system)
+        say(f"This is a simulated {self._model.name}: the job runs for real, and a model gives time and power.")
+
+    def _discover(self, meter: str) -> Inventory:
+        return Inventory()
+
+    def _describe(self, found: Inventory) -> None:
+        super()._describe(found)
+        self.hardware, self.source, self.ranges = self._model.hardware, "simulated", self._model.ranges()
+
+    @property
+    def domains(self) -> list[str]:
+        return list(self._model.respond({}, simulated.Character()).watts)
+
+    def claim(self, knobs: Iterable[str]) -> dict[str, str]:
+        return {}
+
+    def apply(self, setting: Setting) -> float:
+        self._setting = {**self.underlay, **setting}
+        return 0.0
+
+    def translate(self, reading: Reading, observer: Observer) -> Reading:
+        response = self._model.respond(self._setting, simulated.Character.of_intensity(observer.steps.intensity))
+        time_s = reading.time_s * response.time_ratio
+        return replace(
+            reading, time_s=time_s, watts=response.watts, power_error=0.003, counters=response.counters, regions={}
+        )
+
+
+def open_machine(say: Say, simulate: str | None = None, meter: str = "powercap", *, guarded: bool = True) -> Machine:
+    """Open this machine, or the simulated one that `simulate` names."""
+    return SimulatedMachine(say, simulate) if simulate else Machine(say, meter=meter, guarded=guarded)

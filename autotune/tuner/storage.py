@@ -1,0 +1,27 @@
+"""Opens the store for anything that measures, so that its trials outlast a server that is away."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from autotune.errors import InputError
+from autotune.runners.machine import Say
+from autotune.store.connect import is_sqlite_on_network
+from autotune.store.durable import DurableStore
+from autotune.store.location import resolve
+from autotune.store.store import Store
+
+_INSTEAD = "Use PostgreSQL, or a journal file: --storage studies.journal"
+
+
+@contextmanager
+def open_store(url: str | None, say: Say, *, many_nodes: bool = False) -> Iterator[Store]:
+    """Open the store with its outbox, and try once more at the end to send what is waiting there."""
+    url = resolve(url)
+    if many_nodes and url.startswith("sqlite"):
+        raise InputError(f"Replicas cannot share an SQLite store, which they would corrupt. {_INSTEAD}")
+    if is_sqlite_on_network(url):
+        say(f"Warning: the store is SQLite on a network file system, where two hosts can corrupt it. {_INSTEAD}")
+    store = DurableStore(url, say)
+    yield store
+    if not store.send():
+        say("The server is still away. The next run that reaches it sends this run's trials.")
