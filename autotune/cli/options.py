@@ -49,6 +49,7 @@ METERS = ("powercap", "pyrapl")
 
 
 def goal_of(objective: str, max_slowdown: str | None, static_power: str | None = None) -> "Goal":
+    """Parse the options that make a goal. Without `static_power`, the project's pyproject.toml may give it."""
     from autotune import config
     from autotune.search.goal import Goal
 
@@ -58,6 +59,7 @@ def goal_of(objective: str, max_slowdown: str | None, static_power: str | None =
 
 
 def deadline_of(max_time: str | None) -> float:
+    """Turn `--max-time` into the moment by which measuring must end."""
     return math.inf if max_time is None else _BEGAN_S + quantity(max_time, "s", "--max-time") - _CLOSING_S
 
 
@@ -72,6 +74,7 @@ def machine_of(simulate: str | None = None, meter: str = "powercap", *, guarded:
 
 
 def store_of(url: str | None) -> "Store":
+    """Open the store for a command that measures nothing."""
     from autotune.hardware.sudo import drop_root
     from autotune.store.store import Store
 
@@ -80,6 +83,7 @@ def store_of(url: str | None) -> "Store":
 
 
 def limits_of(max_time: str | None, max_restarts: int, hang_timeout: str) -> "Limits":
+    """Parse the options that bound a tuning's time and restarts."""
     from autotune.runners.live import Limits
 
     return Limits(deadline_of(max_time), max_restarts, hang_s=quantity(hang_timeout, "s", "--hang-timeout"))

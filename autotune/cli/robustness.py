@@ -1,4 +1,4 @@
-"""`autotune robustness`, `techniques` and `failures`."""
+"""The commands that test a setting's reach: `robustness`, `techniques` and `failures`."""
 
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 
 def require(robustness: "Robustness | None") -> None:
+    """Fail, for `--require-robust`, unless the result is robust."""
     if not robustness or robustness.result != "robust":
         raise JobError(
             f"The result is {robustness.result if robustness else 'not checked'}, and --require-robust was given."

@@ -1,4 +1,4 @@
-"""`autotune run`."""
+"""The command that tunes a script: `autotune run`."""
 
 import shlex
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`autotune sweep`, `import`, `export`, `replay` and `counters`."""
+"""The commands for whole sweeps: `sweep`, `import`, `export`, `replay` and `counters`."""
 
 import sys
 from pathlib import Path

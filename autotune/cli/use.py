@@ -23,6 +23,7 @@ _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 
 def recommendation_of(which: str | None, storage: str | None) -> "Recommendation":
+    """Load the recommendation in a file or a study; by default, the latest in the store."""
     from autotune.hardware.sudo import drop_root
     from autotune.store.recommendation import Recommendation
 
@@ -37,7 +38,7 @@ def recommendation_of(which: str | None, storage: str | None) -> "Recommendation
 
 
 def _from_terminal(number: int) -> bool:
-    """The terminal sends Ctrl-C to the command as well, and a second one often means "do not save"."""
+    """Tell whether the terminal sent a signal, and so to the command too. A second Ctrl-C may mean "do not save"."""
     try:
         with open("/dev/tty") as terminal:
             return number in (signal.SIGINT, signal.SIGQUIT) and os.tcgetpgrp(terminal.fileno()) == os.getpgrp()

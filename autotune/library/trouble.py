@@ -10,13 +10,15 @@ say = logging.getLogger("autotune").info
 
 
 class Trouble:
+    """Reports a failure of the tuning to the host program: as one warning, or with `strict` as an error."""
+
     def __init__(self, strict: bool) -> None:
         self._strict, self._reported = strict, False
         self.pending: AutotuneError | None = None
         """With `strict`: what the training's own thread has yet to raise."""
 
     def report(self, cause: object) -> None:
-        """May be called from any thread."""
+        """Report the first failure, from any thread. Later ones are dropped."""
         if self._reported:
             return
         self._reported = True
@@ -29,6 +31,7 @@ class Trouble:
             sys.stderr.write(f"{warning}\n")
 
     def raise_pending(self) -> None:
+        """Raise, in the caller's own thread, the error that strict mode is holding."""
         if error := self.pending:
             self.pending = None
             raise error

@@ -1,1 +1,1 @@
-"""Runs a job, finds its steps, and measures its pace, power and counters."""
+"""Finds a running job's steps, and measures its pace, power and counters in windows."""

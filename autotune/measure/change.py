@@ -11,6 +11,7 @@ class Ratio(Record):
     high: float = 1.0
 
     def scaled(self, factor: float) -> "Ratio":
+        """Multiply the ratio and both ends of its interval."""
         return Ratio(ratio=factor * self.ratio, low=factor * self.low, high=factor * self.high)
 
     def __str__(self) -> str:

@@ -22,6 +22,7 @@ _LARGEST_FEEDBACK = 0.2  # of a change in power, the most that can come back as 
 
 
 def gpu_watts(reading: Reading) -> float:
+    """Add up the power of a reading's GPUs."""
     return sum(watts for domain, watts in reading.watts.items() if part_of(domain) == "gpu")
 
 
@@ -34,6 +35,7 @@ class Warming:
     leak_w_per_c: float
 
     def settled(self, reading: Reading) -> Reading:
+        """Correct a reading to the temperature that its own power leads to."""
         if TEMPERATURE not in reading.counters or not (now_w := gpu_watts(reading)):
             return reading
         to_come_c = self.idle_c + self.rise_c_per_w * now_w - reading.counters[TEMPERATURE]
@@ -49,10 +51,11 @@ class HeatLog:
         self._samples: deque[tuple[float, float, float]] = deque(maxlen=_MOST_SAMPLES)
 
     def add(self, at_s: float, celsius: float, joules: float) -> None:
+        """Note the temperature, and the energy counter's value, at one moment."""
         self._samples.append((at_s, celsius, joules))
 
     def warmings(self, windows: Iterable[tuple[Setting, Reading]]) -> list[Warming]:
-        """The likeliest, and then the extremes. None if the temperature stands still, or does not follow the power."""
+        """Fit the warming: the likeliest, then the extremes. None if the temperature does not follow the power."""
         if not (cooling := self._cooling()) or not (leak := _leak_w_per_c(windows)):
             return []
         (idle_c, rise_c_per_w), (likeliest, error) = cooling, leak
@@ -62,7 +65,7 @@ class HeatLog:
         return [Warming(idle_c, rise_c_per_w, float(each)) for each in leaks]
 
     def _cooling(self) -> tuple[float, float] | None:
-        """Fits Newton's law of cooling in its integral form, which whole degrees do not upset."""
+        """Fit Newton's law of cooling in its integral form, which whole degrees do not upset."""
         times_s, celsius, joules = np.array(self._samples).reshape(-1, 3).T
         if len(times_s) < 20 or np.ptp(celsius) < _SMALLEST_SWING_C:
             return None
@@ -75,7 +78,7 @@ class HeatLog:
 
 
 def _leak_w_per_c(windows: Iterable[tuple[Setting, Reading]]) -> tuple[float, float] | None:
-    """The slope of power over temperature among windows of the same setting, and its standard error."""
+    """Fit the slope of power over temperature among windows of the same setting, with its standard error."""
     groups: dict[object, list[tuple[float, float]]] = defaultdict(list)
     for setting, reading in windows:
         if TEMPERATURE in reading.counters:

@@ -99,6 +99,7 @@ class Observer:
         self.job.start()
 
     def stop(self, grace_s: float) -> None:
+        """End the job, giving it `grace_s` after each signal."""
         self.job.stop(grace_s)
         self.started_s = None
 

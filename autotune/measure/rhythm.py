@@ -19,6 +19,8 @@ _PACE_MEMORY = 0.95
 
 
 class Step(NamedTuple):
+    """The time between two step ends, and the work done in it."""
+
     start_s: float
     end_s: float
     work: float
@@ -29,7 +31,7 @@ class Step(NamedTuple):
 
 
 def steps_between(marks: Sequence[Mark]) -> list[Step]:
-    """The steps that marks enclose. Start-up and compilation are no part of the job."""
+    """List the steps that marks enclose. Start-up and compilation are no part of the job."""
     return [Step(last.at_s, mark.at_s, mark.work) for last, mark in pairwise(marks) if mark.clean]
 
 
@@ -80,13 +82,14 @@ class Rhythm:
         return self._long_s / (self._long_s + (self.cycle_steps - 1) * quick_s)
 
     def is_in_doubt(self, since_s: float) -> bool:
-        """Whether a pause after this moment is of a new kind, and so recent that it may yet prove part of a cycle."""
+        """Tell whether a pause since this moment is of a new kind, and may yet prove to be part of a cycle."""
         if not self._is_recent() or self.left_out[-1].end_s < since_s:
             return False
         *earlier, last = self.left_out
         return not any(0.5 < pause.extra_s / last.extra_s < 2 for pause in earlier)
 
     def add(self, step: Step) -> None:
+        """Take in the job's next step. The first few wait until they show what a usual one takes."""
         if len(self._first) == _START_UP_STEPS:
             self._sort(step)
             return
@@ -141,7 +144,7 @@ class Rhythm:
         self.left_out.append(Pause(step.start_s, step.end_s, extra_s, self._count, self._count, self.work))
 
     def _follow_pause(self, step: Step) -> None:
-        """A second long step is more of the same event, or the cycle's next turn, or the sign of a slower setting."""
+        """Sort a second long step: more of the same event, or else the cycle's next turn or a slower setting."""
         pause = self.left_out[-1]
         if self._count - pause.first_step > _SAME_EVENT_STEPS:
             self._take_into_cycle(step)

@@ -14,7 +14,7 @@ _CLEAR_SHIFT = 6.0  # standard errors
 
 
 def period_of(values: Series) -> int:
-    """After how many values the series repeats itself; 1 if it does not. It must hold two periods."""
+    """Find after how many values the series repeats itself; 1 if it does not. It must hold two periods."""
     count = len(values)
     lags = np.arange(1, min(count // 2, count - _FEWEST_COMPARISONS) + 1)
     if len(lags) < 2:
@@ -29,13 +29,15 @@ def period_of(values: Series) -> int:
 
 
 def error_of_sum(misses: Series, batch: int) -> float:
-    """The standard error of the sum, by overlapping batches: what cancels within a batch is no error."""
+    """Estimate the standard error of the sum, by overlapping batches: what cancels within a batch is no error."""
     totals = np.concatenate([[0], np.cumsum(misses)])
     sums = totals[batch:] - totals[:-batch]
     return math.sqrt(float(np.mean(sums**2)) * len(misses) / batch / (1 - batch / len(misses)))
 
 
 class Shift(NamedTuple):
+    """A change of level in a series."""
+
     first: int
     """The index of the first value at the new level."""
     size: float
@@ -43,7 +45,7 @@ class Shift(NamedTuple):
 
 
 def shift_in(values: Series) -> Shift | None:
-    """The place where the level changes, if noise cannot explain it."""
+    """Find the place where the level changes, if noise cannot explain it."""
     count = len(values)
     if count < 5 or not values.mean():
         return None

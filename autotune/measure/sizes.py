@@ -22,6 +22,7 @@ class WorkBySize:
 
     @classmethod
     def fit(cls, marks: Sequence[Mark]) -> "WorkBySize":
+        """Fit a line of time over size. It is flat unless size explains most of the differences between steps."""
         steps = [(mark.size, mark.at_s - last.at_s) for last, mark in pairwise(marks) if mark.clean]
         sizes, lengths_s = np.array(steps, dtype=float).reshape(-1, 2).T
         if len(steps) < _FEWEST_STEPS or not (np.ptp(sizes) and np.ptp(lengths_s)):
@@ -32,6 +33,7 @@ class WorkBySize:
         return cls(float(sizes.mean()), float(correlation * lengths_s.std() / sizes.std() / lengths_s.mean()))
 
     def weigh(self, marks: Sequence[Mark]) -> Sequence[Mark]:
+        """Give each mark the work that its size stands for."""
         if not self.slope:
             return marks
         return [m._replace(work=max(_SMALLEST_WORK, 1 + self.slope * (m.size - self.mean_size))) for m in marks]

@@ -17,6 +17,8 @@ _STATED = {"step": "autotune.step() markers", "line": "output lines that match -
 
 
 class Mark(NamedTuple):
+    """The end of one step."""
+
     at_s: float
     work: float
     clean: bool
@@ -34,11 +36,13 @@ class StatedSteps:
         self._clean = False
 
     def add(self, at_s: float, work: float) -> None:
+        """Note the end of a step."""
         self.count += 1
         self.marks.append(Mark(at_s, work, self._clean))
         self._clean = True
 
     def spoil(self) -> None:
+        """Keep the present step out of every window, as it holds a compilation."""
         self._clean = False
 
 
@@ -66,6 +70,7 @@ class FoundSteps:
         return min((self.calls[name] // self.pattern.count(name) for name in self.pattern), default=0)
 
     def add(self, name: str, at_s: float) -> None:
+        """Note the end of a call."""
         took_s = at_s - self._recent[-1][1] if self._timed else 0.0
         self._timed = True
         self._recent.append((name, at_s, took_s))
@@ -74,10 +79,11 @@ class FoundSteps:
         self._match(name, at_s)
 
     def spoil(self) -> None:
+        """Keep the present step out of every window, as it holds a compilation."""
         self._clean = self._timed = False
 
     def reconsider(self, *, settled: bool, final: bool) -> None:
-        """Once `settled`, another sequence takes over only if ours has gone and the other clearly dominates."""
+        """Look for the dominant sequence anew. Once `settled`, another wins only if ours has gone."""
         if not self._recent:
             return
         now_s = self._recent[-1][1]
@@ -126,15 +132,18 @@ class Steps:
         self.restart()
 
     def restart(self) -> None:
+        """Begin counting anew, for a job that is started again."""
         self.saw_nan = False
         self._stated: dict[str, dict[int, StatedSteps]] = {kind: {} for kind in ("line", "step")}
         self._found: dict[int, FoundSteps] = defaultdict(lambda: FoundSteps(self._pattern))
 
     def settle(self) -> None:
+        """Fix the present kind of step as the one that is measured."""
         self.settled = self.label
         self._pattern = next((track.pattern for track in self._tracks() if isinstance(track, FoundSteps)), ())
 
     def add(self, events: Iterable[Event], *, final: bool = False) -> None:
+        """Take in a job's events. With `final`, no more will come."""
         for process, kind, at_s, detail in events:
             self.last_event_s = max(self.last_event_s, at_s)
             if kind in _STATED:
@@ -165,7 +174,7 @@ class Steps:
                 found.reconsider(settled=bool(self.settled), final=final)
 
     def _tracks(self) -> list[StatedSteps | FoundSteps]:
-        """The processes that take the kind of step which came first; helpers that do something else are left out."""
+        """List the processes that take the kind of step which came first, and not their helpers."""
         tracks: list[StatedSteps | FoundSteps] = [*(self._stated["line"] or self._stated["step"]).values()]
         tracks = tracks or [track for track in self._found.values() if track.count]
         return [track for track in tracks if track.label == tracks[0].label]
@@ -190,13 +199,13 @@ class Steps:
         return [name for name, _ in calls.most_common(4)] if calls.total() >= 200 and not self.label else []
 
     def since(self, start_s: float) -> list[Mark]:
-        """The slowest process's marks from `start_s` on."""
+        """Return the slowest process's marks from `start_s` on."""
         recent = (track.marks[bisect_left(track.marks, (start_s,)) :] for track in self._tracks())
         active = [marks for marks in recent if len(marks) > 1]
         return max(active, key=lambda marks: (marks[-1].at_s - marks[0].at_s) / (len(marks) - 1), default=[])
 
     def forget(self, before_s: float) -> None:
-        """Each process keeps the mark at which its present step began."""
+        """Drop old marks. Each process keeps the one at which its present step began."""
         stated = (track for tracks in self._stated.values() for track in tracks.values())
         everyone: list[StatedSteps | FoundSteps] = [*stated, *self._found.values()]
         for track in everyone:

@@ -37,7 +37,7 @@ class Window:
         self.length_s = float(self._lengths_s.sum())
 
     def _batch(self, shortest_s: float) -> int:
-        """How many steps make whole cycles that last this long."""
+        """Count the steps of as many whole cycles as last this long."""
         cycles = len(self.steps) // self.period
         return self.period * max(1, math.ceil(shortest_s * cycles / self.length_s))
 
@@ -56,7 +56,7 @@ class Window:
         return error_of_sum(misses_s, self._batch(_SHORTEST_BATCH_S)) / self.length_s
 
     def _joules(self, energy: EnergyLog, first: int, end: int) -> dict[str, float]:
-        """Of some steps, without what lies between them."""
+        """Add up the energy of some steps, without what lies between them."""
         steps = self.steps[first:end]
         joules = energy.between(steps[0].start_s, steps[-1].end_s)
         for before, after in pairwise(steps):
@@ -74,7 +74,7 @@ class Window:
         return np.asarray(seconds / work)
 
     def settled_s(self, energy: EnergyLog) -> float | None:
-        """When pace or power moved to a new level, if either did."""
+        """Find when pace or power moved to a new level, if either did."""
         fine = range(0, len(self.steps) + 1, self._batch(_SHORTEST_BATCH_S))
         coarse = range(0, len(self.steps) + 1, self._batch(_SHORTEST_POWER_BATCH_S))
         for edges, values in ((fine, self._paces_s(fine)), (coarse, self._powers_w(energy, coarse))):
@@ -83,7 +83,7 @@ class Window:
         return None
 
     def reading(self, energy: EnergyLog, counters: Mapping[str, float]) -> Reading:
-        """Needs two batches, and counters that have advanced past the last one."""
+        """Sum the window up. It needs two batches, and energy counters that have advanced past the last."""
         watts = {domain: joules / self.length_s for domain, joules in self._joules(energy, 0, len(self.steps)).items()}
         cycles = len(self.steps) // self.period
         parts = min(_POWER_BATCHES, cycles)
@@ -112,7 +112,7 @@ class Sizing:
     time_error: float = 0.007
 
     def suffices(self, window: Window, cycle_steps: int = 1) -> bool:
-        """`cycle_steps` is a cycle that the job is known to have, and that this window may not show yet."""
+        """Tell whether a window is long enough. The job is known to have a cycle of `cycle_steps`."""
         is_cyclic = window.period > 1
         fewest_batches = 2 if is_cyclic or window.length_s > 4 * self.longest_s else 3
         if window.length_s < self.shortest_s or window.batches < fewest_batches or window.steps_seen < 2 * cycle_steps:

@@ -22,6 +22,8 @@ _FIND = "import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.a
 
 @dataclass(frozen=True)
 class Variant:
+    """One version of a job, such as the same model in another framework."""
+
     name: str
     target: Target
     missing: str | None = None
@@ -30,17 +32,21 @@ class Variant:
 
 @dataclass(frozen=True)
 class VariantSet:
+    """The variants that are compared, and where they came from."""
+
     basis: Literal["variants", "keras", "proxy"]
     variants: Sequence[Variant]
 
 
 def lacking(framework: str, interpreter: str) -> str | None:
+    """Say how to install a framework, if an interpreter lacks it."""
     if subprocess.run([interpreter, "-c", _FIND, framework], capture_output=True).returncode:
         return f"{framework} is not installed. Run `{shlex.quote(interpreter)} -m pip install {framework}`."
     return None
 
 
 def bundled_variant(name: str) -> Variant:
+    """Build the variant for one of the bundled workloads."""
     return Variant(name, Target.parse([name]), lacking(FRAMEWORKS[name.rpartition("_")[2]], python()))
 
 
@@ -62,6 +68,7 @@ def parse_variant(written: str, progress: str | None = None) -> Variant:
 
 
 def given(written: Sequence[str], progress: str | None) -> VariantSet | None:
+    """Parse the user's `--variant` options. None if there are none."""
     variants = [parse_variant(each, progress) for each in written]
     if len({variant.name for variant in variants}) < len(variants):
         raise InputError("Two variants have the same name. Give each its own.")
@@ -69,7 +76,7 @@ def given(written: Sequence[str], progress: str | None) -> VariantSet | None:
 
 
 def keras_back_ends(target: Target) -> VariantSet | None:
-    """For a script that imports Keras itself, and neither TensorFlow's copy nor a back end."""
+    """Build a variant for each back end, if the script imports Keras itself and no framework beside it."""
     source = target.script.read_text(errors="replace") if target.script else ""
     imported = set(re.findall(r"^\s*(?:import|from)\s+(\w+)", source, re.MULTILINE))
     if "keras" not in imported or imported & {"tensorflow", "jax", "torch"}:
@@ -85,7 +92,7 @@ def keras_back_ends(target: Target) -> VariantSet | None:
 
 
 def nearest_pair(baseline: Measured | None) -> VariantSet:
-    """The bundled pair whose load on the memory is nearest to the job's. Without such a counter, a plain training."""
+    """Pick the bundled pair whose load on the memory is nearest to the job's; without a counter, a plain training."""
     situation = Situation({}, {}, 1, {}, baseline.counters if baseline else {})
     pressure = next((p for part in ("gpu", "cpu") if (p := memory_pressure(situation, part)) is not None), None)
     expected = {name.lower(): _RIDGE / (_RIDGE + getattr(suite, name).flops_per_byte) for name in suite.__all__}

@@ -74,6 +74,7 @@ class ReplayRunner:
         self._rng = np.random.default_rng([seed, zlib.crc32(recording.workload.encode())])
 
     def measure(self, setting: Setting, hopeless_s: float = math.inf) -> Reading:
+        """Draw one recorded run of the setting."""
         runs = self._recording.runs[key_of(setting)]
         run = runs[self._rng.integers(len(runs))]
         time_s, energy_j = (np.array([run.time_s, run.energy_j]) * self._rng.lognormal(0, self._noise, 2)).tolist()
@@ -83,6 +84,7 @@ class ReplayRunner:
         return Reading(time_s, watts, error, error * math.sqrt(2), -math.sqrt(0.5), run.counters, time_s)
 
     def windows_left(self) -> float:
+        """Say that a recording never runs out."""
         return math.inf
 
 

@@ -15,6 +15,7 @@ class Spells:
         self._settings: list[Setting] = []
 
     def begin(self, work: float, setting: Setting) -> None:
+        """Note that a setting comes into force now."""
         if self._settings[-1:] != [setting]:
             self._begins.append(work)
             self._settings.append(setting)

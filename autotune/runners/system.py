@@ -17,15 +17,19 @@ class System:
     clock = Clock()
 
     def discover(self, scope: Scope) -> Inventory:
+        """Find the knobs, meters and counters in a scope."""
         return discovery.discover(scope)
 
     def start_guard(self) -> Guard:
+        """Start the process that writes settings and restores them."""
         return Guard()
 
     def node_meter(self) -> node.NodeMeter | None:
+        """Find the meter of the whole node, if there is one."""
         return node.node_meter()
 
     def neighbours(self, own_gpus: Collection[str]) -> Neighbours | None:
+        """Open a reader of the node's other GPUs."""
         return Neighbours(own_gpus)
 
     def process_gauges(self, tree: cores.ProcessTree, pid: int, cpus: int, exits: ExitStack) -> list[Gauge]:

@@ -23,7 +23,7 @@ class LiveJob(WholeJob):
     """A running job's pauses and heat. Pauses cost the same under both settings, unless the windows show otherwise."""
 
     def __init__(self, runner: LiveRunner, windows: Sequence[tuple[Setting, Reading]], start: Setting) -> None:
-        """`windows` grows as the search goes on. `start` has each knob's value as it was found."""
+        """Follow a runner. `windows` grows as the search goes on; `start` has each knob's value as it was found."""
         self._runner, self._windows, self._start = runner, windows, start
         self._watched: Setting | None = None
         self._rates_differ = False

@@ -78,9 +78,9 @@ class Confirmation:
 
     def safe_share(self, goal: Goal) -> float:
         """Estimate how far towards the candidate a setting may go, and still keep the slowdown limit."""
-        if self.finding != "breaks limit" or not self.change or goal.allows_time(self.change.time.ratio):
+        if not self.change or goal.allows_time(self.change.time.high):
             return 1.0
-        return (goal.max_slowdown or 0) / (self.change.time.ratio - 1)
+        return (goal.max_slowdown or 0) / (self.change.time.high - 1)
 
     def as_observation(self, setting: Setting) -> Observation:
         """Sum the pairs up for a strategy, as slow as they may be, so that its next choice keeps off the limit."""

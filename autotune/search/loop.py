@@ -145,7 +145,7 @@ class Search:
         return result
 
     def _disappoints(self, setting: Setting, confirmation: Confirmation) -> bool:
-        """Whether a winner may break a limit, or was only the model's guess and proved worse than the start."""
+        """Tell whether a winner may break a limit, or was only the model's guess and proved worse than the start."""
         if not confirmation.change or confirmation.cut_short:
             return False
         if confirmation.finding == "no gain":

@@ -25,6 +25,7 @@ class StartChecks:
     while_drifting: float = math.inf
 
     def is_due(self, trials_since: int, checks: int, *, drifts: bool) -> bool:
+        """Tell whether to check now, after `checks` earlier ones."""
         return trials_since >= (self.while_drifting if drifts else min(self.first * 2**checks, self.longest))
 
 

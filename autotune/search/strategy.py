@@ -43,15 +43,18 @@ class SearchStrategy(ABC):
         self.observations = [revised.get(id(seen), seen) for seen in self.observations]
 
     def bar(self, setting: Setting, safe_share: float = 1) -> None:
-        """Take a setting out of the running, and all that go further than `safe_share` of the way to it."""
+        """Take a setting out of the running, and all that go further than `safe_share` of the way to it.
+
+        The way is counted in reciprocals, as time follows a clock's period.
+        """
         start = self.space.start
         edge = {
-            name: float(start[name]) + safe_share * (value - float(start[name]))
+            name: 1 / ((1 - safe_share) / float(start[name]) + safe_share / value)
             for name, value in setting.items()
             if not isinstance(value, str) and name in start
         }
         beyond = [each for each in self._on_offer() if edge and safe_share < 1 and goes_as_far(each, edge, start)]
-        self._barred += [setting, *beyond]
+        self._barred.extend([setting, *beyond])
 
     def _on_offer(self) -> Sequence[Setting]:
         """List the settings that `best` may return."""

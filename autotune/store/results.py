@@ -9,6 +9,8 @@ from autotune.store.records import Software, StoredSetting
 
 
 class Candidate(Record):
+    """A setting that was tried and not recommended, with what it did."""
+
     setting: StoredSetting
     change: Change
 
@@ -33,7 +35,7 @@ class TypicalHost(Record):
 
 
 class Payback(Record):
-    """Of a search inside a training. The costs are against running the same steps under the result, and estimated."""
+    """What a search inside a training cost, as estimated against running the same steps under its result."""
 
     search_steps: int
     cost_s: float
@@ -47,6 +49,8 @@ class Payback(Record):
 
 
 class VariantResult(Record):
+    """What the recommended setting does to one variant of a job."""
+
     status: Literal["checked", "not checked"] = "checked"
     reason: str | None = None
     """Why it was not checked, or is unstable."""
@@ -75,6 +79,8 @@ class VariantResult(Record):
 
 
 class Robustness(Record):
+    """Whether a setting holds across the variants of a job."""
+
     result: Literal["robust", "framework-specific", "unstable", "inconclusive"]
     basis: Literal["variants", "keras", "proxy"] | None = None
     """What was compared. A proxy is a pair of bundled workloads, not the user's job."""
@@ -105,6 +111,8 @@ class Robustness(Record):
 
 
 class TechniqueResult(Record):
+    """The best that one kind of knob achieved."""
+
     verdict: str
     setting: StoredSetting
     change: Change

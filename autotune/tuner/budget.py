@@ -1,4 +1,4 @@
-"""A total of watts for one node, shared out through its caps."""
+"""Shares out a total of watts for one node through its caps."""
 
 import itertools
 import math
@@ -17,6 +17,8 @@ CAPS = {"gpu_cap_w": "gpu", "cpu_cap_w": "package", "dram_cap_w": "dram"}
 
 @dataclass(frozen=True)
 class Budget:
+    """A total of watts, and the caps that share it."""
+
     watts: float
     ranges: Mapping[str, Range]
     counts: Mapping[str, int]
@@ -25,6 +27,7 @@ class Budget:
 
     @classmethod
     def of(cls, watts: float, ranges: Mapping[str, Range], draws_w: Mapping[str, float]) -> "Budget":
+        """Build the budget for a node whose metered parts draw this much. Raises if it cannot be kept."""
         counts = {
             name: sum(domain.startswith(kind) for domain in draws_w) for name, kind in CAPS.items() if name in ranges
         }
@@ -41,12 +44,13 @@ class Budget:
         return budget
 
     def total_w(self, split: Setting) -> float:
+        """Add up the most that the node may draw under a split."""
         return self.uncapped_w + sum(
             count * float(split.get(name, self.ranges[name].start)) for name, count in self.counts.items()
         )
 
     def splits(self) -> list[Setting]:
-        """Those that leave no watt unused: each device in turn takes what the others leave. No cap is raised."""
+        """List the splits that leave no watt unused and raise no cap: each device in turn takes what is left."""
         axes = {
             n: thinned([v for v in r.values if float(v) <= float(r.start)] or r.values[:1], 12)
             for n, r in self.ranges.items()
@@ -63,14 +67,14 @@ class Budget:
         return [split for split in found.values() if self.total_w(split) >= fullest_w - sum(self.counts.values())]
 
     def note(self, split: Setting) -> str:
-        uncapped = f", of which {self.uncapped_w:.0f} W is the measured draw of parts without a cap" * bool(
-            self.uncapped_w
-        )
+        """Say in a sentence how much of the budget a split takes."""
+        uncapped = f", of which {self.uncapped_w:.0f} W is the measured draw of parts without a cap"
+        uncapped = uncapped if self.uncapped_w else ""
         return f"The caps add up to {self.total_w(split):.0f} W of the {self.watts:g} W budget{uncapped}."
 
 
 def space_under(watts: float, machine: Machine, available: AvailableSpace) -> AvailableSpace:
-    """From here on the site never runs above the budget: its start is the most even split, and its space the others."""
+    """Hold the machine to a budget from now on. Its start becomes the most even split, and its space the others."""
     usable = {name: known for name, known in machine.ranges.items() if name in available.space.knobs}
     if available.refusal:
         raise MachineError(f"A power budget must set caps. {available.refusal}")

@@ -14,9 +14,9 @@ from autotune.search.runner import BudgetExhaustedError
 from autotune.store.recommendation import Recommendation
 from autotune.store.store import Store
 from autotune.tuner import reuse
-from autotune.tuner.history import agree, reading_of
 from autotune.tuner.opening import Opening
 from autotune.tuner.payback import PaybackPolicy, payback_of
+from autotune.tuner.pooling import agree, reading_of
 from autotune.tuner.session import Session
 from autotune.tuner.tuning import Tuning
 

@@ -26,7 +26,7 @@ class Recorder(SearchCallback):
         """All that were measured under one setting throughout."""
 
     def choose(self, strategy: SearchStrategy) -> Setting | None:
-        return self._history.claim_next(strategy)
+        return self._history.reserve_next(strategy)
 
     def measured(self, phase: Phase, setting: Setting, reading: Reading) -> None:
         self._history.record(phase, setting, reading, self._start, self._runner.regions)

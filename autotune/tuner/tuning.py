@@ -21,10 +21,11 @@ from autotune.store.recommendation import Recommendation
 from autotune.store.records import Origin
 from autotune.store.store import Store
 from autotune.tuner import reuse, verdict
-from autotune.tuner.history import TrialHistory, measured_of
+from autotune.tuner.history import TrialHistory
 from autotune.tuner.opening import Opening
 from autotune.tuner.outcome import Outcome
 from autotune.tuner.policy import Policy
+from autotune.tuner.pooling import measured_of
 from autotune.tuner.recorder import Recorder
 from autotune.tuner.regions import RegionSearch
 from autotune.tuner.session import Session
@@ -120,7 +121,7 @@ class Tuning:
 
     def summarise(self) -> None:
         """Leave the study tidy, however the trials ended: none running, and its curve up to date."""
-        self.history.give_up_claim()
+        self.history.give_up_reservation()
         self.history.summarise(situation_of(self.space, self.baseline))
 
     def recommend(self, outcome: Outcome) -> Recommendation:

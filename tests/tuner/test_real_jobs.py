@@ -9,7 +9,7 @@ from autotune.runners.live import Limits
 from autotune.search.goal import Goal
 from autotune.store.recommendation import Recommendation
 from autotune.store.store import Store
-from autotune.tuner.history import pooled
+from autotune.tuner.pooling import pooled
 from tests.fakes import jobs
 from tests.fakes.jobs import SHAPES, best_edp, true_ratios, world_of
 from tests.fakes.virtual import World, tune_in, typical
