@@ -1,3 +1,5 @@
+"""Runs the command line, as `python -m autotune`."""
+
 from autotune.cli import main
 
 main()

@@ -1,4 +1,4 @@
-"""TOML files that users write, and the `[tool.autotune]` table of their project."""
+"""Reads the TOML files that users write, and the `[tool.autotune]` table of their project."""
 
 import tomllib
 from pathlib import Path
@@ -11,6 +11,7 @@ _LARGEST_PROJECT_FILE = 1 << 20
 
 
 def read_toml(path: Path, largest: int) -> dict[str, Any]:
+    """Read a TOML file of at most `largest` bytes, or raise an error that says what is wrong with it."""
     try:
         with path.open("rb") as file:
             content = file.read(largest + 1)
@@ -26,7 +27,7 @@ def read_toml(path: Path, largest: int) -> dict[str, Any]:
 
 
 def project_options() -> tuple[Path, dict[str, str]]:
-    """The folder of the nearest pyproject.toml, and its `[tool.autotune]` options as text."""
+    """Return the folder of the nearest pyproject.toml, and its `[tool.autotune]` options as text."""
     for folder in (Path.cwd(), *Path.cwd().parents):
         if (file := folder / "pyproject.toml").is_file():
             tools = read_toml(file, _LARGEST_PROJECT_FILE).get("tool")
@@ -35,7 +36,7 @@ def project_options() -> tuple[Path, dict[str, str]]:
 
 
 def static_power_w() -> float | None:
-    """The project's `static-power`: the watts that no sensor sees. None when it is not set; 0 is a value."""
+    """Return the project's `static-power`, the watts that no sensor sees. None means unset; 0 is a value."""
     try:
         folder, options = project_options()
     except InputError:  # the file is only a default here, so its other faults must not stop a job that names its store

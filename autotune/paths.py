@@ -1,4 +1,4 @@
-"""Where autotune keeps its files, and where its bundled ones lie."""
+"""Locates the files that autotune keeps and ships, and writes files safely."""
 
 import os
 import sys
@@ -9,7 +9,7 @@ _START = "import runpy, sys; sys.path.append(sys.argv.pop(1)); runpy.run_module(
 
 
 def home() -> Path:
-    """The folder of the default store, the logs, the recommendations and the journal."""
+    """Return the folder of the default store, the logs, the recommendations and the journal."""
     if chosen := os.environ.get("AUTOTUNE_HOME"):
         return Path(chosen).expanduser().absolute()
     import platformdirs
@@ -18,19 +18,19 @@ def home() -> Path:
 
 
 def bundled(folder: str, suffix: str) -> dict[str, Path]:
-    """The shipped files of one kind, by name. A wheel has them inside the package, a checkout beside it."""
+    """Return the shipped files of one kind, by name. A wheel has them inside the package, a checkout beside it."""
     root = PACKAGE / "bundled" / folder
     root = root if root.is_dir() else PACKAGE.parent / folder
     return {path.stem: path for path in sorted(root.glob(f"*{suffix}"))}
 
 
 def module_command(module: str, *args: str) -> list[str]:
-    """Runs one of our modules without the working directory on its path."""
+    """Return the command that runs one of our modules, without the working directory on its path."""
     return [sys.executable, "-P", "-c", _START, str(PACKAGE.parent), module, *args]
 
 
 def write_atomically(path: Path, text: str, *, private: bool = False) -> None:
-    """Readers see the old content or the new, also after a crash."""
+    """Write a file so that readers see the old content or the new, also after a crash."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:

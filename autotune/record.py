@@ -11,4 +11,5 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, populate_by_name=True)
 
     def as_json(self) -> dict[str, Any]:
+        """Return the record as plain values that `json.dumps` accepts."""
         return self.model_dump(mode="json", by_alias=True)

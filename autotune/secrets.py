@@ -15,17 +15,19 @@ _KNOWN_TOKENS = re.compile(r"\b(?:hf_|gh[pousr]_|github_pat_|sk-|xox[abp]-|AKIA|
 
 
 def redact(text: str) -> str:
+    """Replace the passwords and tokens in a text with asterisks."""
     text = _URL_PASSWORD.sub(rf"\1{_HIDDEN}\2", text)
     return _KNOWN_TOKENS.sub(_HIDDEN, _ASSIGNMENT.sub(rf"\1{_HIDDEN}", text))
 
 
 def redact_arguments(arguments: Sequence[str]) -> list[str]:
+    """Redact a command's arguments, including the value after an option such as --password."""
     after_secret_option = [False, *(bool(_OPTION.fullmatch(argument)) for argument in arguments)]
     return [_HIDDEN if hide else redact(text) for text, hide in zip(arguments, after_secret_option, strict=False)]
 
 
 def secrets_in(arguments: Sequence[str]) -> list[str]:
-    """The values that `redact_arguments` hides, so that they can also be taken out of the job's output."""
+    """Return the values that `redact_arguments` hides, so that they can also be taken out of the job's output."""
     found = []
     for plain, shown in zip(arguments, redact_arguments(arguments), strict=True):
         if plain != shown and (match := re.fullmatch("(.*)".join(map(re.escape, shown.split(_HIDDEN))), plain)):

@@ -1,4 +1,4 @@
-"""Quantities as people write them: 250W, 1.2 GHz, 5%, 10min."""
+"""Parses quantities and names as people write them: 250W, 1.2 GHz, 5%, 10min."""
 
 import difflib
 import math
@@ -28,7 +28,7 @@ _QUANTITY = re.compile(r"\s*\+?((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z%]*)\s
 
 
 def quantity(written: object, unit: str, what: str) -> float:
-    """A non-negative amount in `unit`; a share for "%". `what` names the option in the error."""
+    """Parse a non-negative amount in `unit`, or a share for "%". `what` names the option in the error."""
     match = _QUANTITY.fullmatch(" ".join(str(written).lower().split()))
     if not match or match[2] not in _SCALES[unit] or not math.isfinite(float(match[1]) * 1e6):
         raise InputError(f"{what} cannot be {written!r}. Write it as {_EXAMPLES[unit]}.")
@@ -38,7 +38,7 @@ def quantity(written: object, unit: str, what: str) -> float:
 
 
 def one_of(written: object, known: Iterable[str], what: str) -> str:
-    """The known name that was meant, in any letter case. A near miss gets a suggestion."""
+    """Return the known name that was meant, in any letter case. A near miss gets a suggestion in the error."""
     names = {name.lower(): name for name in known}
     wanted = str(written).strip().lower()
     for spelling in (wanted, wanted.replace("-", "_"), wanted.replace("_", "-")):

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -20,6 +21,7 @@ from tests.fakes.sysfs import Sysfs
 
 FAKES = Path(__file__).parent / "fakes"
 JOB = str(FAKES / "job.py")
+QUOTED_JOB_OUTPUT = re.compile(r"Its output ends with:\n(  .*\n)+All of it is in ")
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -83,11 +85,17 @@ def spawn():
         process.wait()
 
 
+def has_own_traceback(stderr):
+    """Return whether autotune crashed. A job's traceback that an error message quotes does not count."""
+    return "Traceback" in QUOTED_JOB_OUTPUT.sub("", stderr)
+
+
 def cli(*arguments, status=0, **options):
+    """Run the command line, and require this exit status and no crash, which would also exit with 1."""
     command = [sys.executable, "-m", "autotune", *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
     assert done.returncode == status, done.stderr
-    assert status == 1 or "Traceback" not in done.stderr
+    assert not has_own_traceback(done.stderr), done.stderr
     return done
 
 

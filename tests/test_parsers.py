@@ -7,13 +7,13 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from autotune.analysis.fleet import read_modules, read_profile
 from autotune.config import project_options
 from autotune.errors import InputError
 from autotune.hardware.simulated import MODELS
 from autotune.robustness.variants import parse_variant
 from autotune.secrets import redact_arguments, secrets_in
 from autotune.space.space_file import read_axes
+from autotune.store.modules import read_modules, read_profile
 from autotune.store.recommendation import Recommendation
 from tests.analysis.test_budget import MODULES, PROFILE
 from tests.store.test_formats import FORMAT_1

@@ -1,1 +1,1 @@
-"""Reads the store and the models, to move results around and to explain them."""
+"""Answers questions about a machine, a job or stored studies, without tuning anything."""

@@ -1,4 +1,4 @@
-"""Two versions of a workload: what changed, and which resources account for it."""
+"""Compares two versions of a workload: what changed, and which resources account for it."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from autotune.surrogate.power import Run, table_of
 
 @dataclass(frozen=True)
 class Difference:
-    """B against A, over the settings at which both were measured."""
+    """How B differs from A, over the settings at which both were measured."""
 
     energy_source: str
     settings: int
@@ -36,32 +36,42 @@ def _by_setting(subject: Subject) -> dict[Key, list[Run]]:
 
 
 def _means(groups: Sequence[Sequence[Run]], names: Sequence[str]) -> Array:
-    """Time, energy, and then the counters."""
+    """Return one row for each group of runs: its mean time, energy and counters."""
     tables = (np.c_[[(run.time_s, run.time_s * run.power_w) for run in runs], table_of(runs, names)] for runs in groups)
     return np.array([table.mean(axis=0) for table in tables])
 
 
+def _resources_behind(time_gap_s: Array, counter_changes: Array, names: Sequence[str]) -> dict[str, float]:
+    """Return each resource's significance for the gap in time: positive if its counters rose, negative if they fell."""
+    groups = [
+        f"{'+' if rose else '-'}{pursuit.resource_of(name)}"
+        for name, rose in zip(names, counter_changes.mean(axis=0) > 0, strict=True)
+    ]
+    atoms = pursuit.dictionary(np.abs(counter_changes))
+    resources: dict[str, float] = defaultdict(float)
+    for group, share in pursuit.significance(atoms, time_gap_s, pursuit.pursue(atoms, time_gap_s), groups).items():
+        sign, resource = group[0], group[1:]
+        resources[resource] += share if sign == "+" else -share
+    return dict(resources)
+
+
 def compare(a: Subject, b: Subject) -> Difference:
+    """Compare workload B with workload A."""
     if a.source != b.source:
         raise InputError(f"{a.name} is {a.source} and {b.name} is {b.source}. Compare two of one kind.")
-    ours, theirs = _by_setting(a), _by_setting(b)
-    if not (shared := [key for key in ours if key in theirs]):
+    runs_a, runs_b = _by_setting(a), _by_setting(b)
+    if not (shared := [key for key in runs_a if key in runs_b]):
         raise InputError(f"{a.name} and {b.name} share no setting. Measure both on one machine.")
     names = [
         name for name in resource_counters([*a.runs, *b.runs]) if name in a.runs[0].rates and name in b.runs[0].rates
     ]
-    before, after = (_means([groups[key] for key in shared], names) for groups in (ours, theirs))
+    before, after = (_means([groups[key] for key in shared], names) for groups in (runs_a, runs_b))
     time_ratio, energy_ratio = np.exp(np.log(after[:, :2] / before[:, :2]).mean(axis=0)).tolist()
-    busy = [utilisation_of([groups[key][0] for key in shared]) for groups in (ours, theirs)]
-    resources: dict[str, float] = defaultdict(float)
+    busy_a, busy_b = (utilisation_of([groups[key][0] for key in shared]) for groups in (runs_a, runs_b))
+    busier = None if busy_a is None or busy_b is None else float((busy_b - busy_a).mean())
+    resources = {}
     if names and len(shared) >= FEWEST_SETTINGS:
-        moves, gain = (after - before)[:, 2:], (before - after)[:, 0] * (1 if time_ratio < 1 else -1)
-        groups = [
-            f"{'+' if rose else '-'}{pursuit.resource_of(name)}"
-            for name, rose in zip(names, moves.mean(axis=0) > 0, strict=True)
-        ]
-        atoms = pursuit.dictionary(np.abs(moves))
-        for group, share in pursuit.significance(atoms, gain, pursuit.pursue(atoms, gain), groups).items():
-            resources[group[1:]] += share if group[0] == "+" else -share
-    busier = None if busy[0] is None or busy[1] is None else float((busy[1] - busy[0]).mean())
-    return Difference(a.source, len(shared), time_ratio, energy_ratio, busier, dict(resources))
+        change = after - before
+        time_gap_s = -change[:, 0] if time_ratio < 1 else change[:, 0]
+        resources = _resources_behind(time_gap_s, change[:, 2:], names)
+    return Difference(a.source, len(shared), time_ratio, energy_ratio, busier, resources)

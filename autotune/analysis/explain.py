@@ -1,4 +1,4 @@
-"""Why a job has the setting that it has: a sentence, and the evidence."""
+"""Explains what limits a job, and so why it got its setting: a sentence, and the evidence."""
 
 import math
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ from autotune.surrogate.selection import select
 
 FEWEST_SETTINGS = 5
 _FEWEST_FAMILIES = 4
+_MOST_TEST_RUNS = 300
 _COMPUTE_SHARE = 0.6
 _SHARE_TOLERANCE = 0.1
 _SMALL_CHANGE, _LEAST_NOISE = 0.05, 0.01
@@ -44,6 +45,8 @@ _TO_TRY = {
 
 @dataclass(frozen=True)
 class Explanation:
+    """What limits a workload, with the evidence that there is and a list of what is missing."""
+
     workload: str
     energy_source: str
     bound: str
@@ -62,16 +65,20 @@ class Explanation:
 
 
 def utilisation_of(runs: Sequence[Run]) -> Array | None:
+    """Return how busy the device was in each run, or None if no counter tells."""
     name = next((name for name in _UTILISATION if name in runs[0].rates), None)
     return table_of(runs, [name])[:, 0] if name else None
 
 
 def _full_scale(counter: str) -> float:
-    """Zero where we do not know it."""
-    return 1 if counter.endswith(("_active", "_busy")) else 16e9 if counter.startswith("pcie_") else 0
+    """Return a counter's value at full use, or zero where we do not know it."""
+    if counter.endswith(("_active", "_busy")):
+        return 1
+    return 16e9 if counter.startswith("pcie_") else 0
 
 
 def resource_counters(runs: Sequence[Run]) -> list[str]:
+    """Return the counters that belong to a hardware resource which the runs really use."""
     names = sorted({name for run in runs for name in run.rates if pursuit.resource_of(name)})
     peaks = table_of(runs, names).max(axis=0)
     return [name for name, peak in zip(names, peaks, strict=True) if peak > _IDLE_UNIT * _full_scale(name)]
@@ -113,7 +120,7 @@ def _slowing_of(seen: Observation, situation: Situation, part: str) -> _Slowing 
 
 
 def _slowings(experience: Experience, part: str) -> list[_Slowing]:
-    """The trials that tell of this part's speed, mildest first. Those that changed nothing else are preferred."""
+    """Return the trials that slowed this part, mildest first. Those that changed nothing else are preferred."""
     knobs = {name for name in UNITS if part_of(name) == part} - _MEMORY_KNOBS
     tried = sorted((seen for seen in experience.observations if seen.setting.keys() & knobs), key=lambda o: o.log_time)
     found = [each for seen in tried if (each := _slowing_of(seen, experience.situation, part))]
@@ -121,7 +128,7 @@ def _slowings(experience: Experience, part: str) -> list[_Slowing]:
 
 
 def _bound_of(share: float, situation: Situation, part: str) -> tuple[str, str]:
-    """What limits the job, as a word and as a phrase. The counters say what it waits for, if not for compute."""
+    """Say what limits the job, as a word and as a phrase. If it is not compute, the counters tell what it is."""
     pressure, busy = physics.memory_pressure(situation, part), situation.counters.get(f"{part}_busy", 1)
     if share >= _COMPUTE_SHARE:
         return "compute", "is bound by compute"
@@ -135,7 +142,7 @@ def _bound_of(share: float, situation: Situation, part: str) -> tuple[str, str]:
 
 
 def _conclusion(subject: Subject, share: float, slowings: Sequence[_Slowing], *, steepens: bool) -> str:
-    """What slowing down is worth, and the setting that was chosen."""
+    """Say what slowing down is worth, and which setting was chosen."""
     if share >= _COMPUTE_SHARE:
         so = "slowing down costs much time, and pays only where the voltage falls steeply"
     elif all(each.seen.log_time + each.seen.log_power >= 0 for each in slowings):
@@ -154,9 +161,10 @@ def _cannot_tell(subject: Subject, cause: str) -> Explanation:
 
 
 def headline(subject: Subject) -> Explanation:
-    """Says what limits the job, from the fitted share of its time that follows the clock, if the trials bear it out.
+    """Say in one sentence what limits the job.
 
-    That share holds just below the starting setting, and it is a mere guess when no trial slowed the device.
+    It rests on the fitted share of the time that follows the clock, if the trials bear that out. The share holds
+    just below the starting setting, and is a mere guess when no trial slowed the device.
     """
     if not (experience := subject.experience) or not experience.shapes:
         sentence = f"There is too little data to say what limits {subject.name}: no setting has been tried."
@@ -197,7 +205,8 @@ def _by_resource(runs: Sequence[Run]) -> dict[str, dict[str, float]]:
     return {target: pursuit.significance(atoms, y, pursuit.pursue(atoms, y), groups) for target, y in targets.items()}
 
 
-def _with(runs: Sequence[Run], name: str, values: Sequence[float]) -> list[Run]:
+def _with_column(runs: Sequence[Run], name: str, values: Sequence[float]) -> list[Run]:
+    """Return the runs with other values for one knob or counter."""
     return [
         replace(run, setting={**run.setting, name: v})
         if name in numeric_knobs(runs[:1])
@@ -206,26 +215,33 @@ def _with(runs: Sequence[Run], name: str, values: Sequence[float]) -> list[Run]:
     ]
 
 
-def _of_forest(runs: Sequence[Run]) -> tuple[dict[str, float], dict[str, list[tuple[float, float]]]]:
+def _power_dependence(runs: Sequence[Run]) -> tuple[dict[str, float], dict[str, list[tuple[float, float]]]]:
+    """Return each column's importance for power, and the partial dependence of the three most important."""
     families = sorted({run.family for run in runs})
     if len(families) < _FEWEST_FAMILIES:
         return {}, {}
-    known, unseen = ([run for run in runs if (run.family in families[::3]) == held] for held in (False, True))
-    counters, unseen = list(select({"": samples_of(known)}).kept), unseen[:: 1 + len(unseen) // 300]
-    model, rng, watts = PowerModel(known, counters), np.random.default_rng(0), np.array([run.power_w for run in unseen])
-    columns = dict(zip(names := [*numeric_knobs(known), *counters], table_of(unseen, names).T, strict=True))
+    held_out = families[::3]
+    known = [run for run in runs if run.family not in held_out]
+    unseen = [run for run in runs if run.family in held_out]
+    unseen = unseen[:: 1 + len(unseen) // _MOST_TEST_RUNS]
+    counters = list(select({"": samples_of(known)}).kept)
+    model, rng = PowerModel(known, counters), np.random.default_rng(0)
+    watts = np.array([run.power_w for run in unseen])
+    names = [*numeric_knobs(known), *counters]
+    columns = dict(zip(names, table_of(unseen, names).T, strict=True))
 
     def error(tested: Sequence[Run]) -> float:
         return float(np.abs(model.predict(tested) / watts - 1).mean())
 
     growth = {
-        n: float(np.mean([error(_with(unseen, n, rng.permutation(c).tolist())) for _ in range(3)])) - error(unseen)
+        n: float(np.mean([error(_with_column(unseen, n, rng.permutation(c).tolist())) for _ in range(3)]))
+        - error(unseen)
         for n, c in columns.items()
     }
     importance = dict(sorted(growth.items(), key=lambda item: -item[1]))
     dependence = {
         name: [
-            (v, float(model.predict(_with(unseen, name, [v] * len(unseen))).mean()))
+            (v, float(model.predict(_with_column(unseen, name, [v] * len(unseen))).mean()))
             for v in np.quantile(columns[name], [0.05, 0.35, 0.65, 0.95]).tolist()
         ]
         for name in list(importance)[:3]
@@ -243,15 +259,22 @@ def _similar(subject: Subject) -> dict[str, float]:
     return {others[i].name: float(shares[i]) for i in np.argsort(-shares)[:3]}
 
 
+def _leading_resource(bound: str, resources: dict[str, dict[str, float]]) -> str | None:
+    """Pick the resource to act on. Significance shows only what moves with a target, so it must also fit the bound."""
+    measured = next(iter(resources.values()), {})
+    overall = {name: sum(by_resource[name] for by_resource in resources.values()) for name in measured}
+    if bound in _RESOURCES_OF:
+        candidates = [name for name in _RESOURCES_OF[bound] if name in overall] or [_RESOURCES_OF[bound][0]]
+    else:
+        candidates = list(overall) if len(overall) > 1 else []
+    return max(candidates, key=lambda name: overall.get(name, 0), default=None)
+
+
 def explain(subject: Subject) -> Explanation:
+    """Build the full explanation of a workload: the headline, its resources, and the most similar workloads."""
     lead, resources, similar = headline(subject), _by_resource(subject.runs), _similar(subject)
-    importance, dependence = _of_forest([run for each in (subject, *subject.others) for run in each.runs])
-    overall = {name: sum(each[name] for each in resources.values()) for name in next(iter(resources.values()), {})}
-    # Significance shows what moves with a target. Only a resource on the side that binds is worth acting on.
-    fitting = [
-        name for name in _RESOURCES_OF.get(lead.bound, overall if len(overall) > 1 else ()) if name in overall
-    ] or _RESOURCES_OF.get(lead.bound, ())[:1]
-    leading = max(fitting, key=lambda name: overall.get(name, 0), default=None)
+    importance, dependence = _power_dependence([run for each in (subject, *subject.others) for run in each.runs])
+    leading = _leading_resource(lead.bound, resources)
     lacks = (
         (resources, f"resources need counters of them at {FEWEST_SETTINGS} or more settings; try `autotune sweep`"),
         (importance, f"importance needs {_FEWEST_FAMILIES} or more families of workloads on this hardware"),

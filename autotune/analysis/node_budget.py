@@ -2,30 +2,31 @@
 
 import numpy as np
 
-from autotune.analysis.subject import Subject
+from autotune.analysis.subject import of_study
 from autotune.hardware.knobs import Range
 from autotune.space.space import without_start
 from autotune.store.recommendation import Recommendation
+from autotune.store.store import Store
 from autotune.store.study import Study
 from autotune.surrogate.data import Observation
 from autotune.tuner.budget import CAPS, Budget
 from autotune.tuner.verdict import change_at
 
 
-def plan_node(budget_w: float, subject: Subject, study: Study) -> Recommendation:
-    """The fastest split. Caps are ceilings, so the budget holds even where the model is wrong."""
+def plan_node(budget_w: float, study: Study, store: Store) -> Recommendation:
+    """Recommend the split that the study's model expects to be fastest.
+
+    Caps are ceilings, so the budget holds even where the model is wrong.
+    """
+    subject = of_study(study, store, with_others=False)
     situation = subject.prior_over([])[0].situation
-    watts = {
-        ("gpu-0" if "gpu" in situation.parts else "package-0") if d == "total" else d: w
-        for d, w in situation.watts.items()
-    }
-    ranges = {
-        name: Range.spanning(
-            *situation.limits[name], float(situation.start.get(name, situation.limits[name][1])), step=5
-        )
-        for name in CAPS
-        if name in situation.limits
-    }
+    main_domain = "gpu-0" if "gpu" in situation.parts else "package-0"
+    watts = {main_domain if domain == "total" else domain: own_w for domain, own_w in situation.watts.items()}
+    ranges = {}
+    for name in CAPS:
+        if name in situation.limits:
+            low_w, high_w = situation.limits[name]
+            ranges[name] = Range.spanning(low_w, high_w, float(situation.start.get(name, high_w)), step=5)
     budget = Budget.of(budget_w, ranges, watts)
     splits = [without_start(split, situation.start) for split in budget.splits()]
     prior, seen = subject.prior_over(splits)

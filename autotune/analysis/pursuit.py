@@ -1,4 +1,4 @@
-"""Which hardware resource matters: ensemble matching pursuit, after Islam, Marathe, Schutte and Zaeed (2024)."""
+"""Finds the hardware resource that matters, by ensemble matching pursuit (Islam, Marathe, Schutte and Zaeed, 2024)."""
 
 import re
 from collections.abc import Sequence
@@ -22,11 +22,12 @@ RESOURCES = {
 
 
 def resource_of(counter: str) -> str | None:
+    """Return the hardware resource that a counter belongs to, if we know it."""
     return next((resource for resource, pattern in RESOURCES.items() if re.match(pattern, counter)), None)
 
 
 def dictionary(table: Array) -> Array:
-    """Each column scaled from 0 to 1, and then to unit length. A constant one becomes zero."""
+    """Scale each column from 0 to 1, and then to unit length. A constant one becomes zero."""
     scaled = (table - table.min(axis=0)) / np.maximum(np.ptp(table, axis=0), 1e-300)
     return np.asarray(scaled / np.maximum(np.linalg.norm(scaled, axis=0), 1e-300))
 
@@ -41,7 +42,7 @@ def pursue(
     non_negative: bool = True,
     seed: int = 0,
 ) -> Array:
-    """The mean coefficients of many greedy fits, each of which draws its next column from the best few."""
+    """Return the mean coefficients of many greedy fits, each of which draws its next column from the best few."""
     rng, total = np.random.default_rng(seed), np.zeros(atoms.shape[1])
 
     @cache
@@ -58,18 +59,20 @@ def pursue(
         while len(chosen) < most and match.max(initial=0) > 1e-12:
             best = np.argsort(-match)[:candidates]
             drawn = best[np.searchsorted(np.cumsum(match[best]), rng.random() * match[best].sum())]
-            fitted, match = refit(chosen := tuple(sorted((*chosen, int(drawn)))))
+            chosen = tuple(sorted((*chosen, int(drawn))))
+            fitted, match = refit(chosen)
         total[list(chosen)] += fitted
     return total / runs
 
 
 def significance(atoms: Array, target: Array, coefficients: Array, groups: Sequence[str]) -> dict[str, float]:
-    """For each group of columns, the share of the target that it accounts for alone. The highest comes first."""
+    """Return, for each group of columns, the share of the target that it accounts for alone, highest first."""
 
     def share(group: str) -> float:
-        own = coefficients * (np.array(groups) == group)
-        return max(0.0, float(1 - np.linalg.norm(target - atoms @ own) / (np.linalg.norm(target) or 1e-300))) * bool(
-            own.any()
-        )
+        own = np.where(np.array(groups) == group, coefficients, 0.0)
+        if not own.any():
+            return 0.0
+        unexplained = np.linalg.norm(target - atoms @ own) / (np.linalg.norm(target) or 1e-300)
+        return max(0.0, float(1 - unexplained))
 
     return dict(sorted(((group, share(group)) for group in dict.fromkeys(groups)), key=lambda item: -item[1]))

@@ -1,7 +1,8 @@
-"""One workload with all that is known around it, from a store or from a sweep file."""
+"""Gathers all that is known about one workload, from a store or from a sweep file."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from autotune.analysis.sweeps import rows_of, runs_of
 from autotune.errors import InputError
@@ -10,11 +11,11 @@ from autotune.runners.replay import recordings_of
 from autotune.search.goal import Goal
 from autotune.store.store import Store
 from autotune.store.study import Study
-from autotune.store.sweep_file import Sweep
+from autotune.store.sweep_file import Sweep, read_sweep
 from autotune.surrogate.data import Experience, Observation
 from autotune.surrogate.power import Run
 from autotune.surrogate.prior import Knowledge, Prior
-from autotune.tuner.history import experience_of
+from autotune.tuner.experience import experience_of
 from autotune.units import one_of
 
 _MOST_RELATIVES = 30
@@ -22,6 +23,8 @@ _MOST_RELATIVES = 30
 
 @dataclass(frozen=True)
 class Subject:
+    """A workload under analysis: its runs, its model, its chosen setting and its neighbours on the hardware."""
+
     name: str
     source: str
     start: Setting
@@ -32,7 +35,7 @@ class Subject:
     """The other workloads on the same hardware."""
 
     def prior_over(self, settings: Sequence[Setting]) -> tuple[Prior, Sequence[Observation]]:
-        """The tuner's model over the start, these settings and the measured ones; and what to update it with."""
+        """Return the tuner's model over the start, these settings and the measured ones, with its observations."""
         if not self.experience:
             raise InputError(f"{self.name} has no trial besides its baseline. Tune it with `autotune run` first.")
         seen = self.experience.observations
@@ -41,6 +44,7 @@ class Subject:
 
 
 def of_study(study: Study, store: Store, *, with_others: bool = True) -> Subject:
+    """Load a study's workload, and with `with_others` the other workloads on its hardware."""
     rows, about = rows_of([study], store), study.identity
     if not rows:
         raise InputError(f"Study {study.name} has no measurement yet. Run it again with `autotune run`.")
@@ -57,7 +61,7 @@ def of_study(study: Study, store: Store, *, with_others: bool = True) -> Subject
 
 
 def of_sweep(sweep: Sweep, workload: str | None) -> list[Subject]:
-    """One workload, or all."""
+    """Load one of a sweep's workloads or, without a name, all of them."""
     everyone = []
     for recording in recordings_of(sweep):
         runs = runs_of(row for rows in recording.runs.values() for row in rows)
@@ -70,3 +74,15 @@ def of_sweep(sweep: Sweep, workload: str | None) -> list[Subject]:
         for subject in everyone
         if wanted in (None, subject.name)
     ]
+
+
+def subjects_named(which: str | None, workload: str | None, open_store: Callable[[], Store]) -> list[Subject]:
+    """Load what the user named: SWEEP.csv, SWEEP.csv:WORKLOAD, a study, or by default the latest study."""
+    name = which or ""
+    stem, separator, named_workload = name.partition(".csv:")
+    if separator:
+        return of_sweep(read_sweep(Path(f"{stem}.csv")), named_workload or workload)
+    if name.lower().endswith(".csv"):
+        return of_sweep(read_sweep(Path(name)), workload)
+    store = open_store()
+    return [of_study(store.named_or_latest(which), store)]

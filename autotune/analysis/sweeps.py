@@ -16,7 +16,8 @@ from autotune.store.study import Study
 from autotune.store.sweep_file import Row, Sweep
 from autotune.surrogate.power import Run
 from autotune.surrogate.selection import as_rates
-from autotune.tuner.history import curve_of, measured_of
+from autotune.tuner.experience import curve_of
+from autotune.tuner.pooling import measured_of
 
 
 def _import(recording: Recording, hardware: dict[str, str], store: Store) -> tuple[str, int]:
@@ -30,11 +31,13 @@ def _import(recording: Recording, hardware: dict[str, str], store: Store) -> tup
     study = store.open(Identity.model_validate({**about, "fingerprint": digest_of(recording.workload)})).name
     known, baseline, added = {trial.id for trial in store.trials(study)}, recording.mean({}), 0
     for position, row in enumerate(rows):
-        if (name := digest_of(position, asdict(row))) not in known:
+        trial_id = digest_of(position, asdict(row))
+        if trial_id not in known:
             reading = Reading(row.time_s, {recording.domain: row.energy_j / row.time_s}, counters=row.counters)
-            seen = observe(setting := without_start(row.setting, recording.start), reading, baseline)
+            setting = without_start(row.setting, recording.start)
+            seen = observe(setting, reading, baseline)
             trial = Trial(
-                id=name,
+                id=trial_id,
                 phase="sweep",
                 setting=setting,
                 start=dict(recording.start),
@@ -43,37 +46,45 @@ def _import(recording: Recording, hardware: dict[str, str], store: Store) -> tup
             )
             store.add_trial(study, trial, math.exp(Goal().log_cost(baseline, seen.log_time, seen.log_power)))
             added += 1
-    if (experience := recording.experience).observations:
+    experience = recording.experience
+    if experience.observations:
         store.set_curve(study, curve_of(experience.situation, baseline, experience.observations))
     return study, added
 
 
 def import_sweep(sweep: Sweep, hardware: dict[str, str], store: Store) -> dict[str, int]:
-    """Makes a study of each workload. Returns the number of new trials by study: a second import adds none."""
+    """Make a study of each workload. Return the number of new trials by study; a second import adds none."""
     return dict(_import(recording, hardware, store) for recording in recordings_of(sweep))
 
 
 def rows_of(studies: Sequence[Study], store: Store) -> list[Row]:
-    """A sweep has one default for a workload, so only the trials from a study's latest starting setting are given."""
+    """Return the studies' measurements as the rows of a sweep.
+
+    A sweep has one default for a workload, so only trials from a study's latest starting setting are given.
+    Trials with regions are left out, because a row has one setting.
+    """
     namesakes, rows = Counter(study.identity.workload for study in studies), []
     for study in studies:
         about, trials = study.identity, store.uniform_trials(study.name)
         name = about.workload if namesakes[about.workload] == 1 else study.name
         for trial in trials:
             if (found := trial.measured) and trial.start == trials[-1].start:
-                figures = (
-                    found.time_s,
-                    float(f"{found.time_s * found.power_w:.10g}"),
-                    found.counters,
-                    about.energy_source,
+                row = Row(
+                    workload=name,
+                    family=about.family or about.workload,
+                    is_default=not trial.setting,
+                    setting=trial.start | trial.setting,
+                    time_s=found.time_s,
+                    energy_j=float(f"{found.time_s * found.power_w:.10g}"),
+                    counters=found.counters,
+                    energy_source=about.energy_source,
                 )
-                rows.append(
-                    Row(name, about.family or about.workload, not trial.setting, trial.start | trial.setting, *figures)
-                )
+                rows.append(row)
     return rows
 
 
 def runs_of(rows: Iterable[Row]) -> list[Run]:
+    """Convert rows to the power model's runs, with counters as rates."""
     return [
         Run(
             row.workload,

@@ -1,4 +1,4 @@
-"""What the callbacks share."""
+"""The base of the callbacks for all frameworks."""
 
 import atexit
 import os
@@ -11,17 +11,18 @@ if TYPE_CHECKING:
     from autotune.store.recommendation import Recommendation
 
 
-class Run:
-    """One `tuning` block, opened and closed from a framework's hooks."""
+class TuningHooks:
+    """Opens and closes one `autotune.tuning` block from a framework's hooks."""
 
     def __init__(self, objective: str = "edp", **options: Any) -> None:
         super().__init__()
         self._tuning_options = {"objective": objective, **options}
         self._tuner: Tuner = tuning(**self._tuning_options)  # a wrong option shows now, not in the training
-        self._tuning = False
+        self._begun = False
 
     @property
     def recommendation(self) -> "Recommendation | None":
+        """The result of the search, or None until there is one."""
         return self._tuner.recommendation
 
     def _begin(self, total_steps: float | None, batch_shape: Sequence[int] | None) -> None:
@@ -33,10 +34,10 @@ class Run:
             }
             self._tuner = tuning(**known | self._tuning_options).__enter__()
             atexit.register(self._end)  # not every framework has a hook for a training that raises
-        self._tuning = True
+        self._begun = True
 
     def _end(self) -> None:
-        if self._tuning:
-            self._tuning = False
+        if self._begun:
+            self._begun = False
             atexit.unregister(self._end)
             self._tuner.__exit__(None)

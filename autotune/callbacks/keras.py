@@ -1,13 +1,26 @@
-"""`model.fit(..., callbacks=[TuningCallback()])`"""
+"""The callback that tunes a Keras 3 training."""
 
 from typing import Any
 
 import keras
 
-from autotune.callbacks._run import Run
+from autotune.callbacks._run import TuningHooks
 
 
-class TuningCallback(Run, keras.callbacks.Callback):  # type: ignore[misc]
+class TuningCallback(TuningHooks, keras.callbacks.Callback):  # type: ignore[misc]
+    """Tunes during the first steps of a Keras 3 training, holds the winner, and restores at its end.
+
+    Args:
+        objective: What to minimise: "edp", "ed2p", "energy" or "time".
+        **options: The other arguments of `autotune.tuning`, such as `max_slowdown`, `space`, `storage` and
+            `strict`. `total_steps` and `batch_shape` come from the framework unless you give them.
+
+    Example:
+        callback = TuningCallback(max_slowdown="5%")
+        model.fit(x, y, epochs=10, callbacks=[callback])
+        print(callback.recommendation)
+    """
+
     def on_train_begin(self, logs: Any = None) -> None:
         steps, epochs = self.params.get("steps"), self.params.get("epochs") or 1
         calls = steps and steps * epochs / (self.model.steps_per_execution or 1)

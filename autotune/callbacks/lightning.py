@@ -1,17 +1,30 @@
-"""`Trainer(callbacks=[TuningCallback()])`"""
+"""The callback that tunes a Lightning training."""
 
 import math
 from typing import Any
 
 from lightning.pytorch import Callback
 
-from autotune.callbacks._run import Run
+from autotune.callbacks._run import TuningHooks
 from autotune.probe.completion import leaves
 
 
-class TuningCallback(Run, Callback):  # type: ignore[misc]
+class TuningCallback(TuningHooks, Callback):  # type: ignore[misc]
+    """Tunes during the first steps of a Lightning training, holds the winner, and restores at its end.
+
+    Args:
+        objective: What to minimise: "edp", "ed2p", "energy" or "time".
+        **options: The other arguments of `autotune.tuning`, such as `max_slowdown`, `space`, `storage` and
+            `strict`. `total_steps` and `batch_shape` come from the framework unless you give them.
+
+    Example:
+        callback = TuningCallback(max_slowdown="5%")
+        Trainer(max_epochs=10, callbacks=[callback]).fit(model, loader)
+        print(callback.recommendation)
+    """
+
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if not self._tuning:
+        if not self._begun:
             batches = (trainer.estimated_stepping_batches - trainer.global_step) * trainer.accumulate_grad_batches
             self._begin(batches if math.isfinite(batches) else None, next((a.shape for a in leaves(batch)), None))
 

@@ -40,18 +40,19 @@ def _top(
     """Finds the power setting that gives a workload the lowest energy-delay product."""
 
 
-def _leave(number: int, _: object) -> None:
-    """Ends through the usual clean-up, which stops the job and waits for the guard."""
+def _exit_on_signal(number: int, _: object) -> None:
+    """Exit through the usual clean-up, which stops the job and waits for the guard."""
     sys.exit(128 + number)
 
 
 def main() -> None:
+    """Run the command line. An error that a user can act on becomes a message and an exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot show is no reason to fail
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         # Under nohup, SIGHUP stays ignored.
         if (number := getattr(signal, name, None)) and (name == "SIGINT" or signal.getsignal(number) != signal.SIG_IGN):
-            signal.signal(number, _leave)
+            signal.signal(number, _exit_on_signal)
     try:
         app(prog_name="autotune")
     except AutotuneError as error:

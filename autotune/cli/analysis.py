@@ -1,4 +1,4 @@
-"""`autotune report`, `explain` and `compare`."""
+"""The commands that interpret results: `report`, `explain` and `compare`."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -9,25 +9,57 @@ from typer import Argument, Option
 import autotune
 from autotune.cli import options as o
 from autotune.cli.console import result, table, write_file
+from autotune.errors import InputError
 from autotune.units import quantity
 
 if TYPE_CHECKING:
+    from autotune.analysis.compare import Difference
+    from autotune.analysis.explain import Explanation
     from autotune.analysis.subject import Subject
 
 Side = Annotated[str, Argument(metavar="STUDY|SWEEP.csv:WORKLOAD")]
 
 
 def _subjects(which: str | None, workload: str | None, storage: str | None) -> "list[Subject]":
-    from autotune.analysis.subject import of_study, of_sweep
+    from autotune.analysis.subject import subjects_named
     from autotune.hardware.sudo import drop_root
-    from autotune.store.sweep_file import read_sweep
 
     drop_root()
-    file, found, named = (which or "").partition(".csv:")
-    if found or file.lower().endswith(".csv"):
-        return of_sweep(read_sweep(Path(file + ".csv" * bool(found))), named or workload)
-    store = o.store_of(storage)
-    return [of_study(store.study(which) if which else store.latest(), store)]
+    return subjects_named(which, workload, lambda: o.store_of(storage))
+
+
+def _explanation_text(found: "Explanation") -> str:
+    parts = [f"{found.sentence} ({found.energy_source})", found.to_try]
+    if found.resources:
+        rows = ([name, *(f"{each[name]:.2f}" for each in found.resources.values())] for name in found.resources["time"])
+        parts.append(table([["significance for", *found.resources], *rows]))
+    if found.importance:
+        curves = {
+            name: ", ".join(f"{watts:.0f} W at {value:.4g}" for value, watts in points)
+            for name, points in found.dependence.items()
+        }
+        rows = ([name, f"{growth:+.1%}", curves.get(name, "")] for name, growth in list(found.importance.items())[:6])
+        parts.append(table([["power depends on", "error if shuffled", "partial dependence"], *rows]))
+    if found.similar:
+        parts.append("Most similar: " + ", ".join(f"{name} ({share:.0%})" for name, share in found.similar.items()))
+    parts.append("\n".join(f"Too little data: {why}." for why in found.too_little_data))
+    return "\n\n".join(filter(None, parts))
+
+
+def _difference_text(found: "Difference", name_a: str, name_b: str) -> str:
+    busier = "not measured" if found.utilisation_change is None else f"{100 * found.utilisation_change:+.1f} points"
+    rows = [
+        ("time", f"{found.time_ratio - 1:+.1%}"),
+        ("energy", f"{found.energy_ratio - 1:+.1%}"),
+        ("utilisation", busier),
+    ]
+    for name, share in found.resources.items():
+        if share:
+            rows.append((name, f"{share:+.2f} significance, by counters that {'rose' if share > 0 else 'fell'}"))
+    lines = [f"{name_b} against {name_a}, at {found.settings} shared settings ({found.energy_source})", table(rows)]
+    if not found.resources:
+        lines.append("Too little data for resources: sweep both over the same settings, with counters.")
+    return "\n".join(lines)
 
 
 def explain(
@@ -45,47 +77,19 @@ def explain(
         text = "\n".join([*(lead.sentence for lead in leads), "Name one with --workload for its evidence."])
         return result(text, {"schema": 1, "workloads": [asdict(lead) for lead in leads]}, as_json)
     found = explain.explain(subjects[0])
-    parts = [f"{found.sentence} ({found.energy_source})", found.to_try]
-    if found.resources:
-        rows = ([name, *(f"{each[name]:.2f}" for each in found.resources.values())] for name in found.resources["time"])
-        parts.append(table([["significance for", *found.resources], *rows]))
-    if found.importance:
-        curves = {n: ", ".join(f"{w:.0f} W at {v:.4g}" for v, w in points) for n, points in found.dependence.items()}
-        rows = ([name, f"{growth:+.1%}", curves.get(name, "")] for name, growth in list(found.importance.items())[:6])
-        parts.append(table([["power depends on", "error if shuffled", "partial dependence"], *rows]))
-    if found.similar:
-        parts.append("Most similar: " + ", ".join(f"{name} ({share:.0%})" for name, share in found.similar.items()))
-    parts.append("\n".join(f"Too little data: {why}." for why in found.too_little_data))
-    result("\n\n".join(filter(None, parts)), {"schema": 1, **asdict(found)}, as_json)
+    result(_explanation_text(found), {"schema": 1, **asdict(found)}, as_json)
 
 
 def compare(a: Side, b: Side, storage: o.Storage = None, as_json: o.Json = False) -> None:
     """Say what changed from A to B, and which resources account for it."""
     from autotune.analysis.compare import compare
-    from autotune.errors import InputError
 
     sides = [_subjects(which, None, storage) for which in (a, b)]
     if any(len(side) > 1 for side in sides):
         raise InputError("A sweep has several workloads. Name one, as in sweep.csv:gemm.")
-    found = compare(sides[0][0], sides[1][0])
-    rows = [("time", f"{found.time_ratio - 1:+.1%}"), ("energy", f"{found.energy_ratio - 1:+.1%}")]
-    rows.append(
-        (
-            "utilisation",
-            "not measured" if found.utilisation_change is None else f"{100 * found.utilisation_change:+.1f} points",
-        )
-    )
-    rows += [
-        (name, f"{share:+.2f} significance, by counters that {'rose' if share > 0 else 'fell'}")
-        for name, share in found.resources.items()
-        if share
-    ]
-    heading = f"{sides[1][0].name} against {sides[0][0].name}, at {found.settings} shared settings"
-    text = f"{heading} ({found.energy_source})\n{table(rows)}"
-    text += (
-        "" if found.resources else "\nToo little data for resources: sweep both over the same settings, with counters."
-    )
-    result(text, {"schema": 1, **asdict(found)}, as_json)
+    (first,), (second,) = sides
+    found = compare(first, second)
+    result(_difference_text(found, first.name, second.name), {"schema": 1, **asdict(found)}, as_json)
 
 
 def report(
@@ -100,8 +104,8 @@ def report(
     """Write a study as one HTML file that works offline."""
     from autotune.report.page import Rates, render
 
-    rates, store = Rates(quantity(run_length, "s", "--run-length") / 3600, price, co2), o.store_of(storage)
-    write_file(
-        output, render(found := store.study(study) if study else store.latest(), store, rates, autotune.__version__)
-    )
+    rates = Rates(quantity(run_length, "s", "--run-length") / 3600, price, co2)
+    store = o.store_of(storage)
+    found = store.named_or_latest(study)
+    write_file(output, render(found, store, rates, autotune.__version__))
     result(f"Wrote {output}", {"schema": 1, "study": found.name, "file": str(output)}, as_json)

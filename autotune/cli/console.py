@@ -1,4 +1,4 @@
-"""Results go to standard output; progress and errors to standard error."""
+"""Prints results to standard output, and progress and errors to standard error."""
 
 import json
 import re
@@ -14,26 +14,30 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def _plain(text: object) -> str:
-    """Text from a job or a store must not steer the terminal."""
+    """Replace control characters, so that text from a job or a store cannot steer the terminal."""
     return _CONTROL.sub("?", str(text))
 
 
 def say(text: str) -> None:
+    """Print a line of progress."""
     with suppress(OSError):  # a terminal that has hung up must not stop the clean-up
         print(_plain(text), file=sys.stderr, flush=True)
 
 
 def complain(error: Exception) -> None:
+    """Print an error."""
     say(f"autotune: {error}")
 
 
 def result(text: object, document: object, as_json: bool) -> None:
+    """Print a command's result. With `as_json` that is the document, and the text goes to standard error."""
     if as_json:
         say(str(text))
     print(json.dumps(document, indent=2) if as_json else _plain(text))
 
 
 def write_file(path: Path, text: str) -> None:
+    """Write a file that the user asked for, atomically."""
     try:
         paths.write_atomically(path, text)
     except OSError as error:
@@ -41,6 +45,7 @@ def write_file(path: Path, text: str) -> None:
 
 
 def table(rows: Iterable[Sequence[object]]) -> str:
+    """Return the rows as text in aligned columns."""
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -1,4 +1,4 @@
-"""`autotune slurm`."""
+"""The `slurm` command."""
 
 import shlex
 import sys
@@ -13,7 +13,7 @@ from autotune.units import one_of
 
 
 def slurm(script: Annotated[str, Argument(metavar="job|prolog|epilog")], as_json: o.Json = False) -> None:
-    """Print a batch script to submit, or a prolog or epilog for the site."""
+    """Print a batch script to submit, or a prolog or epilog for the cluster."""
     template = paths.PACKAGE / "slurm" / f"{one_of(script, ('job', 'prolog', 'epilog'), 'script')}.sh"
     text = template.read_text().replace("@AUTOTUNE@", f"{shlex.quote(sys.executable)} -P -m autotune").rstrip()
     result(text, {"schema": 1, "script": text}, as_json)

@@ -1,6 +1,6 @@
-"""`autotune studies`: list, show, delete, copy, and the team's savings."""
+"""The `studies` commands: `list`, `show`, `delete`, `copy` and `savings`."""
 
-from statistics import geometric_mean
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Option, Typer
@@ -10,7 +10,8 @@ from autotune.cli.console import result, say, table
 from autotune.errors import InputError
 
 if TYPE_CHECKING:
-    from autotune.store.recommendation import Recommendation
+    from autotune.analysis.studies import Savings
+    from autotune.store.records import Trial
     from autotune.store.store import Store
     from autotune.store.study import Study
 
@@ -19,20 +20,25 @@ Names = Annotated[list[str] | None, Argument(metavar="[STUDY]...")]
 Filter = Annotated[str, Option(metavar="TEXT", help="Only where it contains this text.")]
 
 
-def _summary(study: "Study") -> dict[str, Any]:
-    about, found = study.identity, study.recommendation
-    origin = (found or about).origin
-    return {
-        "study": study.name,
-        "workload": about.workload,
-        "hardware": about.hardware,
-        "energy_source": about.energy_source,
-        "objective": about.objective,
-        **origin.as_json(),
-        "verdict": found and found.verdict,
-        "setting": found and found.setting,
-        "change": found and found.change.as_json(),
-    }
+def _summary_row(summary: dict[str, Any]) -> tuple[str, ...]:
+    hardware = summary["hardware"].get("gpu") or ", ".join(summary["hardware"].values())
+    edp = f"{summary['change']['edp']['ratio'] - 1:+.1%}" if summary["setting"] else "-"
+    date, verdict = summary["at"][:10], summary["verdict"] or "-"
+    return summary["study"], date, summary["user"], hardware, summary["energy_source"], verdict, edp
+
+
+def _trial_row(trial: "Trial") -> tuple[str, ...]:
+    from autotune.hardware.knobs import describe
+
+    measured = trial.measured
+    figures = (f"{measured.time_s:.4g}", f"{measured.power_w:.4g}") if measured else ("failed", "-")
+    in_regions = "".join(f"; in {region}: {describe(setting)}" for region, setting in trial.regions.items())
+    return trial.phase, trial.origin.host, *figures, describe(trial.setting) + in_regions
+
+
+def _savings_row(saved: "Savings") -> tuple[object, ...]:
+    changes = (f"{ratio - 1:+.1%}" for ratio in (saved.edp, saved.time, saved.energy))
+    return saved.user, saved.workloads, *changes, f"{saved.kwh_saved_a_day:.2f}"
 
 
 def _all(store: "Store") -> "list[Study]":
@@ -58,22 +64,11 @@ def list_(
         if storage or as_json:
             raise InputError(f"Put the options after `{context.invoked_subcommand}`.")
         return
+    from autotune.analysis.studies import matching
+
     wanted = {"workload": workload, "hardware": hardware, "user": user, "energy_source": source}
-    summaries = (_summary(study) for study in _all(o.store_of(storage)))
-    found = [each for each in summaries if all(text.lower() in str(each[key]).lower() for key, text in wanted.items())]
-    rows = [
-        (
-            *(
-                each["study"],
-                each["at"][:10],
-                each["user"],
-                each["hardware"].get("gpu") or ", ".join(each["hardware"].values()),
-            ),
-            *(each["energy_source"], each["verdict"] or "-"),
-            f"{each['change']['edp']['ratio'] - 1:+.1%}" if each["setting"] else "-",
-        )
-        for each in found
-    ]
+    found = matching(_all(o.store_of(storage)), wanted)
+    rows = [_summary_row(summary) for summary in found]
     text = table([("study", "date", "user", "hardware", "joules", "verdict", "EDP"), *rows]) if rows else "No studies."
     result(text, {"schema": 1, "studies": found}, as_json)
 
@@ -81,25 +76,17 @@ def list_(
 @app.command()
 def show(study: o.StudyName = None, storage: o.Storage = None, as_json: o.Json = False) -> None:
     """Show one study, with its trials."""
-    from autotune.hardware.knobs import describe
+    from autotune.analysis.studies import summary_of
 
     store = o.store_of(storage)
-    trials = store.trials((found := store.study(study) if study else store.latest()).name)
-    rows = [
-        (
-            t.phase,
-            t.origin.host,
-            *((f"{m.time_s:.4g}", f"{m.power_w:.4g}") if (m := t.measured) else ("failed", "-")),
-            describe(t.setting),
-        )
-        for t in trials
-    ]
+    found = store.named_or_latest(study)
+    trials = store.trials(found.name)
     about = (
         f"{found.identity.workload} on {', '.join(found.identity.hardware.values())} ({found.identity.energy_source})"
     )
-    listing = table([("phase", "host", "s a step", "W", "setting"), *rows])
+    listing = table([("phase", "host", "s a step", "W", "setting"), *map(_trial_row, trials)])
     text = f"{about}\n{listing}\n{found.recommendation or 'No result yet.'}"
-    result(text, {"schema": 1, **_summary(found), "trials": [trial.as_json() for trial in trials]}, as_json)
+    result(text, {"schema": 1, **summary_of(found), "trials": [trial.as_json() for trial in trials]}, as_json)
 
 
 @app.command()
@@ -108,7 +95,8 @@ def delete(
 ) -> None:
     """Delete studies, with their trials and results."""
     store = o.store_of(storage)
-    for study in (chosen := [store.study(name) for name in dict.fromkeys(studies)]):
+    chosen = [store.study(name) for name in dict.fromkeys(studies)]
+    for study in chosen:
         store.delete(study.name)
     result(f"Deleted {len(chosen)} studies.", {"schema": 1, "deleted": [study.name for study in chosen]}, as_json)
 
@@ -132,32 +120,11 @@ def copy(
 
 @app.command()
 def savings(storage: o.Storage = None, as_json: o.Json = False) -> None:
-    """What each user's results save. Only gains that were measured and confirmed count."""
-    by_user: dict[str, list[Recommendation]] = {}
-    for found in filter(None, (study.recommendation for study in _all(o.store_of(storage)))):
-        if found.confirmed and found.energy_source == "measured":
-            by_user.setdefault(found.origin.user, []).append(found)
-    users: list[dict[str, Any]] = [
-        {
-            "user": user,
-            "workloads": len(own),
-            **{
-                name: geometric_mean(getattr(each.change, name).ratio for each in own)
-                for name in ("edp", "time", "energy")
-            },
-            "kwh_saved_a_day": sum(24e-3 * r.baseline.power_w * (1 - r.change.energy.ratio) for r in own if r.baseline),
-        }
-        for user, own in sorted(by_user.items())
-    ]
-    rows = [
-        (
-            u["user"],
-            u["workloads"],
-            *(f"{u[name] - 1:+.1%}" for name in ("edp", "time", "energy")),
-            f"{u['kwh_saved_a_day']:.2f}",
-        )
-        for u in users
-    ]
+    """Show what each user's results save. Only gains that were measured and confirmed count."""
+    from autotune.analysis.studies import savings_by_user
+
+    found = savings_by_user(_all(o.store_of(storage)))
+    rows, users = [_savings_row(saved) for saved in found], [asdict(saved) for saved in found]
     text = table([("user", "workloads", "EDP", "time", "energy", "kWh"), *rows])
     note = "Measured. kWh is what is saved on one day's work of each workload, where its setting is used."
     result(f"{text}\n{note}" if rows else "No measured, confirmed gain yet.", {"schema": 1, "users": users}, as_json)

@@ -1,4 +1,4 @@
-"""What a launcher, such as srun, mpirun or torchrun, says about this process."""
+"""Reads what a launcher, such as srun, mpirun or torchrun, says about this process."""
 
 import os
 from dataclasses import dataclass
@@ -24,16 +24,20 @@ _RANK_VARIABLES = {
 
 @dataclass(frozen=True)
 class Task:
+    """One of the processes that a launcher started for a job."""
+
     rank: int = 0
     count: int = 1
     job: str = ""
 
 
 def this_task(*, replicas: bool, distributed: bool) -> Task:
+    """Return this process as a task. One of several must be told whether they are replicas or one training."""
     if replicas and distributed:
         raise InputError("--replicas and --distributed exclude each other. Name one.")
     for count, rank, job in _LAUNCHERS:
-        if (tasks := os.environ.get(count, "")).isdigit() and int(tasks) > 1 and os.environ.get(rank, "").isdigit():
+        tasks = os.environ.get(count, "")
+        if tasks.isdigit() and int(tasks) > 1 and os.environ.get(rank, "").isdigit():
             if not (replicas or distributed):
                 raise InputError(
                     f"This is one of {tasks} tasks. Give --replicas if each runs its own copy of the job, "
@@ -44,6 +48,6 @@ def this_task(*, replicas: bool, distributed: bool) -> Task:
 
 
 def hide_ranks() -> None:
-    """A replica's framework would otherwise wait for the other tasks, as for ranks of one training."""
+    """Remove the launcher's variables, so that a replica's framework does not wait for the other tasks."""
     for name in [name for name in os.environ if name in _RANK_VARIABLES or name.startswith(_RANK_PREFIXES)]:
         del os.environ[name]

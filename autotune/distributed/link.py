@@ -1,4 +1,4 @@
-"""The channel between the tasks of one distributed job.
+"""Connects the tasks of one distributed job.
 
 Task 0 makes a secret for the job, and leaves it with its address in a file that only the user can read, in the home
 folder that the nodes share. Both ends of a connection prove that they know it. Messages are JSON, never pickles.
@@ -16,61 +16,90 @@ from contextlib import suppress
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
+
+from pydantic import ValidationError
 
 from autotune import paths
 from autotune.distributed.launcher import Task
+from autotune.distributed.messages import Heartbeat, Message, parse_message
 from autotune.errors import MachineError
 from autotune.store.records import digest_of
 
 _MEETING_S = 120.0
 _SILENCE_S = 15.0
 _LONGEST_MESSAGE = 1 << 20
+M = TypeVar("M", bound=Message)
 
 
 class Link:
+    """A connection to another task, which carries typed messages and notices when that task is lost."""
+
     def __init__(self, connection: Connection, rank: int) -> None:
         self.rank = rank
-        """Of the task at the other end."""
-        self._connection, self._turn = connection, threading.Lock()
-        self._inbox: deque[dict[str, Any]] = deque()
-        self._heard_s, self._lost = time.monotonic(), False
+        """The rank of the task at the other end."""
+        self._connection, self._sending = connection, threading.Lock()
+        self._inbox: deque[Message] = deque()
+        self._heard_s = time.monotonic()
+        self._lost = self._unreadable = False
         self._closed = threading.Event()
-        for work in (self._read, self._beat):
+        for work in (self._read, self._send_heartbeats):
             threading.Thread(target=work, daemon=True).start()
 
-    def send(self, message: dict[str, Any]) -> None:
-        with self._turn, suppress(OSError):  # the loss shows in `check`
-            self._connection.send_bytes(json.dumps(message).encode())
+    def send(self, message: Message) -> None:
+        """Send a message. A lost task raises nothing here, but in `check`."""
+        with self._sending, suppress(OSError):
+            self._connection.send_bytes(message.model_dump_json().encode())
 
-    def receive(self) -> dict[str, Any] | None:
-        return self._inbox.popleft() if self._inbox else None
+    def receive(self, *expected: type[M]) -> M | None:
+        """Return the next message, which must be of an expected type, or None if none has arrived."""
+        if not self._inbox:
+            return None
+        message = self._inbox.popleft()
+        if not isinstance(message, expected):
+            raise self._misunderstood()
+        return message
 
-    def wait(self) -> dict[str, Any]:
-        while (message := self.receive()) is None:
+    def wait(self, expected: type[M]) -> M:
+        """Wait for the next message, which must be of the expected type."""
+        while (message := self.receive(expected)) is None:
             self.check()
             time.sleep(0.01)
         return message
 
     def check(self) -> None:
-        if not self._inbox and (self._lost or time.monotonic() - self._heard_s > _SILENCE_S):
+        """Raise if the other task is lost, once all of its messages have been taken."""
+        if self._inbox:
+            return
+        if self._unreadable:
+            raise self._misunderstood()
+        if self._lost or time.monotonic() - self._heard_s > _SILENCE_S:
             raise MachineError(f"Task {self.rank} was lost, so every task restores its settings. Its output says why.")
 
     def close(self) -> None:
+        """End the connection, which the other task sees as our loss."""
         self._closed.set()
-        with self._turn, suppress(OSError), socket.socket(fileno=os.dup(self._connection.fileno())) as twin:
-            twin.shutdown(socket.SHUT_RDWR)
+        with self._sending, suppress(OSError), socket.socket(fileno=os.dup(self._connection.fileno())) as duplicate:
+            duplicate.shutdown(socket.SHUT_RDWR)
+
+    def _misunderstood(self) -> MachineError:
+        return MachineError(f"Task {self.rank} sent an unexpected message. Run one version of autotune on all nodes.")
 
     def _read(self) -> None:
-        with suppress(OSError, EOFError, ValueError):
+        try:
             while True:
-                message, self._heard_s = json.loads(self._connection.recv_bytes(_LONGEST_MESSAGE)), time.monotonic()
-                self._inbox.extend([message] if message else [])
-        self._lost = True
+                message = parse_message(self._connection.recv_bytes(_LONGEST_MESSAGE))
+                self._heard_s = time.monotonic()
+                if not isinstance(message, Heartbeat):
+                    self._inbox.append(message)
+        except ValidationError:
+            self._unreadable = True
+        except (OSError, EOFError, ValueError):
+            self._lost = True
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         while not self._closed.wait(1):
-            self.send({})
+            self.send(Heartbeat())
 
 
 def _meeting_file(task: Task) -> Path:
@@ -88,12 +117,9 @@ def _admit(peer: socket.socket, secret: bytes, admitted: "queue.SimpleQueue[Link
 
 
 def gather(task: Task) -> list[Link]:
-    """Task 0 waits for all the others, and then stops listening."""
-    address, secret, file = (
-        os.environ.get("AUTOTUNE_ADDRESS") or socket.gethostname(),
-        secrets.token_hex(32),
-        _meeting_file(task),
-    )
+    """As task 0, wait until all other tasks have connected. Return their links, by rank."""
+    address = os.environ.get("AUTOTUNE_ADDRESS") or socket.gethostname()
+    secret, file = secrets.token_hex(32), _meeting_file(task)
     admitted: queue.SimpleQueue[Link] = queue.SimpleQueue()
     deadline_s = time.monotonic() + _MEETING_S
     try:
@@ -103,9 +129,8 @@ def gather(task: Task) -> list[Link]:
             paths.write_atomically(file, json.dumps([address, listener.getsockname()[1], secret]), private=True)
             while admitted.qsize() < task.count - 1 and time.monotonic() < deadline_s:
                 with suppress(TimeoutError):
-                    threading.Thread(
-                        target=_admit, args=(listener.accept()[0], secret.encode(), admitted), daemon=True
-                    ).start()
+                    peer, _ = listener.accept()
+                    threading.Thread(target=_admit, args=(peer, secret.encode(), admitted), daemon=True).start()
     except OSError as error:
         raise MachineError(
             f"Task 0 cannot listen on {address} ({error}). Name its address in AUTOTUNE_ADDRESS."
@@ -118,13 +143,15 @@ def gather(task: Task) -> list[Link]:
 
 
 def join(task: Task) -> Link:
+    """Connect to task 0, waiting until it listens."""
     deadline_s = time.monotonic() + _MEETING_S
     while time.monotonic() < deadline_s:
         with suppress(OSError, EOFError, ValueError, AuthenticationError, AssertionError):  # not there yet, or stale
             address, port, secret = json.loads(_meeting_file(task).read_bytes())
             peer = socket.create_connection((address, port), timeout=5)
             peer.settimeout(None)
-            if (connection := Connection(peer.detach())).poll(5):
+            connection = Connection(peer.detach())
+            if connection.poll(5):
                 answer_challenge(connection, secret.encode())
                 deliver_challenge(connection, secret.encode())
                 connection.send_bytes(str(task.rank).encode())

@@ -2,99 +2,113 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import replace
 
 from autotune.distributed.launcher import Task
 from autotune.distributed.link import Link, gather, join
+from autotune.distributed.messages import Hello, KnobsAnswer, KnobsWanted, Role
 from autotune.distributed.runner import LeadingRunner, follow
 from autotune.errors import InputError, MachineError
 from autotune.hardware import sysfs
 from autotune.hardware.guard.journal import boot_id
 from autotune.hardware.inventory import Scope
+from autotune.hardware.knobs import Value
 from autotune.hardware.sudo import caller
 from autotune.job.target import Target
-from autotune.runners.live import Limits, LiveRunner
+from autotune.measure.observer import Observer
+from autotune.runners.live import Controls, Limits, LiveRunner
 from autotune.runners.machine import Machine, Say
 from autotune.tuner.available import AvailableSpace
 
 
-def _merged(scopes: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    gpus, cpus = [scope["gpus"] for scope in scopes], [scope["cpus"] for scope in scopes]
-    return {
-        "gpus": None if None in gpus else ",".join(dict.fromkeys(filter(None, ",".join(gpus).split(",")))),
-        "cpus": None if None in cpus else sorted({cpu for each in cpus for cpu in each}),
-    }
+def _merged(scopes: Sequence[Scope]) -> Scope:
+    """Return the devices that any of the scopes has."""
+    gpus = cpus = None
+    if all(scope.gpus is not None for scope in scopes):
+        named = (gpu for scope in scopes for gpu in (scope.gpus or "").split(",") if gpu)
+        gpus = ",".join(dict.fromkeys(named))
+    if all(scope.cpus is not None for scope in scopes):
+        cpus = sorted({cpu for scope in scopes for cpu in scope.cpus or []})
+    return Scope(gpus, cpus)
+
+
+def assign_roles(hellos: Sequence[Hello]) -> list[Role]:
+    """Give the first task on each node the devices of all the node's tasks, and the others none."""
+    nodes = [hello.node for hello in hellos]
+    roles = []
+    for rank, node in enumerate(nodes):
+        is_first = nodes.index(node) == rank
+        scopes = [hello.scope for hello in hellos if hello.node == node]
+        roles.append(Role(scope=_merged(scopes) if is_first else None))
+    return roles
 
 
 class Tasks:
-    """The first task on a node owns all that the node's tasks were given: it guards and meters those devices."""
+    """This task's place in a distributed job: its links to the others, and the devices that it guards and meters."""
 
     def __init__(self, task: Task, say: Say, meter: str) -> None:
         if caller():
             raise InputError("--distributed does not run under sudo. Use the elevated guard: see `autotune doctor`.")
         self.task, self._say = task, say
-        hello = {"node": [boot_id(), str(sysfs.root())], "scope": asdict(Scope.of_this_process())}
         self.links: list[Link] = [join(task)] if task.rank else gather(task)
-        if task.rank:
-            self.links[0].send(hello)
-            role = self.links[0].wait()
-        else:
-            hellos = [hello, *(link.wait() for link in self.links)]
-            nodes = [each["node"] for each in hellos]
-            role, *roles = (
-                {
-                    "scope": _merged([h["scope"] for h in hellos if h["node"] == node])
-                    if nodes.index(node) == rank
-                    else None
-                }
-                for rank, node in enumerate(nodes)
-            )
-            for link, theirs in zip(self.links, roles, strict=True):
-                link.send(theirs)
-        self._owner = role["scope"] is not None
-        self.machine = Machine(
-            say, meter=meter, scope=Scope(**role["scope"]) if self._owner else None, guarded=self._owner
-        )
+        scope = self._settle_role().scope
+        self._owner = scope is not None
+        self.machine = Machine(say, meter=meter, scope=scope, guarded=self._owner)
         if not self._owner:
             self.machine.leave_devices_to_another_task()
 
+    def _settle_role(self) -> Role:
+        hello = Hello(node=f"{boot_id()} {sysfs.root()}", scope=Scope.of_this_process())
+        if self.task.rank:
+            self.links[0].send(hello)
+            return self.links[0].wait(Role)
+        own, *others = assign_roles([hello, *(link.wait(Hello) for link in self.links)])
+        for link, role in zip(self.links, others, strict=True):
+            link.send(role)
+        return own
+
     def agree(self, available: AvailableSpace) -> AvailableSpace:
-        """Task 0's offer, without what any node cannot set."""
+        """As task 0, narrow the space to the knobs that every node can set."""
+        knobs = list(available.space.knobs)
         for link in self.links:
-            link.send({"knobs": available.space.knobs})
-        answers = [(link.rank, link.wait()) for link in self.links]
+            link.send(KnobsWanted(knobs=knobs))
+        answers = [(link.rank, link.wait(KnobsAnswer)) for link in self.links]
+        refused: dict[str, str] = {}
         for rank, answer in answers:
-            if answer["hardware"] and (answer["hardware"], answer["start"]) != (
-                self.machine.hardware,
-                self._start(available.space.knobs),
-            ):
+            if answer.hardware and (answer.hardware != self.machine.hardware or answer.start != self._start(knobs)):
                 raise MachineError(
                     f"Task {rank} has other hardware or other starting values than task 0. Use nodes of one kind."
                 )
-        refused = {name: reason for _, answer in answers for name, reason in answer.get("refused", {}).items()}
-        if not (rest := available.space.without(refused)).knobs and refused:
+            refused |= answer.refused
+        rest = available.space.without(refused)
+        if refused and not rest.knobs:
             return replace(available, refusal=available.refusal or next(iter(refused.values())))
         return replace(available, space=rest)
 
-    def _start(self, knobs: Sequence[str]) -> dict[str, object]:
+    def _start(self, knobs: Sequence[str]) -> dict[str, Value]:
         return {name: self.machine.ranges[name].start for name in knobs if name in self.machine.ranges}
 
     def follow(self, target: Target, limits: Limits) -> int:
-        """All that a task other than 0 does. Returns its job's exit status, if that ended by itself."""
-        knobs = self.links[0].wait()["knobs"]
-        about = {"hardware": self.machine.hardware, "start": self._start(knobs)}
-        self.links[0].send(about | {"refused": self.machine.claim(knobs)} if self._owner else {"hardware": None})
+        """As a task other than 0, run the job and obey task 0. Return the job's status, if it ended by itself."""
+        leader = self.links[0]
+        knobs = leader.wait(KnobsWanted).knobs
+        if self._owner:
+            start = self._start(knobs)
+            leader.send(KnobsAnswer(hardware=self.machine.hardware, start=start, refused=self.machine.claim(knobs)))
+        else:
+            leader.send(KnobsAnswer())
         with self.machine.launch(target) as observer:
-            follow(LiveRunner(observer, self.machine, limits, self._say), self.links[0])
+            follow(LiveRunner(observer, self.machine, limits, self._say), leader)
             return observer.ending.status if observer.ending else 0
 
-    def runner(self, *arguments: Any) -> LiveRunner:
-        return LeadingRunner(*arguments, links=self.links)  # type: ignore[misc]
+    def runner(self, observer: Observer, controls: Controls, limits: Limits, say: Say) -> LiveRunner:
+        """As task 0, build the runner that measures on all tasks."""
+        return LeadingRunner(observer, controls, limits, say, self.links)
 
 
 @contextmanager
 def meeting(task: Task, say: Say, meter: str) -> Iterator[Tasks]:
+    """Connect the tasks of a job. On leaving, close the links and restore the devices."""
     with ExitStack() as exits:
         tasks = Tasks(task, say, meter)
         exits.enter_context(tasks.machine)

@@ -1,29 +1,42 @@
-"""Measures what a plan across modules needs: each module's variation, and a job's profile."""
+"""Measures what a power plan across modules needs: each module's variation, and a job's profile.
+
+A module is one CPU socket with its DRAM.
+"""
 
 import socket
-from collections.abc import Sequence
+from dataclasses import dataclass
 
-from autotune.analysis.fleet import Draw, Span, as_ratios
-from autotune.errors import InputError, MachineError
+from autotune.errors import MachineError
 from autotune.job.target import Target
 from autotune.measure.reading import Reading
-from autotune.record import Record
 from autotune.runners.live import Limits, LiveRunner
 from autotune.runners.machine import Machine, Say
-from autotune.store.records import Identity
-from autotune.store.store import Store
-from autotune.store.study import valid
-
-_MODULE = "autotune:module:"
+from autotune.store.modules import Draw, Profile, Span, mean_draw
 
 
-class _Module(Record):
-    cpu_w: Span
-    dram_w: Span
+@dataclass(frozen=True)
+class Calibration:
+    """Readings of one job at the lowest and at the starting CPU frequency."""
+
+    frequency_mhz: Span
+    slow: Reading
+    fast: Reading
+
+    def profile(self) -> Profile:
+        """Return what each region draws on this node's mean module. A job without regions is one, named "all"."""
+        slow, fast = self.slow.regions, self.fast.regions
+        pairs = {name: (slow[name], fast[name]) for name in slow if name in fast} or {"all": (self.slow, self.fast)}
+        draws = {name: _rounded(mean_draw(list(_by_socket(*pair).values()))) for name, pair in pairs.items()}
+        return Profile(self.frequency_mhz, draws)
+
+    def modules(self) -> dict[str, Draw]:
+        """Return what each module of this node draws, named HOST/SOCKET."""
+        host = socket.gethostname()
+        return {f"{host}/{number}": draw for number, draw in _by_socket(self.slow, self.fast).items()}
 
 
-def at_both_ends(machine: Machine, target: Target, say: Say) -> tuple[Span, list[Reading]]:
-    """The lowest and the starting CPU frequency, and a reading at each."""
+def calibrate(machine: Machine, target: Target, say: Say) -> Calibration:
+    """Measure a job at the starting CPU frequency and at the lowest."""
     obstacle = (
         machine.missing.get("cpu_freq_mhz")
         or machine.missing.get("cpu_energy")
@@ -33,54 +46,20 @@ def at_both_ends(machine: Machine, target: Target, say: Say) -> tuple[Span, list
         raise MachineError(f"Calibrating needs the CPU's frequency and its energy: {obstacle}")
     known = machine.ranges["cpu_freq_mhz"]
     with machine.launch(target) as observer:
-        fastest = (runner := LiveRunner(observer, machine, Limits(), say)).baseline()
-        return (float(known.values[0]), float(known.start)), [
-            runner.measure({"cpu_freq_mhz": known.values[0]}),
-            fastest,
-        ]
+        runner = LiveRunner(observer, machine, Limits(), say)
+        fast = runner.baseline()
+        slow = runner.measure({"cpu_freq_mhz": known.values[0]})
+    return Calibration((float(known.values[0]), float(known.start)), slow, fast)
 
 
-def _by_module(readings: Sequence[Reading]) -> dict[str, Draw]:
+def _by_socket(slow: Reading, fast: Reading) -> dict[str, Draw]:
     def span(domain: str) -> Span:
-        slow_w, fast_w = (round(reading.watts.get(domain, 0), 2) for reading in readings)
+        slow_w, fast_w = (round(reading.watts.get(domain, 0), 2) for reading in (slow, fast))
         return slow_w, max(slow_w, fast_w)
 
-    sockets = [domain.removeprefix("package-") for domain in readings[0].watts if domain.startswith("package-")]
+    sockets = [domain.removeprefix("package-") for domain in slow.watts if domain.startswith("package-")]
     return {number: Draw(span(f"package-{number}"), span(f"dram-{number}")) for number in sockets}
 
 
-def draws_by_region(readings: Sequence[Reading]) -> dict[str, Draw]:
-    """Of this node's mean module. A job without regions is one, named "all"."""
-    slow, fast = readings
-    pairs = {name: (own, fast.regions[name]) for name, own in slow.regions.items() if name in fast.regions}
-    draws = {}
-    for name, pair in (pairs or {"all": (slow, fast)}).items():
-        rows = [(*draw.cpu, *draw.dram) for draw in _by_module(pair).values()]
-        a, b, c, d = (round(sum(column) / len(rows), 2) for column in zip(*rows, strict=True))
-        draws[name] = Draw((a, b), (c, d))
-    return draws
-
-
-def _identity(hardware: dict[str, str]) -> Identity:
-    return Identity(
-        workload="calibration", fingerprint="calibration", hardware={"cpu": hardware["cpu"]}, energy_source="measured"
-    )
-
-
-def store_modules(store: Store, hardware: dict[str, str], readings: Sequence[Reading]) -> dict[str, Draw]:
-    study = store.open(_identity(hardware)).name
-    modules = {f"{socket.gethostname()}/{number}": draw for number, draw in _by_module(readings).items()}
-    for name, draw in modules.items():
-        store.set_attribute(study, _MODULE + name, _Module(cpu_w=draw.cpu, dram_w=draw.dram))
-    return modules
-
-
-def stored_modules(store: Store, hardware: dict[str, str]) -> dict[str, Draw]:
-    """Those of this kind of processor, as ratios to their mean."""
-    attributes = next((s.attributes for s in store.studies() if s.name == _identity(hardware).study), {})
-    found = ((name, valid(_Module, value)) for name, value in attributes.items() if name.startswith(_MODULE))
-    if not (watts := {name.removeprefix(_MODULE): Draw(m.cpu_w, m.dram_w) for name, m in found if m}):
-        raise InputError(
-            "No module of this kind is calibrated. Run `autotune calibrate` on each node, or give --modules."
-        )
-    return as_ratios(watts)
+def _rounded(draw: Draw) -> Draw:
+    return Draw.of([round(watts, 2) for watts in draw.figures])

@@ -1,10 +1,12 @@
-"""A job that was running before the tuner, and that the tuner can neither start nor stop."""
+"""Follows a job that was running before the tuner."""
 
 from autotune.job.child import Ending
 from autotune.job.listener import Event, ProbeListener
 
 
 class AttachedJob:
+    """A job whose events we receive, but which we can neither start nor stop."""
+
     last_words = ""
 
     def __init__(self, listener: ProbeListener) -> None:
@@ -12,12 +14,13 @@ class AttachedJob:
         self._ending: Ending | None = None
 
     def start(self) -> None:
-        pass
+        """Do nothing: the job is already running."""
 
     def stop(self, grace_s: float = 0) -> None:
-        pass
+        """Do nothing: the job is not ours to stop."""
 
     def poll(self) -> tuple[list[Event], Ending | None]:
+        """Return the new events, and the job's ending once it has reported one."""
         events = self._listener.drain()
         for event in events:
             if event.kind == "end":

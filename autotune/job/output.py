@@ -1,4 +1,4 @@
-"""Copies the job's output to its log, and turns matching lines into steps."""
+"""Copies the job's output to its log, and passes on each line."""
 
 import os
 import re
@@ -18,8 +18,13 @@ _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 class Output:
+    """Reads a job's output in the background, logs it without its secrets, and keeps its last lines."""
+
     def __init__(self, log: Path, secrets: list[str], on_line: Callable[[str], None], *, terminal: bool) -> None:
-        """Most programs write line by line only to a `terminal`; to a pipe, their progress would come in bursts."""
+        """Open the log, and a pipe for the job to write to.
+
+        With `terminal` it is a pseudo-terminal, because most programs write line by line only to one.
+        """
         try:
             log.parent.mkdir(parents=True, exist_ok=True)
             self._log = log.open("ab", buffering=0)
@@ -30,19 +35,20 @@ class Output:
         self._reading, self.writing = os.openpty() if terminal else os.pipe()
         self._secrets, self._on_line = secrets, on_line
         self._pending = b""
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self.tail: deque[str] = deque(maxlen=15)
         self._thread = threading.Thread(target=self._copy, daemon=True)
         self._thread.start()
 
     def flush(self) -> None:
-        """After the job's end: takes in all that it wrote, with a last line that has no end."""
+        """After the job's end, take in all that it wrote, including an unfinished last line."""
         while select.select([self._reading], [], [], 0)[0] and self._thread.is_alive():
             time.sleep(0.002)
-        with self._turn:
+        with self._lock:
             self._take(b"\n")
 
     def close(self) -> None:
+        """Stop reading, and close the log."""
         os.close(self.writing)
         self._thread.join(1)
         os.close(self._reading)
@@ -51,7 +57,7 @@ class Output:
     def _copy(self) -> None:
         with suppress(OSError, ValueError):
             while select.select([self._reading], [], []):
-                with self._turn:
+                with self._lock:
                     if not (data := os.read(self._reading, _LONGEST_LINE)):
                         return
                     self._take(data if len(self._pending) < _LONGEST_LINE else data + b"\n")

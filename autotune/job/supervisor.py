@@ -1,20 +1,20 @@
-"""The job's parent. However the tuner ends, the keeper's pipe closes, and it stops the job with all its children.
+"""The process that starts the job, and makes sure that it never outlives the tuner.
 
-It reads one JSON request a line: {"argv", "env"} starts the job, {"grace_s"} stops it.
-It answers each start with one line {"status", "began_s", "ended_s"}, once nothing of the job is left.
+However the tuner ends, the supervisor's standard input closes, and it stops the job with all its children.
+Requests arrive on standard input and reports leave on standard output; see messages.py.
 """
 
 import ctypes
-import json
 import os
 import select
 import signal
 import sys
 import time
 from contextlib import suppress
-from typing import Any
 
 import psutil
+
+from autotune.job.messages import EndReport, StartRequest, encode, parse_request
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _ORPHAN_GRACE_S = 1.0
@@ -22,6 +22,7 @@ _prctl = ctypes.CDLL(None).prctl
 
 
 def _become_job(argv: list[str], env: dict[str, str], output: int) -> None:
+    """Replace this forked process with the job. Never returns."""
     try:
         os.setsid()
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -37,32 +38,40 @@ def _become_job(argv: list[str], env: dict[str, str], output: int) -> None:
 
 
 class JobSupervisor:
+    """Starts and stops one job at a time, with all the processes that it leaves."""
+
     def __init__(self, output: int) -> None:
         self._output = output
         self._job: int | None = None
-        self._report: dict[str, Any] = {}
+        self._began_s = 0.0
+        self._report: EndReport | None = None
 
     def start(self, argv: list[str], env: dict[str, str]) -> None:
-        self._report = {"began_s": time.monotonic()}
+        """Start the job as a child process."""
+        self._began_s, self._report = time.monotonic(), None
         self._job = os.fork()
         if not self._job:
             _become_job(argv, env, self._output)
 
     def reap(self) -> bool:
-        """Whether any child is left."""
+        """Collect the children that have ended. Return whether any is left."""
         try:
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] == self._job:
-                    self._report |= {"status": os.waitstatus_to_exitcode(ended[1]), "ended_s": time.monotonic()}
+            while True:
+                pid, wait_status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    return True
+                if pid == self._job:
+                    self._report = EndReport(os.waitstatus_to_exitcode(wait_status), self._began_s, time.monotonic())
         except ChildProcessError:
             return False
-        return True
 
     def job_ended(self) -> bool:
+        """Return whether the job's main process has ended."""
         self.reap()
-        return "status" in self._report
+        return self._report is not None
 
     def stop(self, grace_s: float) -> None:
+        """Stop all that is left of the job, with ever harsher signals, and report its end."""
         if self._job is None:
             return
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL, signal.SIGKILL):
@@ -72,13 +81,14 @@ class JobSupervisor:
             deadline = time.monotonic() + (5 if number == signal.SIGKILL else grace_s)
             while self.reap() and time.monotonic() < deadline:
                 time.sleep(0.01)
-        report = {"status": -signal.SIGKILL, "ended_s": time.monotonic()} | self._report
-        self._job, self._report = None, {}
+        report = self._report or EndReport(-signal.SIGKILL, self._began_s, time.monotonic())
+        self._job, self._report = None, None
         with suppress(OSError):
-            os.write(1, json.dumps(report).encode() + b"\n")
+            os.write(1, encode(report))
 
 
 def main(output: int) -> None:
+    """Serve requests until the tuner ends. The job's output goes to the descriptor `output`."""
     os.set_inheritable(output, False)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # children that detach themselves stay ours
     signalled, wake = os.pipe()
@@ -98,8 +108,11 @@ def main(output: int) -> None:
             if not (data := os.read(0, 1 << 16)):
                 return
             *lines, pending = (pending + data).split(b"\n")
-            for request in map(json.loads, lines):
-                (supervisor.start if "argv" in request else supervisor.stop)(**request)
+            for request in map(parse_request, lines):
+                if isinstance(request, StartRequest):
+                    supervisor.start(request.argv, request.env)
+                else:
+                    supervisor.stop(request.grace_s)
     finally:
         supervisor.stop(_ORPHAN_GRACE_S)
 

@@ -1,4 +1,4 @@
-"""What the user asked to run: a script, a bundled workload or any command."""
+"""Describes what the user asked to run: a script, a bundled workload or any command."""
 
 import hashlib
 import os
@@ -18,17 +18,17 @@ _LARGEST_SCRIPT = 4 << 20
 
 
 def python() -> str:
-    """The active virtual environment's Python, where autotune was installed apart from it, as pipx does."""
+    """Return the Python for the user's scripts: the active environment's, even if autotune is installed elsewhere."""
     active = Path(os.environ.get("VIRTUAL_ENV") or sys.prefix)
-    return (
-        str(active / "bin/python")
-        if active != Path(sys.prefix) and (active / "bin/python").exists()
-        else sys.executable
-    )
+    if active != Path(sys.prefix) and (active / "bin/python").exists():
+        return str(active / "bin/python")
+    return sys.executable
 
 
 @dataclass(frozen=True)
 class Target:
+    """A command to tune, with the pattern of the output lines that count as steps."""
+
     argv: tuple[str, ...]
     progress: re.Pattern[str] | None = None
     env: Mapping[str, str] = field(default_factory=dict)
@@ -36,6 +36,7 @@ class Target:
 
     @classmethod
     def parse(cls, words: Sequence[str], progress: str | None = None) -> "Target":
+        """Build a target from the words on the command line, checking that it can be run."""
         if not words:
             raise InputError("Nothing to run. Name a script, as in `train.py`, or a command after `--`.")
         try:
@@ -59,11 +60,13 @@ class Target:
 
     @property
     def script(self) -> Path | None:
+        """The first Python or shell script that the command names."""
         files = (Path(word) for word in self.argv if word.endswith((".py", ".sh")))
         return next((file for file in files if os.path.isfile(file)), None)
 
     @property
     def label(self) -> str:
+        """A short name for the job: its module, script or program."""
         module = self.argv[2] if self.argv[1:2] == ("-m",) and len(self.argv) > 2 else None
         return module or (self.script or Path(self.argv[0])).stem
 
@@ -79,10 +82,11 @@ class Target:
 
     @property
     def typed(self) -> str:
-        """As the user would type it again, without its secrets."""
+        """The command as the user would type it again, without its secrets."""
         return shlex.join(redact_arguments(["python" if word == python() else word for word in self.argv]))
 
     def fingerprint(self) -> str:
+        """Return a digest of the script's content, the arguments and the environment, which identifies the job."""
         content = b""
         if self.script:
             with self.script.open("rb") as file:

@@ -1,4 +1,4 @@
-"""Counters of the job's processes, and the means of all counters over a window."""
+"""Reads the counters of the job's processes, and averages all counters over a window."""
 
 import ctypes
 import os
@@ -34,13 +34,14 @@ class Rates:
         self._last: tuple[float, Mapping[str, float]] = (0.0, {})
 
     def __call__(self) -> dict[str, float]:
-        (before_s, before), self._last = self._last, (self._now(), self._totals())
-        now_s, totals = self._last
+        before_s, before = self._last
+        now_s, totals = self._now(), self._totals()
+        self._last = now_s, totals
         return {name: max(0, totals[name] - before[name]) / (now_s - before_s) for name in totals if name in before}
 
 
 def open_perf_event(config: int, pid: int) -> int:
-    """A descriptor that counts a hardware event in `pid` and its later children; negative if it cannot be had."""
+    """Start counting a hardware event in `pid` and its later children. Return a descriptor, negative on failure."""
     if not (number := _PERF_SYSCALL.get(platform.machine())):
         return -1
     flags = _INHERIT | _EXCLUDE_KERNEL | _EXCLUDE_HYPERVISOR
@@ -50,6 +51,8 @@ def open_perf_event(config: int, pid: int) -> int:
 
 
 class PerfTotals:
+    """The running totals of the CPU's hardware events, for a process and its later children."""
+
     def __init__(self, pid: int, open_event: Callable[[int, int], int] = open_perf_event) -> None:
         # A hybrid processor has one unit for each kind of core, and the default one sees only the fast cores.
         units = [sysfs.number(sysfs.root() / f"devices/{kind}/type") for kind in ("cpu_core", "cpu_atom")]
@@ -70,12 +73,14 @@ class PerfTotals:
         return totals
 
     def close(self) -> None:
+        """Stop counting."""
         for file in (file for tasks in self._files.values() for files in tasks for file in files):
             os.close(file)
         self._files = {}
 
 
 def process_gauge(tree: ProcessTree, cpus: int) -> Gauge:
+    """Return a gauge of the share of `cpus` that a tree of processes keeps busy."""
     return Rates(lambda: {"cpu_busy": tree.cpu_time_s() / cpus})
 
 
@@ -86,7 +91,7 @@ class Counters(dict[str, float]):
 
 
 def by_gpu_of(counters: Mapping[str, float]) -> CountersByGpu:
-    """Returns each GPU's own means by UUID, or nothing where the counters do not carry them."""
+    """Return each GPU's own means by UUID, or nothing where the counters do not carry them."""
     return counters.by_gpu if isinstance(counters, Counters) else {}
 
 
@@ -119,18 +124,18 @@ class CounterMeans:
         self._polls_to_skip = 0
 
     def keep_gpus(self, uuids: Container[str]) -> None:
-        """Stops reading every other GPU, and leaves it out of the means."""
+        """Stop reading every other GPU, and leave it out of the means."""
         self._gpu_gauges = [gauge for gauge in self._gpu_gauges if gauge.uuid in uuids]
         self._gpus = {uuid: own for uuid, own in self._gpus.items() if uuid in uuids}
 
     def reset(self) -> None:
-        """Starts the means afresh."""
+        """Start the means afresh."""
         self._polls_to_skip = 0
         self.poll()  # rates begin here
         self._forget()
 
     def poll(self, also: Callable[[Mapping[str, float]], None] = lambda _: None) -> None:
-        """Takes a sample, and shows each gauge's counters to `also`."""
+        """Take a sample, and show each gauge's counters to `also`."""
         for uuid, counters in self._read_gpus().items():
             self._gpus[uuid].add(counters)
             also(counters)
@@ -140,7 +145,7 @@ class CounterMeans:
             also(counters)
 
     def _read_gpus(self) -> CountersByGpu:
-        """Reads the GPUs side by side. Energy is not polled meanwhile, so the longer it takes, the rarer it is done."""
+        """Read the GPUs side by side. Energy is not polled meanwhile, so the longer it takes, the rarer it is done."""
         if self._polls_to_skip:
             self._polls_to_skip -= 1
             return {}
@@ -150,11 +155,11 @@ class CounterMeans:
         return dict(answers)
 
     def by_gpu(self) -> dict[str, dict[str, float]]:
-        """Returns each GPU's own means, by UUID."""
+        """Return each GPU's own means, by UUID."""
         return {uuid: own.means() for uuid, own in self._gpus.items()}
 
     def means(self) -> Counters:
-        """Returns the means over the window so far, with those of the GPUs averaged."""
+        """Return the means over the window so far, with those of the GPUs averaged."""
         by_gpu, overall = self.by_gpu(), _RunningMeans()
         for own in (*by_gpu.values(), self._others.means()):
             overall.add(own)

@@ -1,4 +1,4 @@
-"""Energy as a function of time, from the moments at which each counter advances."""
+"""Records energy as a function of time, from its ticks: the moments at which a counter advances."""
 
 import math
 import time
@@ -31,7 +31,7 @@ class Trace:
         self._kept_brackets_s: deque[float] = deque(maxlen=_RECENT_TICKS)
 
     def poll(self, now: Callable[[], float]) -> None:
-        """Reads the meter, and records a tick if it has advanced. `now` is asked once the answer is in."""
+        """Read the meter, and record a tick if it has advanced. `now` is asked once the answer is in."""
         try:
             joules = self.meter.read()
         except CounterJumpedError:
@@ -59,12 +59,13 @@ class Trace:
         return math.sqrt(fmean(bracket_s**2 for bracket_s in self._kept_brackets_s or [0.0]) / 12)
 
     def at(self, at_s: float) -> float:
+        """Return the counter's joules at a moment, interpolated between ticks."""
         i = min(max(bisect_left(self.times_s, at_s), 1), len(self.times_s) - 1)
         share = (at_s - self.times_s[i - 1]) / (self.times_s[i] - self.times_s[i - 1])
         return self.joules[i - 1] + share * (self.joules[i] - self.joules[i - 1])
 
     def thin(self, start_s: float, end_s: float) -> None:
-        """Forgets the ticks between two moments, but for those on either side of each."""
+        """Forget the ticks between two moments, except those on either side of each."""
         cut = slice(bisect_left(self.times_s, start_s) + 2, max(0, bisect_left(self.times_s, end_s) - 2))
         del self.times_s[cut], self.joules[cut]
 
@@ -78,13 +79,13 @@ class EnergyLog:
         self.use(meters)
 
     def use(self, meters: Sequence[Meter]) -> None:
-        """Follows these meters from now on. Those that it followed before keep their ticks."""
+        """Follow these meters from now on. Those that were followed before keep their ticks."""
         known = {id(trace.meter): trace for trace in self.traces}
         self.traces = [known.get(id(meter)) or Trace(meter) for meter in meters]
         self.tick_s = max((meter.tick_s for meter in meters), default=0.0)
 
     def poll(self, now_s: float) -> None:
-        """Reads every meter. Slow ones are read side by side, and each is stamped with the time of its own answer."""
+        """Read every meter. Slow ones are read side by side, and each is stamped with the time of its own answer."""
         began_s = time.monotonic()
         slow = [trace for trace in self.traces if isinstance(trace.meter, SlowMeter)]
         for trace in self.traces:
@@ -101,7 +102,7 @@ class EnergyLog:
         return max((trace.timing_error_s for trace in self.traces), default=0.0)
 
     def pause_s(self, now_s: float) -> float:
-        """How long no meter needs a poll. Only the moments before a slow counter's next tick need close watching."""
+        """Return how long no meter needs a poll. Only the moments before a slow counter's next tick need watching."""
         due_s = (
             t.times_s[-1] + t.meter.tick_s - _EARLY_S - now_s if t.times_s else 0
             for t in self.traces
@@ -110,20 +111,22 @@ class EnergyLog:
         return min(max(min(due_s, default=_EARLY_S), _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S)
 
     def lagging(self, at_s: float) -> list[str]:
-        """The domains whose counters have not yet advanced past this moment."""
+        """Return the domains whose counters have not yet advanced past this moment."""
         return [t.meter.domain for t in self.traces if len(t.times_s) < 2 or t.times_s[-1] < at_s]
 
     def all_ticked_s(self, after_s: float) -> float:
-        """When every counter had first advanced after a moment. Energy before that may be of an earlier setting."""
+        """Return when every counter had advanced after a moment. Earlier energy may be of an earlier setting."""
         return max((trace.times_s[bisect_left(trace.times_s, after_s)] for trace in self.traces), default=after_s)
 
     def broken(self, since_s: float) -> list[str]:
+        """Return the domains whose counters have jumped or lost energy since a moment."""
         return [t.meter.domain for t in self.traces if t.broke_s is not None and t.broke_s >= since_s]
 
     def between(self, start_s: float, end_s: float) -> dict[str, float]:
-        """Joules by domain."""
+        """Return the joules used between two moments, by domain."""
         return {trace.meter.domain: trace.at(end_s) - trace.at(start_s) for trace in self.traces}
 
     def thin(self, start_s: float, end_s: float) -> None:
+        """Forget every meter's ticks between two moments, to keep memory flat."""
         for trace in self.traces:
             trace.thin(start_s, end_s)

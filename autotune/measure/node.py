@@ -45,7 +45,7 @@ class _History:
             del self._times_s[0], self._joules[0]
 
     def mean_w(self, end_s: float, window_s: float) -> float:
-        """The mean power in a window. One that begins before the history does is moved up to its start."""
+        """Return the mean power in a window. One that begins before the history does is moved up to its start."""
         start_s = max(end_s - window_s, self._times_s[0])
         end_s = min(start_s + window_s, self.end_s)
         return (self._at(end_s) - self._at(start_s)) / (end_s - start_s)
@@ -76,7 +76,7 @@ class _Held:
 
 
 def _slurm_cpu_share() -> float | None:
-    """The job's part of the node's CPUs, in a Slurm job that does not have them all."""
+    """Return the job's part of the node's CPUs, in a Slurm job that does not have them all."""
     if not slurm_job():
         return None
     given = os.environ.get("SLURM_CPUS_ON_NODE", "")
@@ -104,7 +104,7 @@ class NodeDraw:
         self._start_afresh([], clock.now())
 
     def poll(self) -> None:
-        """Takes in the meter's reading and the metered energy since the last call."""
+        """Take in the meter's reading and the metered energy since the last call."""
         now_s = self._clock.now()
         if (domains := [trace.meter.domain for trace in self._energy.traces]) != self._domains:
             self._start_afresh(domains, now_s)
@@ -120,12 +120,12 @@ class NodeDraw:
             self._take(*self._readings.popleft())
 
     def share_w(self) -> float | None:
-        """The job's share of the unmetered watts. None while it is unknown, or the meter is implausible."""
+        """Return the job's share of the unmetered watts. None while it is unknown, or the meter is implausible."""
         rest = self._rest()
         return rest.watts * self._share() if rest and not self.trouble else None
 
     def error_w(self) -> float:
-        """The standard error of `share_w`. Infinite while there is no estimate."""
+        """Return the standard error of `share_w`, which is infinite while there is no estimate."""
         rest = self._rest()
         return rest.error_w * self._share() if rest and not self.trouble else math.inf
 
@@ -157,7 +157,7 @@ class NodeDraw:
         """When, the watts, and whether they had just changed. Each waits until the history reaches it."""
 
     def _extend_history(self, now_s: float) -> None:
-        """Adds the time up to an earlier poll, once every energy counter has advanced past that."""
+        """Add the time up to an earlier poll, once every energy counter has advanced past that."""
         start_s, end_s = self._history.end_s, self._next_s
         if self._energy.broken(start_s):
             self._restart_history(now_s)
@@ -168,7 +168,7 @@ class NodeDraw:
             self._next_s = now_s
 
     def _take(self, at_s: float, node_w: float, changed: bool) -> None:
-        """Makes a sample of a reading whose age is known, or does not matter."""
+        """Make a sample of a reading whose age is known, or does not matter."""
         interval_s = self.meter.interval_s
         if at_s - self._history.start_s < interval_s + _LEAD_S:
             return
@@ -193,7 +193,7 @@ class NodeDraw:
         return Sample(at_s, node_w, [self._history.mean_w(at_s - t.lag_s, t.window_s) for t in self._timings])
 
     def _forget_if_stale(self, first_fresh: Sample) -> None:
-        """Drops the samples of the meter's first value, whose age is unknown, if no timing reconciles the next."""
+        """Drop the samples of the meter's first value, whose age is unknown, if no timing reconciles the next."""
         if not self._samples:
             return
         last = self._samples[-1]
@@ -203,7 +203,7 @@ class NodeDraw:
             self._settled = False
 
     def _rest(self) -> Rest | None:
-        """Fits on demand, so that polling stays cheap."""
+        """Estimate the unmetered watts. The fit is made on demand, so that polling stays cheap."""
         if self._samples and not self._fitted:
             self._fitted = fit_rest(list(self._samples), self._timings, self.meter.interval_s)
         return self._fitted
@@ -212,7 +212,7 @@ class NodeDraw:
         return self._clock.now() - self._began_s < _LONGEST_PENDING_S
 
     def _patience_s(self) -> float:
-        """How long a value may outlast a change of power before the meter counts as stuck."""
+        """Return how long a value may outlast a change of power before the meter counts as stuck."""
         gaps_s = [after.at_s - before.at_s for before, after in pairwise(self._samples)]
         return max(_STUCK_S + self.meter.interval_s, 2 * median(gaps_s or [0]))
 
@@ -236,6 +236,6 @@ class NodeDraw:
         return None
 
     def _share(self) -> float:
-        """The job's part of the node. A job without a GPU counts as one beside the neighbours' GPUs."""
+        """Return the job's part of the node. A job without a GPU counts as one beside the neighbours' GPUs."""
         own_gpus = max(1, sum(part_of(domain) == "gpu" for domain in self._domains))
         return self._cpu_share or own_gpus / (own_gpus + self._neighbour_count)

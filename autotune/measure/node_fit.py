@@ -32,6 +32,8 @@ class Timing:
 
 @dataclass(frozen=True)
 class Sample:
+    """One reading of the node meter, beside what the metered parts drew."""
+
     at_s: float
     node_w: float
     metered_w: Sequence[float]
@@ -49,7 +51,7 @@ class Rest:
 
 
 def timings_for(interval_s: float) -> list[Timing]:
-    """The guesses for a meter that claims to average over `interval_s`."""
+    """Return the guesses at the timing of a meter that says it averages over `interval_s`."""
     odds = dict.fromkeys(_OTHER_WINDOWS_S, _OTHER_WINDOW_ODDS) | {interval_s: 1.0}
     return [
         Timing(lag_s, window_s, math.log(odds[window_s]) - lag_s / _USUAL_LAG_S)
@@ -59,7 +61,7 @@ def timings_for(interval_s: float) -> list[Timing]:
 
 
 def fit_rest(samples: Sequence[Sample], timings: Sequence[Timing], interval_s: float) -> Rest:
-    """Estimates the rest from one or more samples."""
+    """Estimate what the node draws beyond the metered parts, from one or more samples."""
     node_w = [sample.node_w for sample in samples]
     metered_w = list(zip(*(sample.metered_w for sample in samples), strict=True))
     scores = [timing.log_prior + _log_likelihood(node_w, each) for timing, each in zip(timings, metered_w, strict=True)]

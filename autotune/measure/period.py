@@ -15,11 +15,12 @@ def _rotations(pattern: Pattern) -> list[Pattern]:
 
 
 def same_cycle(one: Pattern, other: Pattern) -> bool:
+    """Return whether two sequences are the same when repeated, whichever call they start with."""
     return one in _rotations(other)
 
 
 def dominant(names: Sequence[str], seconds: Sequence[float]) -> tuple[Pattern, float]:
-    """The sequence whose back-to-back repeats fill the most time, and their share of it. Empty if none repeats."""
+    """Return the sequence whose back-to-back repeats fill the most time, and its share. It is empty if none repeats."""
     filled: dict[Pattern, float] = defaultdict(float)
     as_first_seen: dict[Pattern, Pattern] = {}
     for period in range(1, min(LONGEST_PERIOD, len(names) // FEWEST_REPEATS) + 1):
@@ -27,7 +28,8 @@ def dominant(names: Sequence[str], seconds: Sequence[float]) -> tuple[Pattern, f
         for repeats, run in groupby(a == b for a, b in zip(names, names[period:], strict=False)):
             length = len(list(run))
             if repeats and length >= (FEWEST_REPEATS - 1) * period:
-                rotations = _rotations(pattern := tuple(names[position : position + period]))
+                pattern = tuple(names[position : position + period])
+                rotations = _rotations(pattern)
                 if rotations.count(pattern) == 1:  # not itself a repeat of something shorter
                     pattern = as_first_seen.setdefault(min(rotations), pattern)
                     filled[pattern] += sum(seconds[position : position + length + period])

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Reading:
+    """The time and power that a job showed under one setting, with their errors."""
+
     time_s: float
     """For one unit of work: a step, or a whole run."""
     watts: Mapping[str, float]
@@ -22,8 +24,10 @@ class Reading:
 
     @property
     def power_w(self) -> float:
+        """The total over all domains."""
         return sum(self.watts.values())
 
     @property
     def energy_j(self) -> float:
+        """The energy of one unit of work."""
         return self.power_w * self.time_s

@@ -1,4 +1,4 @@
-"""Time, energy and counters for each named region of a job."""
+"""Measures time, energy and counters for each named region of a job."""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping
@@ -13,39 +13,61 @@ _MOST_REGIONS = 1000
 
 @dataclass
 class Totals:
+    """The sums over all visits to one region."""
+
     visits: int = 0
     time_s: float = 0.0
     joules: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     counter_sums: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     counter_samples: Counter[str] = field(default_factory=Counter)
 
+    def add_visit(self, time_s: float, joules: Mapping[str, float]) -> None:
+        """Count one visit, with its time and its joules by domain."""
+        self.visits += 1
+        self.time_s += time_s
+        for domain, used_j in joules.items():
+            self.joules[domain] += used_j
+
+    @property
+    def energy_j(self) -> float:
+        """The total over all domains."""
+        return sum(self.joules.values())
+
     @property
     def counters(self) -> dict[str, float]:
+        """The mean of each counter while the job was in the region."""
         return {name: total / self.counter_samples[name] for name, total in self.counter_sums.items()}
 
 
 class Position:
-    """Where the job is now. Of several processes, it follows the first that names a region."""
+    """Tracks the region that the job is in. Of several processes, it follows the first that names a region."""
 
     def __init__(self) -> None:
         self.path = ""
         self._process: int | None = None
 
     def follow(self, events: Iterable[Event]) -> list[Event]:
-        """Returns the events that it followed."""
-        own = [event for event in events if event.kind in ("enter", "leave")]
-        self._process = own[0].process if own and self._process is None else self._process
-        if own := [event for event in own if event.process == self._process]:
-            self.path = own[-1].detail if own[-1].kind == "enter" else own[-1].detail.rpartition("/")[0]
+        """Update the position, and return the followed process's events of entering and leaving."""
+        crossings = [event for event in events if event.kind in ("enter", "leave")]
+        if crossings and self._process is None:
+            self._process = crossings[0].process
+        own = [event for event in crossings if event.process == self._process]
+        if own:
+            last = own[-1]
+            self.path = last.detail if last.kind == "enter" else last.detail.rpartition("/")[0]
         return own
 
     @property
     def outermost(self) -> str:
+        """The top-level region that the job is in, or "" outside all."""
         return self.path.partition("/")[0]
 
 
 class Regions:
-    """A nested region is named by its path, as in "train/forward". Its parent's figures include it."""
+    """Adds up the visits to each region.
+
+    A nested region is named by its path, as in "train/forward". Its parent's figures include it.
+    """
 
     def __init__(self) -> None:
         self.position = Position()
@@ -55,7 +77,7 @@ class Regions:
         self._recent: deque[tuple[str, float, float, dict[str, float]]] = deque(maxlen=5000)
 
     def add(self, events: Iterable[Event], energy: EnergyLog) -> None:
-        """An event waits until every counter has advanced past it."""
+        """Take in new events. Each waits until every energy counter has advanced past it."""
         self._pending += self.position.follow(events)
         while self._pending and not energy.lagging(self._pending[0].at_s):
             _, kind, at_s, path = self._pending.popleft()
@@ -63,23 +85,20 @@ class Regions:
             if kind == "enter" and (path in self.totals or len(self.totals) < _MOST_REGIONS):
                 self._open[path] = at_s, joules
             elif entered := self._open.pop(path, None):
-                used, totals = (
-                    {domain: joules[domain] - before for domain, before in entered[1].items()},
-                    self.totals[path],
-                )
-                totals.visits, totals.time_s = totals.visits + 1, totals.time_s + at_s - entered[0]
-                for domain, used_j in used.items():
-                    totals.joules[domain] += used_j
-                self._recent.append((path, entered[0], at_s, used))
+                entered_s, joules_before = entered
+                used = {domain: joules[domain] - before_j for domain, before_j in joules_before.items()}
+                self.totals[path].add_visit(at_s - entered_s, used)
+                self._recent.append((path, entered_s, at_s, used))
 
     def count(self, counters: Mapping[str, float]) -> None:
+        """Add a sample of counters to the regions that are open."""
         for path in self._open:
             self.totals[path].counter_samples.update(counters.keys())
             for name, value in counters.items():
                 self.totals[path].counter_sums[name] += value
 
     def between(self, start_s: float, end_s: float, step_s: float) -> dict[str, Reading]:
-        """The outermost regions: the time that each takes of one step, and as duration that of one visit."""
+        """Return a reading for each outermost region: its time is its part of one step, its duration one visit's."""
         visits = defaultdict(list)
         for path, entered_s, left_s, joules in self._recent:
             if "/" not in path and start_s <= (entered_s + left_s) / 2 <= end_s:

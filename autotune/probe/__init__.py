@@ -1,4 +1,4 @@
-"""The probe lives in the job and reports its steps. It uses the standard library only, and never waits for the tuner.
+"""Runs inside the job and reports its steps, using only the standard library and never waiting for the tuner.
 
 It may run under any Python from 3.9, in an environment where autotune is not installed.
 """
@@ -17,7 +17,7 @@ _address = os.environ.get(ADDRESS_VARIABLE)
 
 
 def connection() -> Channel | None:
-    """The way to the tuner that started this process; None in a plain run."""
+    """Return the channel to the tuner that listens to this process, or None in a plain run."""
     global _channel
     if _channel is None and _address:
         from autotune.probe.channel import Channel
@@ -27,17 +27,24 @@ def connection() -> Channel | None:
 
 
 def step(result: object = None, work: float = 1) -> None:
-    """Marks the end of one step. It does nothing unless the script is being tuned or measured.
+    """Mark the end of one step of the job. It does nothing unless the script is being tuned or measured.
 
-    `result` is an output of the step: the step counts as done when that is ready. `work` is the step's size, for
-    steps that differ: tokens or samples, say.
+    Args:
+        result: An output of the step, such as the loss. The step counts as done when that is ready on its device.
+            The call does not wait for it.
+        work: The step's size, for steps that differ: its tokens or samples, say.
+
+    Example:
+        for batch in batches:
+            loss = train_step(batch)
+            autotune.step(loss, work=len(batch))
     """
     if _address and (to_tuner := connection()):
         to_tuner.step(result, work)
 
 
 def report_to(address: str | None) -> None:
-    """Makes this process, and those that it starts from now on, report to a listener; or to none."""
+    """Make this process, and those that it starts from now on, report to a listener; or with None, to nobody."""
     global _address, _channel
     if _channel:
         _channel.close()

@@ -22,8 +22,10 @@ _MOST_UNSENT = 100_000  # beyond this the oldest events go, so that a stalled tu
 
 
 class Channel:
+    """Sends the job's events to the tuner in order, without ever blocking the job."""
+
     def __init__(self, tuner: str | socket.socket) -> None:
-        """`tuner` is its address, or a socket that leads to it."""
+        """Start sending to `tuner`: its address, or a socket that leads to it."""
         self.open = True
         self._address = tuner if isinstance(tuner, str) else None
         self._socket = socket.socket(socket.AF_UNIX) if isinstance(tuner, str) else tuner
@@ -37,10 +39,11 @@ class Channel:
         atexit.register(self.close)
 
     def step(self, result: object, work: float) -> None:
+        """Report a step, once its result is ready."""
         self.emit("step", work, None if result is None or not self.open else waiter(result))
 
     def emit(self, kind: str, detail: object = None, wait: Callable[[], object] | None = None) -> None:
-        """Reports an event once `wait` returns, and never before the events that came earlier."""
+        """Report an event once `wait` returns, and never before the events that came earlier."""
         if not self.open:
             return
         if wait is None and self._queued == self._finished:
@@ -50,7 +53,7 @@ class Channel:
             self._unfinished.put((kind, detail, wait))
 
     def close(self) -> None:
-        """Sends what is left. A watcher that is inside a framework while Python exits would crash it, so wait."""
+        """Send what is left. It waits for the watcher thread, which would crash Python at exit inside a framework."""
         self.open = False
         deadline = time.monotonic() + 5
         while self._finished < self._queued and time.monotonic() < deadline:
@@ -61,7 +64,7 @@ class Channel:
         atexit.unregister(self.close)
 
     def abandon(self) -> None:
-        """In a forked child: the threads are gone, and the parent's connection must not be kept alive."""
+        """Drop the channel in a forked child, which has no threads and must not keep the parent's connection open."""
         self.open = False
         self._socket.close()
         atexit.unregister(self.close)
@@ -93,7 +96,7 @@ class Channel:
 
 
 def _plain(value: object) -> float | None:
-    """A step's work may be any framework's scalar."""
+    """Convert a framework's scalar, such as a step's work, for JSON."""
     try:
         return float(value)  # type: ignore[arg-type]
     except Exception:

@@ -1,4 +1,4 @@
-"""Frameworks return before their work is done. This finds something to wait on, without importing any of them."""
+"""Finds out when a framework's asynchronous work is done, without importing any framework."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _LARGEST_COPY = 4096  # elements that may be fetched from a device only to learn
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    """The arrays in a nest of containers."""
+    """Yield the arrays in a nest of containers."""
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         yield value
     elif isinstance(value, (Mapping, list, tuple)):
@@ -41,7 +41,7 @@ def _waiter(array: Any) -> Callable[[], object] | None:
 
 
 def cuda_waiter() -> Callable[[], object] | None:
-    """Waits for what PyTorch has put on the current stream so far."""
+    """Return a call that waits for what PyTorch has put on the current stream so far."""
     cuda = sys.modules["torch"].cuda
     if not cuda.is_initialized() or cuda.is_current_stream_capturing():
         return None
@@ -51,7 +51,7 @@ def cuda_waiter() -> Callable[[], object] | None:
 
 
 def waiter(result: Any) -> Callable[[], object] | None:
-    """A call that returns when `result` is ready; None if it is ready already, or if we cannot tell."""
+    """Return a call that waits until `result` is ready; None if it is ready already, or if we cannot tell."""
     try:
         return next(filter(None, map(_waiter, leaves(result))), None)
     except Exception:  # the probe must never be the reason that a job fails
@@ -59,7 +59,7 @@ def waiter(result: Any) -> Callable[[], object] | None:
 
 
 def wait_for(result: Any) -> None:
-    """Blocks until all of `result` is ready, and lets the framework's errors through."""
+    """Block until all of `result` is ready, letting the framework's errors through."""
     arrays = list(leaves(result))
     for array in arrays:
         if hasattr(array, "block_until_ready"):

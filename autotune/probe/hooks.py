@@ -50,7 +50,7 @@ def _report(name: str, arguments: Any, wait: Callable[[], object] | None) -> Non
 
 
 def _batch_size(arguments: Any) -> int:
-    """The elements of a call's small arguments: arrays, and flat containers of a few. Weights are nested deeper."""
+    """Count the elements of a call's arrays and small flat containers. Weights are nested deeper, and left out."""
     size = 0
     with suppress(Exception):
         args, kwargs = arguments if isinstance(arguments, tuple) else ((), {})
@@ -63,7 +63,7 @@ def _batch_size(arguments: Any) -> int:
 
 
 def _call(name: str, function: Any, args: Any, kwargs: Any, is_real: Callable[[Any], bool]) -> Any:
-    """Calls made inside another call, or while tracing, are no steps."""
+    """Call a watched function and report the call, unless it is inside another one or only being traced."""
     if getattr(_local, "inside", False):
         return function(*args, **kwargs)
     _local.inside = True
@@ -116,7 +116,7 @@ def _watching(transform: Any) -> Any:
 
 
 def _watch(owner: Any, attribute: str, name_of: Callable[[Any], str], is_real: Callable[[Any], bool]) -> None:
-    """Replaces a function or method, naming each call after its first argument."""
+    """Replace a function or method with one that reports its calls, each named after its first argument."""
     original = getattr(owner, attribute)
 
     @functools.wraps(original)
@@ -140,8 +140,9 @@ def _hook_tensorflow(tf: Any) -> None:
     namesakes: dict[str, list[int]] = {}
 
     def name_of(called: Any) -> str:
-        """Keras gives its training and evaluation functions one name."""
-        known = namesakes.setdefault(name := _name_of(called.python_function), [])
+        """Number the functions that share a name, as Keras's for training and evaluation do."""
+        name = _name_of(called.python_function)
+        known = namesakes.setdefault(name, [])
         if id(called) not in known and len(known) < _MOST_NAMESAKES:
             known.append(id(called))
         return f"{name} #{known.index(id(called)) + 1}" if id(called) in known[1:] else name
@@ -194,4 +195,5 @@ class _Finder:
 
 
 def install() -> None:
+    """Watch each supported framework from the moment it is imported."""
     sys.meta_path.insert(0, _Finder())

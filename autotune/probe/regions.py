@@ -1,4 +1,4 @@
-"""`autotune.region`."""
+"""Lets a job name its parts, so that each is measured and may get its own setting."""
 
 from __future__ import annotations
 
@@ -16,7 +16,18 @@ def _emit(kind: str) -> None:
 
 
 class region(ContextDecorator):
-    """Names a part of the job, as a `with` block or a decorator. It does nothing in a plain run."""
+    """Names a part of the job, as a `with` block or a decorator. It does nothing in a plain run.
+
+    Args:
+        name: The region's name. A region inside another is reported by its path, as in "train/forward".
+
+    Example:
+        with autotune.region("load"):
+            batch = next(batches)
+
+        @autotune.region("solve")
+        def solve(batch): ...
+    """
 
     def __init__(self, name: str) -> None:
         self._name = str(name).replace("/", "_") or "_"

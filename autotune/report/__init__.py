@@ -1,1 +1,1 @@
-"""One self-contained HTML page about a study."""
+"""Writes one self-contained HTML page about a study."""

@@ -1,6 +1,7 @@
-"""The report's charts. They hold numbers and validated settings only, never a user's text."""
+"""Draws the report's charts. They hold numbers and validated settings only, never a user's text."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import plotly.graph_objects as go
@@ -14,6 +15,14 @@ from autotune.tuner.verdict import change_at
 
 _BLUE, _ORANGE, _GREY = "#2563a8", "#d9730d", "#7b8490"
 _PERCENT = {"tickformat": "+.0%"}
+
+
+class _Point(NamedTuple):
+    """A setting's relative changes in time and in energy."""
+
+    time: float
+    energy: float
+    label: str
 
 
 def _figure(title: str, source: str, x: dict[str, object], y: dict[str, object]) -> go.Figure:
@@ -31,36 +40,34 @@ def _figure(title: str, source: str, x: dict[str, object], y: dict[str, object])
 
 
 def pareto(subject: Subject, seen: Sequence[Observation]) -> go.Figure:
+    """Draw each setting's time against its energy, with the Pareto front, the start and the choice."""
     figure = _figure(
         "Time against energy", subject.source, {"title": "Time", **_PERCENT}, {"title": "Energy", **_PERCENT}
     )
-    points = sorted(
-        [
-            (0.0, 0.0, describe({})),
-            *((np.expm1(o.log_time), np.expm1(o.log_time + o.log_power), describe(o.setting)) for o in seen),
-        ]
-    )
-    front = [point for i, point in enumerate(points) if all(point[1] < other[1] for other in points[:i])]
-    for name, own, style in (
-        ("Pareto front", front, {"mode": "lines", "line": {"color": _BLUE}}),
-        ("Trials", points, {"mode": "markers", "marker": {"color": _GREY}}),
-        (
-            "Start",
-            [p for p in points if p[2] == describe({})],
-            {"mode": "markers", "marker": {"color": "black", "symbol": "square", "size": 11}},
-        ),
-        (
-            "Choice",
-            [p for p in points if p[2] == describe(subject.chosen or {}) and subject.chosen is not None],
-            {"mode": "markers", "marker": {"color": _ORANGE, "symbol": "star", "size": 16}},
-        ),
-    ):
-        figure.add_scatter(name=name, x=[p[0] for p in own], y=[p[1] for p in own], text=[p[2] for p in own], **style)
+    points = [_Point(0.0, 0.0, describe({}))]
+    points += [_Point(np.expm1(o.log_time), np.expm1(o.log_time + o.log_power), describe(o.setting)) for o in seen]
+    points.sort()
+    front = [point for i, point in enumerate(points) if all(point.energy < faster.energy for faster in points[:i])]
+
+    def at(setting: Setting | None) -> list[_Point]:
+        return [point for point in points if setting is not None and point.label == describe(setting)]
+
+    def draw(name: str, shown: Sequence[_Point], **style: object) -> None:
+        x, y, labels = [p.time for p in shown], [p.energy for p in shown], [p.label for p in shown]
+        figure.add_scatter(name=name, x=x, y=y, text=labels, **style)
+
+    draw("Pareto front", front, mode="lines", line={"color": _BLUE})
+    draw("Trials", points, mode="markers", marker={"color": _GREY})
+    draw("Start", at({}), mode="markers", marker={"color": "black", "symbol": "square", "size": 11})
+    draw("Choice", at(subject.chosen), mode="markers", marker={"color": _ORANGE, "symbol": "star", "size": 16})
     return figure
 
 
 def knob_curve(subject: Subject, name: str) -> go.Figure:
-    """The model is drawn with the other knobs at the choice. Trials that differ in those too are hollow."""
+    """Draw EDP against one knob.
+
+    The model's curve has the other knobs at the choice. Trials that differ in those too are hollow.
+    """
     assert subject.experience
     situation, chosen = subject.experience.situation, dict(subject.chosen or {})
     held = [{**situation.start, **o.setting} for o in subject.experience.observations]
@@ -91,14 +98,10 @@ def knob_curve(subject: Subject, name: str) -> go.Figure:
     everything = [o for o in (Observation({}, 0, 0, 0, 0), *seen) if name in {**situation.start, **o.setting}]
     for label, symbol, on in (("Trials", "circle", True), ("With other knobs changed", "circle-open", False)):
         if own := [o for o in everything if on_curve(o.setting) == on]:
-            x, y = (
-                [{**situation.start, **o.setting}[name] for o in own],
-                [np.expm1(2 * o.log_time + o.log_power) for o in own],
-            )
             figure.add_scatter(
                 name=label,
-                x=x,
-                y=y,
+                x=[{**situation.start, **o.setting}[name] for o in own],
+                y=[np.expm1(2 * o.log_time + o.log_power) for o in own],
                 text=[describe(o.setting) for o in own],
                 mode="markers",
                 marker={"color": _GREY, "symbol": symbol, "size": 8},
@@ -107,6 +110,7 @@ def knob_curve(subject: Subject, name: str) -> go.Figure:
 
 
 def progress(trials: Sequence[Trial], source: str) -> go.Figure:
+    """Draw each trial's EDP in the order of the search, with the best so far."""
     own = [(t.measured, t) for t in trials if t.measured and t.phase != "confirm"]
     edp = [(m.time_s / t.baseline.time_s) ** 2 * m.power_w / t.baseline.power_w - 1 for m, t in own]
     figure = _figure(
@@ -127,7 +131,7 @@ def progress(trials: Sequence[Trial], source: str) -> go.Figure:
 
 
 def power(trials: Sequence[Trial], source: str) -> go.Figure:
-    """The latest run: one level for each window."""
+    """Draw the power of the latest run over time, with one level for each window."""
     own = [(t.measured, t) for t in trials if t.measured and t.baseline == trials[-1].baseline]
     seconds = np.cumsum([0, *(m.duration_s or m.time_s for m, _ in own)])
     figure = _figure(

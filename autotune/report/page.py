@@ -19,6 +19,8 @@ from autotune.store.study import Study
 
 @dataclass(frozen=True)
 class Rates:
+    """What turns a relative gain into kWh, money and CO₂."""
+
     hours: float
     """Of the run, untuned."""
     price: float | None = None
@@ -27,6 +29,7 @@ class Rates:
 
 
 def savings_of(found: Recommendation | None, rates: Rates) -> list[tuple[str, str]]:
+    """Return the rows of the table of savings. There are none unless the result changes a setting."""
     if not (found and found.setting and found.baseline):
         return []
     counted_w = found.static_power_w if found.static_power_source else 0
@@ -35,15 +38,15 @@ def savings_of(found: Recommendation | None, rates: Rates) -> list[tuple[str, st
     uncounted_kwh = (found.static_power_w - counted_w) * longer_h / 1e3
     kwh, most, least = (untuned_kwh * (1 - r) - uncounted_kwh for r in (energy.ratio, energy.low, energy.high))
     rows = [("Energy saved", f"{kwh:.3g} kWh ({least:.3g} to {most:.3g})"), ("The run takes", f"{longer_h:+.2g} h")]
-    rows += [("Money saved", f"{kwh * rates.price:.2f} at {rates.price:g} a kWh")] if rates.price is not None else []
-    return rows + (
-        [("CO₂ avoided", f"{kwh * rates.co2_g / 1e3:.3g} kg at {rates.co2_g:g} g a kWh")]
-        if rates.co2_g is not None
-        else []
-    )
+    if rates.price is not None:
+        rows.append(("Money saved", f"{kwh * rates.price:.2f} at {rates.price:g} a kWh"))
+    if rates.co2_g is not None:
+        rows.append(("CO₂ avoided", f"{kwh * rates.co2_g / 1e3:.3g} kg at {rates.co2_g:g} g a kWh"))
+    return rows
 
 
 def render(study: Study, store: Store, rates: Rates, version: str) -> str:
+    """Return a study's report as one HTML page."""
     subject, trials, source = of_study(study, store), store.uniform_trials(study.name), study.identity.energy_source
     seen = subject.experience.observations if subject.experience else []
     knobs = [name for name in UNITS if any(name in each.setting for each in seen)]

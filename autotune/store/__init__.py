@@ -1,1 +1,1 @@
-"""Studies, trials and recommendations on disk: plain Optuna studies with our records in their attributes."""
+"""Stores studies, trials and recommendations, as plain Optuna studies with our records in their attributes."""

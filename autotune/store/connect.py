@@ -1,4 +1,4 @@
-"""Finds and opens an Optuna storage: SQLite, a journal file, or a database server."""
+"""Opens and locks an Optuna storage: SQLite, a journal file, or a database server."""
 
 import json
 import zlib
@@ -20,17 +20,17 @@ _CONNECT_TIMEOUT_S = 5
 
 
 def is_sqlite_on_network(url: str) -> bool:
+    """Return whether the store is an SQLite file on a network file system, where its locks are unreliable."""
     if not (url.startswith("sqlite") and (file := file_of(url))):
         return False
     mounts = [mount for mount in psutil.disk_partitions(all=True) if file.resolve().is_relative_to(mount.mountpoint)]
-    return bool(mounts) and max(mounts, key=lambda mount: len(mount.mountpoint)).fstype.startswith(
-        _NETWORK_FILE_SYSTEMS
-    )
+    innermost = max(mounts, key=lambda mount: len(mount.mountpoint), default=None)
+    return innermost is not None and innermost.fstype.startswith(_NETWORK_FILE_SYSTEMS)
 
 
 @contextmanager
-def turn(url: str, purpose: str) -> Iterator[None]:
-    """Lets one user of the storage through at a time. It ends with its holder."""
+def exclusive(url: str, purpose: str) -> Iterator[None]:
+    """Hold a lock on the storage, so that one process at a time runs the block. A dead holder releases it."""
     if file := file_of(url):
         with FileLock(f"{file}.turn", timeout=120, mode=0o666):
             yield
@@ -46,15 +46,16 @@ def turn(url: str, purpose: str) -> Iterator[None]:
 
 
 def connect(url: str) -> BaseStorage:
+    """Open the storage at `url`, creating its file and tables if needed."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     if file := file_of(url):
         file.parent.mkdir(parents=True, exist_ok=True)
-    waiting = {"timeout": 30} if file else {"connect_timeout": _CONNECT_TIMEOUT_S}
+    timeouts = {"timeout": 30} if file else {"connect_timeout": _CONNECT_TIMEOUT_S}
     try:
-        with turn(url, "autotune: tables"):  # processes that start together would each create them
+        with exclusive(url, "autotune: tables"):  # processes that start together would each create them
             if url.startswith("journal"):
                 return JournalStorage(JournalFileBackend(str(file), JournalFileOpenLock(str(file))))
-            return RDBStorage(url, engine_kwargs={"connect_args": waiting, "pool_pre_ping": True})
+            return RDBStorage(url, engine_kwargs={"connect_args": timeouts, "pool_pre_ping": True})
     except json.JSONDecodeError as error:
         lines = file.read_text(errors="replace").splitlines() if file else []
         torn = next((n for n, line in enumerate(lines, 1) if line.strip() == error.doc.strip()), "?")

@@ -8,11 +8,15 @@ from autotune.config import project_options
 
 
 def default_url() -> str:
+    """Return the address of the SQLite store in autotune's home folder."""
     return f"sqlite:///{paths.home() / 'studies.db'}"
 
 
 def resolve(given: str | None) -> str:
-    """The option, else AUTOTUNE_STORAGE, else pyproject.toml, else the default. A bare path is a file store."""
+    """Return the store's full URL.
+
+    It comes from `given`, else AUTOTUNE_STORAGE, else pyproject.toml, else the default. A bare path is a file store.
+    """
     url, folder = given or os.environ.get("AUTOTUNE_STORAGE"), Path.cwd()
     if not url:
         folder, options = project_options()
@@ -20,15 +24,18 @@ def resolve(given: str | None) -> str:
     scheme, found, rest = url.strip().partition("://")
     if not found:
         scheme, rest = "journal" if url.endswith((".log", ".journal")) else "sqlite", f"/{url}"
-    if (scheme := scheme.lower()) in ("sqlite", "journal"):
+    scheme = scheme.lower()
+    if scheme in ("sqlite", "journal"):
         return f"{scheme}:///{folder / Path(rest[1:]).expanduser()}"
     return f"{'postgresql+psycopg' if scheme in ('postgres', 'postgresql') else scheme}://{rest}"
 
 
 def file_of(url: str) -> Path | None:
+    """Return the file that holds a store, or None for a database server."""
     return Path(url.partition(":///")[2]) if url.startswith(("sqlite:///", "journal:///")) else None
 
 
 def is_new(url: str) -> bool:
-    """Whether the store is a file that does not exist yet, and so knows nothing."""
-    return bool((file := file_of(url)) and not file.exists())
+    """Return whether the store is a file that does not exist yet."""
+    file = file_of(url)
+    return file is not None and not file.exists()

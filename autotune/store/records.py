@@ -1,4 +1,4 @@
-"""What a store holds. Everything read back passes these models, like typed input; nothing in it is executed."""
+"""The records that a store holds. Everything read back is validated like typed input, and none of it is executed."""
 
 import getpass
 import hashlib
@@ -36,10 +36,12 @@ Positive = Annotated[float, Field(gt=0)]
 
 
 def digest_of(*parts: object) -> str:
+    """Return a stable SHA-256 digest of values that JSON can hold."""
     return hashlib.sha256(json.dumps([_IDENTITY_VERSION, *parts], sort_keys=True).encode()).hexdigest()
 
 
 def now() -> datetime:
+    """Return the current time in UTC."""
     return datetime.now(UTC)
 
 
@@ -51,12 +53,14 @@ def _user() -> str:
 
 
 def _pid_space() -> str:
-    """Process numbers mean something only on one host, and in one container."""
+    """Name the host and container in which our process ids are meaningful."""
     namespace = "/proc/self/ns/pid"
     return f"{socket.gethostname()} {os.readlink(namespace) if os.path.exists(namespace) else ''}"
 
 
 class Software(Record):
+    """The driver and framework versions that a job ran with."""
+
     driver: str | None = None
     frameworks: dict[str, str] = {}
     variables: dict[str, str] = {}
@@ -64,6 +68,8 @@ class Software(Record):
 
 
 class Origin(Record):
+    """Who made a record, where, when and with which software."""
+
     user: str = Field(default_factory=_user)
     host: str = Field(default_factory=socket.gethostname)
     software: Software = Software()
@@ -87,15 +93,19 @@ class Identity(Record):
 
     @property
     def key(self) -> str:
+        """A digest of the job and the machine, shared by studies that differ only in their objective."""
         return digest_of(self.fingerprint, self.shapes, self.hardware, self.energy_source)[:12]
 
     @property
     def study(self) -> str:
+        """The study's name: workload, objective and key."""
         label = "".join(c if c.isalnum() or c in "_.+" else "-" for c in f"{self.workload[:60]}-{self.objective}")
         return f"{label.lstrip('.-')}-{self.key}"
 
 
 class Measured(Record):
+    """A stored reading: the time of one step, and the mean power by domain."""
+
     time_s: Positive
     watts: dict[str, float]
     time_error: float = 0.01
@@ -105,11 +115,15 @@ class Measured(Record):
 
     @property
     def power_w(self) -> float:
+        """The total over all domains."""
         return sum(self.watts.values())
 
 
 class Trial(Record):
-    """Absolute figures with the baseline of the same run, so that only comparable ratios are pooled."""
+    """One measurement of a setting, or its failure.
+
+    It carries the baseline of its own run, so that only comparable ratios are pooled.
+    """
 
     id: str = Field(default_factory=lambda: uuid.uuid4().hex)
     phase: Literal["baseline", "search", "confirm", "sweep"]
@@ -131,8 +145,8 @@ class Trial(Record):
         return document
 
 
-class Claim(Record):
-    """A trial that a worker is measuring."""
+class Reservation(Record):
+    """A setting that one worker is measuring, so that the others choose different ones."""
 
     id: str = Field(default_factory=lambda: uuid.uuid4().hex)
     setting: StoredSetting
@@ -143,10 +157,13 @@ class Claim(Record):
     pid_space: str = Field(default_factory=_pid_space)
 
     def stands(self, now: float) -> bool:
+        """Return whether the reservation has not expired and, as far as we can tell, its worker is alive."""
         return now < self.until and (self.pid_space != _pid_space() or psutil.pid_exists(self.pid))
 
 
 class Point(Record):
+    """One setting's time and power, as ratios to the baseline."""
+
     setting: StoredSetting
     time_ratio: Positive
     power_ratio: Positive
@@ -154,7 +171,7 @@ class Point(Record):
 
 
 class Curve(Record):
-    """A study in brief. A warm start reads these, and no other study's trials."""
+    """A summary of a study's trials. A warm start reads these, and no other study's trials."""
 
     start: StoredSetting
     limits: dict[str, tuple[float, float]]
@@ -165,6 +182,8 @@ class Curve(Record):
 
 
 class Failure(Record):
+    """A setting at which the job failed, which later searches avoid."""
+
     setting: StoredSetting
     reason: str
     software: Software = Software()

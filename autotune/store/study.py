@@ -1,4 +1,4 @@
-"""How our records sit in an Optuna study and its trials."""
+"""Maps our records to the attributes of an Optuna study and its trials."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from autotune.store.recommendation import Recommendation
 from autotune.store.records import FORMAT, Curve, Failure, Identity, Trial
 from autotune.store.results import TechniqueResult
 
-RECORD, CLAIM = "autotune", "autotune:claim"
+RECORD, RESERVATION = "autotune", "autotune:claim"
 REGIONAL_RECORD = "autotune:regional"
 """Holds a trial with regions. Version 0.1.0 would take one under RECORD for a result of its setting alone."""
 CURVE, RECOMMENDATION = "autotune:curve", "autotune:recommendation"
@@ -33,11 +33,12 @@ _WORDS = {
 R = TypeVar("R", bound=Record)
 
 
-class NewerFormat(InputError):
-    pass
+class NewerFormatError(InputError):
+    """A study was written by a later version, in a format that this one cannot read."""
 
 
 def valid(model: type[R], document: object) -> R | None:
+    """Return the document as a record of this model, or None if it does not validate."""
     try:
         return model.model_validate(document)
     except ValidationError:
@@ -54,9 +55,13 @@ class Study:
 
     @classmethod
     def read(cls, name: str, attributes: dict[str, Any]) -> "Study":
-        version = stored.get("format") if isinstance(stored := attributes.get(RECORD), dict) else None
+        """Build a study from Optuna's attributes, migrating an older format."""
+        stored = attributes.get(RECORD)
+        version = stored.get("format") if isinstance(stored, dict) else None
         if isinstance(version, int) and version > FORMAT:
-            raise NewerFormat(f"Study {name} has format {version}, and this version reads {FORMAT}. Upgrade autotune.")
+            raise NewerFormatError(
+                f"Study {name} has format {version}, and this version reads {FORMAT}. Upgrade autotune."
+            )
         while isinstance(version, int) and version in MIGRATIONS:
             attributes, version = MIGRATIONS[version](attributes), version + 1
         if version != FORMAT or not (identity := valid(Identity, attributes[RECORD] | {"format": version})):
@@ -69,18 +74,22 @@ class Study:
 
     @cached_property
     def curve(self) -> Curve | None:
+        """The summary of the study's trials."""
         return valid(Curve, self.attributes.get(CURVE))
 
     @property
     def failures(self) -> list[Failure]:
+        """The settings at which the job has failed."""
         return list(self._all(Failure, FAILURE).values())
 
     @property
     def techniques(self) -> dict[str, TechniqueResult]:
+        """The results of `autotune techniques`, by technique."""
         return self._all(TechniqueResult, TECHNIQUE)
 
     @cached_property
     def recommendation(self) -> Recommendation | None:
+        """The study's latest result."""
         try:
             return Recommendation.parse(self.attributes.get(RECOMMENDATION), self.name)
         except InputError:
@@ -88,6 +97,7 @@ class Study:
 
 
 def failure_name(setting: Setting) -> str:
+    """Return the name of the study attribute that holds a setting's failure."""
     return FAILURE + ",".join(f"{name}={value}" for name, value in sorted(setting.items()))
 
 
@@ -106,6 +116,7 @@ def finished_trial(trial: Trial, state: TrialState, value: float | None) -> Froz
 def optuna_trial(
     start: Setting, setting: Setting, state: TrialState, value: float | None, attributes: dict[str, Any]
 ) -> FrozenTrial:
+    """Build an Optuna trial whose parameters are the knob values in force."""
     params = {
         name: v for name, v in {**start, **setting}.items() if not isinstance(v, str) or v in _WORDS.get(name, ())
     }

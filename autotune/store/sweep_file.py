@@ -1,19 +1,21 @@
-"""Sweeps as CSV: one row for each run of a workload at a setting."""
+"""Reads and writes sweeps as CSV: one row for each run of a workload at a setting."""
 
 import csv
 import difflib
 import io
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from autotune.errors import InputError
 from autotune.hardware.knobs import UNITS, Range, Setting, parse_value, part_of
+from autotune.store.table import is_totals, open_table
 from autotune.units import one_of
 
-LARGEST_FILE = 64 << 20
+_HEADER = r"(time.s|energy.j)\W*[,;\t]|[,;\t]\W*energy.j"
 _REQUIRED = ("workload", "is_default", "time_s", "energy_j")
 _COLUMNS = ("workload", "family", "repeat", "is_default", *UNITS, "time_s", "energy_j", "energy_source")
 _TRUTH = {
@@ -33,6 +35,8 @@ _FORMULA_START = ("=", "+", "-", "@", "\t", "\r", "'")
 
 @dataclass(frozen=True)
 class Row:
+    """One run of a workload at a setting."""
+
     workload: str
     family: str
     is_default: bool
@@ -46,31 +50,36 @@ class Row:
 
 @dataclass(frozen=True)
 class Sweep:
+    """The runs of one or more workloads on one machine."""
+
     name: str
     rows: Sequence[Row]
 
     @property
     def workloads(self) -> list[str]:
+        """The names of the workloads, in the order of their first rows."""
         return list(dict.fromkeys(row.workload for row in self.rows))
 
     @property
     def knobs(self) -> list[str]:
+        """The knobs that any row sets."""
         named = {name for row in self.rows for name in row.setting}
         return [name for name in UNITS if name in named]
 
     @property
     def domain(self) -> str:
-        """What the joules cover, as far as the knobs tell."""
+        """The energy domain that the joules cover, as far as the knobs tell."""
         parts = {part_of(name) for name in self.knobs}
         return "gpu-0" if parts == {"gpu"} else "package-0" if parts == {"cpu"} else "total"
 
     def ranges(self, start: Setting) -> dict[str, Range]:
+        """Return each knob's range: the values that the rows have for it."""
         values = {name: sorted({row.setting[name] for row in self.rows if name in row.setting}) for name in self.knobs}
         return {name: Range(tuple(known), start.get(name, known[-1])) for name, known in values.items()}
 
 
 def _column(cell: str) -> str:
-    """Empty for a column of the user's own, such as remarks. One that may be a misspelling of ours is an error."""
+    """Return our name for a column, or "" for one of the user's own. A likely misspelling of ours is an error."""
     name = re.sub(r"[\s-]+", "_", cell.strip().lower())
     if name.startswith("counter_"):
         return name
@@ -78,7 +87,9 @@ def _column(cell: str) -> str:
     return one_of(name, _COLUMNS, "column") if resembles else ""
 
 
-class _Parser:
+class _RowParser:
+    """Turns a table's cells into rows, after checking its header."""
+
     def __init__(self, header: Sequence[str], delimiter: str) -> None:
         self._names = [_column(cell) for cell in header]
         if twice := [name for name in self._names if name and self._names.count(name) > 1]:
@@ -89,10 +100,9 @@ class _Parser:
             raise InputError(f"No column is a knob. Add one of: {', '.join(UNITS)}.")
         self._comma_delimited = delimiter == ","
         self._decimal_mark: str | None = None
-        self._width = 0
 
-    def _plain(self, name: str, cell: str) -> str:
-        """With a decimal point. One file has one decimal mark, so that a thousands separator is never misread."""
+    def _with_decimal_point(self, name: str, cell: str) -> str:
+        """Replace a decimal comma. One file has one decimal mark, so that a thousands separator is never misread."""
         for mark in (mark for mark in ",." if mark in cell):
             self._decimal_mark = self._decimal_mark or mark
             could_be_thousands = mark == "," and self._comma_delimited and re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell)
@@ -102,7 +112,7 @@ class _Parser:
 
     def _number(self, name: str, cell: str) -> float:
         try:
-            number = float(self._plain(name, cell))
+            number = float(self._with_decimal_point(name, cell))
         except ValueError:
             number = math.nan
         if not math.isfinite(number):
@@ -110,15 +120,10 @@ class _Parser:
         return number
 
     def row(self, cells: Sequence[str]) -> Row:
-        self._width = self._width or max(len(cells), len(self._names))  # every row may end in a separator
-        if any(cell.strip() for cell in cells[len(self._names) :]) or len(cells) != self._width:
-            raise InputError(
-                f"It has {len(cells)} cells under {len(self._names)} columns. Check its separators and quotes."
-            )
-        named = {name: cell.strip() for name, cell in zip(self._names, cells, strict=False) if name}
+        named = {name: cell for name, cell in zip(self._names, cells, strict=True) if name}
         if not (workload := named["workload"].removeprefix("'")):
             raise InputError("The workload is empty. Name it, or remove the row.")
-        if workload.lower() in ("total", "sum"):
+        if is_totals(workload):
             raise InputError("This is a row of totals. Remove it, or give the workload another name.")
         if (is_default := _TRUTH.get(named["is_default"].lower().replace(",", "."))) is None:
             raise InputError(f"is_default is {named['is_default']!r}. Write 1 or 0.")
@@ -127,7 +132,7 @@ class _Parser:
         if time_s <= 0 or energy_j <= 0:
             raise InputError("time_s and energy_j must be above zero. Remove the row if the run was not measured.")
         present = {name: cell for name, cell in named.items() if cell.lower() not in _ABSENT}
-        setting = {n: parse_value(n, self._plain(n, present[n])) for n in UNITS if n in present}
+        setting = {n: parse_value(n, self._with_decimal_point(n, present[n])) for n in UNITS if n in present}
         counters = {
             n.removeprefix("counter_"): self._number(n, c) for n, c in present.items() if n.startswith("counter_")
         }
@@ -138,43 +143,11 @@ class _Parser:
         return Row(workload, family, is_default, setting, time_s, energy_j, counters, source)
 
 
-def _text(path: Path) -> str:
-    try:
-        if path.stat().st_size > LARGEST_FILE:
-            raise InputError(f"{path} is larger than {LARGEST_FILE >> 20} MiB. Split it by workload.")
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise InputError(f"{path} cannot be read ({error.strerror}). Check its path.") from None
-    except UnicodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from None
-
-
-def _rows(path: Path) -> Iterator[tuple[int, Row]]:
-    lines = _text(path).split("\n")
-    at = next(
-        (
-            i
-            for i, line in enumerate(lines[:50])
-            if re.search(r"(time.s|energy.j)\W*[,;\t]|[,;\t]\W*energy.j", line, re.I)
-        ),
-        None,
-    )
-    if at is None:
-        raise InputError(f"{path} has no header row. It needs the columns {', '.join(_REQUIRED)} and a knob.")
-    delimiter = max(",;\t|", key=lines[at].count)
-    reader = csv.reader((f"{line}\n" for line in lines[at:]), delimiter=delimiter, skipinitialspace=delimiter != "\t")
-    try:
-        parser = _Parser(header := next(reader), delimiter)
-        for cells in reader:
-            if any(cell.strip() for cell in cells) and cells != header:
-                yield at + reader.line_num, parser.row(cells)
-    except (InputError, csv.Error) as error:
-        raise InputError(f"{path}, line {at + reader.line_num}: {error}") from None
-
-
 def read_sweep(path: Path) -> Sweep:
-    """All of the file, or an error that names the line."""
-    numbered = list(_rows(path))
+    """Read a whole sweep file, or raise an error that names the line at fault."""
+    with open_table(path, _HEADER, f"{', '.join(_REQUIRED)} and a knob") as table:
+        parser = _RowParser(table.header, table.delimiter)
+        numbered = [(table.line, parser.row(cells)) for cells in table.rows()]
     if not numbered:
         raise InputError(f"{path} has a header and no rows. Add the measurements.")
     defaults = {row.workload: row.setting for _, row in reversed(numbered) if row.is_default}
@@ -192,22 +165,29 @@ def read_sweep(path: Path) -> Sweep:
 
 
 def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """Escape a cell that a spreadsheet would run as a formula."""
     return f"'{cell}" if cell.startswith(_FORMULA_START) else cell
 
 
 def format_sweep(rows: Iterable[Row]) -> str:
+    """Return the rows as the text of a sweep file."""
     sweep = Sweep("", list(rows))
     knobs, counters = sweep.knobs, sorted({name for row in sweep.rows for name in row.counters})
-    marked = any(row.energy_source != "measured" for row in sweep.rows)
-    header = [*_COLUMNS[:4], *knobs, "time_s", "energy_j", *["energy_source"] * marked]
-    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    all_measured = all(row.energy_source == "measured" for row in sweep.rows)
+    header = ["workload", "family", "repeat", "is_default", *knobs, "time_s", "energy_j"]
+    if not all_measured:
+        header.append("energy_source")
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
     writer.writerow([*header, *(f"counter_{name}" for name in counters)])
-    repeats: dict[object, int] = {}
+    repeats: Counter[object] = Counter()
     for row in sweep.rows:
         key = (row.workload, frozenset(row.setting.items()))
-        repeat = repeats[key] = repeats.get(key, -1) + 1
-        cells = [row.workload, row.family, repeat, int(row.is_default), *(row.setting.get(name) for name in knobs)]
-        cells += [row.time_s, row.energy_j, *[row.energy_source] * marked, *(row.counters.get(n) for n in counters)]
+        cells: list[object] = [row.workload, row.family, repeats[key], 1 if row.is_default else 0]
+        repeats[key] += 1
+        cells += [*(row.setting.get(name) for name in knobs), row.time_s, row.energy_j]
+        if not all_measured:
+            cells.append(row.energy_source)
+        cells += [row.counters.get(name) for name in counters]
         writer.writerow([_as_text(cell) if isinstance(cell, str) else cell for cell in cells])
     return text.getvalue()

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.analysis.fleet import Draw, allocate, read_modules, read_profile
+from autotune.analysis.fleet import allocate
 from autotune.errors import InputError
 from autotune.hardware.knobs import Range
+from autotune.store.modules import Draw, read_modules, read_profile
 from autotune.store.recommendation import Recommendation
 from autotune.tuner.budget import Budget
 from tests.conftest import JOB, cli, cli_json
@@ -105,10 +106,11 @@ def test_calibration_is_stored_and_planned_with(sysfs, tmp_path):
 
     threading.Thread(target=draw, daemon=True).start()
     try:
-        cli("calibrate")
-        cli("calibrate", JOB, "--", "marked")
+        of_node, of_job = cli_json("calibrate"), cli_json("calibrate", JOB, "--", "marked")
     finally:
         done.set()
+    assert of_node.keys() >= {"schema", "modules"} and of_job.keys() >= {"schema", "file"}  # as released
+    assert all(module.keys() >= {"cpu", "dram"} for module in of_node["modules"].values())
     assert read_profile(tmp_path / "profile.toml").regions["all"].cpu == pytest.approx((40, 120), rel=0.05)
     caps = cli_json("budget", "160", "--profile", "profile.toml")["regions"]["all"]["caps_w"]
     assert [cpu_w for cpu_w, _ in caps.values()] == pytest.approx([72, 88], rel=0.03)

@@ -15,7 +15,7 @@ from autotune.surrogate.data import Experience, Observation, Situation
 from autotune.surrogate.fitting import fit_shapes
 from tests.conftest import cli, cli_json
 from tests.fakes.sweeps import invented_sweep
-from tests.fakes.virtual import World, session_in
+from tests.fakes.virtual import World, tune_in
 
 
 def test_a_planted_resource_ranks_first():
@@ -106,7 +106,7 @@ def test_slowing_down_is_not_said_to_pay_when_no_trial_saved_energy(monkeypatch)
 
 
 def test_too_little_data_is_said(store):
-    found = explain(of_study(store.study(session_in(World(), store).run().study), store))
+    found = explain(of_study(store.study(tune_in(World(), store).study), store))
     assert "hence gpu_clock_mhz=" in found.sentence and len(found.too_little_data) == 3
 
 

@@ -89,11 +89,11 @@ def test_studies_are_copied_once_listed_shown_and_deleted(postgres, store, tmp_p
 
 def test_a_dead_workers_setting_is_tried_again_and_a_living_ones_is_not(store):
     tunings = [Tuning.begin(session_in(World()), store) for _ in range(3)]
-    first, second = (s.history.claim_next(s.strategy("surrogate", s.space)) for s in tunings[:2])
+    first, second = (s.history.reserve_next(s.strategy("surrogate", s.space)) for s in tunings[:2])
     assert first != second
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(time, "time", lambda now=time.time(): now + 3600)  # noqa: B008
-        assert tunings[2].history.claim_next(tunings[2].strategy("surrogate", tunings[2].space)) == first
+        assert tunings[2].history.reserve_next(tunings[2].strategy("surrogate", tunings[2].space)) == first
 
 
 def test_a_job_is_the_same_wherever_it_lies_and_whatever_its_secrets(tmp_path):

@@ -1,11 +1,11 @@
-"""Starts 16 workers at once. Each claims and reports trials as a search does, and prints each id once it is stored."""
+"""Starts 16 workers at once. Each reserves and reports trials as a search does, and prints each id once it is stored."""
 
 import os
 import sys
 import time
 
 from autotune.store.durable import DurableStore
-from autotune.store.records import Claim, Identity, Measured, Trial
+from autotune.store.records import Reservation, Identity, Measured, Trial
 
 IDENTITY = Identity(workload="job", fingerprint="f", hardware={"gpu": "A"}, energy_source="measured")
 MEASURED = Measured(time_s=1, watts={"gpu-0": 100})
@@ -15,8 +15,8 @@ def work(url, number, trials):
     store = DurableStore(url, lambda _: None)
     store.open(IDENTITY)
     for n in range(trials):
-        mine = Claim(setting={"gpu_cap_w": 100 * number + n}, start={}, until=time.time() + 300)
-        store.claim(IDENTITY.study, lambda *_, mine=mine: mine)
+        mine = Reservation(setting={"gpu_cap_w": 100 * number + n}, start={}, until=time.time() + 300)
+        store.reserve(IDENTITY.study, lambda *_, mine=mine: mine)
         if number < 2 and n == 2:
             os.kill(os.getpid(), 9)
         time.sleep(0.1)

@@ -1,4 +1,4 @@
-"""The tuner puts this folder on the job's PYTHONPATH, so that Python starts the probe before the script."""
+"""Starts the probe before the user's script. The tuner puts this folder on the job's PYTHONPATH."""
 
 import importlib.machinery
 import importlib.util
@@ -9,7 +9,7 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 
 
 def _start_probe() -> None:
-    """Loads the tuner's own copy of the package, which the job's environment need not have."""
+    """Load the tuner's own copy of the package, which the job's environment need not have."""
     package = os.path.dirname(os.path.dirname(_HERE))
     spec = importlib.util.spec_from_file_location("autotune", os.path.join(package, "__init__.py"))
     if spec and spec.loader:
@@ -19,6 +19,7 @@ def _start_probe() -> None:
 
 
 def _run_the_one_we_hide() -> None:
+    """Run the environment's own sitecustomize, which this file shadows."""
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
     if spec and spec.loader:
