@@ -1,4 +1,4 @@
-"""The job's own share of the CPU: its affinity, and an estimate of its energy where no sensor exists."""
+"""Pins a job's processes to CPUs, and estimates their energy where no sensor exists."""
 
 import os
 import time
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from autotune.hardware import sysfs
+from autotune.hardware.drivers import sysfs
 from autotune.hardware.knobs import Range, require_writable
 
 # The CPU-time model. These are assumptions, in the range of server processors; they are not fitted to any machine.
@@ -24,6 +24,7 @@ class ProcessTree:
         self._listed_s = -1.0
 
     def members(self, stale_s: float = 0.0) -> list[psutil.Process]:
+        """List the processes. A list younger than `stale_s` is used again."""
         if time.monotonic() - self._listed_s >= stale_s:
             self._listed_s = time.monotonic()
             with suppress(psutil.Error):
@@ -34,7 +35,7 @@ class ProcessTree:
         return self._members
 
     def cpu_time_s(self) -> float:
-        """Includes the children that have ended and were waited for."""
+        """Add up the tree's CPU time, with that of children that have ended and were waited for."""
         total_s = 0.0
         # A job that is found late would bring all its time so far into one window.
         awaited = self._job_is_child and len(self._members) < 2
@@ -47,7 +48,7 @@ class ProcessTree:
 
 
 class CpuTimeMeter:
-    """Every CPU that the job was given idles; the job's CPU time adds to that."""
+    """Estimates energy as an idle draw for every CPU that the job was given, plus more for its CPU time."""
 
     domain = "cpu-estimate"
     method = f"CPU-time model: {IDLE_W_PER_CPU} W a CPU, and {BUSY_W_PER_CPU} W more while it is busy"
@@ -64,21 +65,22 @@ class CpuTimeMeter:
 
 
 def given_cpus(pid: int = 0) -> list[int]:
-    """The CPUs of a process, one thread of each core before any sibling."""
+    """List the CPUs of a process, one thread of each core before any sibling."""
 
     def rank_in_core(cpu: int) -> int:
         siblings = sysfs.text(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
-        return sum(other < cpu for other in sysfs.cpu_list(siblings))
+        return len([other for other in sysfs.cpu_list(siblings) if other < cpu])
 
     return sorted(os.sched_getaffinity(pid), key=lambda cpu: (rank_in_core(cpu), cpu))
 
 
 def cores_range(count: int) -> Range:
+    """Return the range of `cpu_cores` for a job that was given this many CPUs."""
     return Range(tuple(range(1, count + 1)), start=count)
 
 
 def pin(tree: ProcessTree, cpus: list[int]) -> None:
-    """Affinity belongs to the job and ends with it, so it is the one knob that needs no guard."""
+    """Keep every thread of the tree on these CPUs. Affinity ends with the job, so this needs no guard."""
     require_writable()
     for process in tree.members():
         with suppress(psutil.Error):

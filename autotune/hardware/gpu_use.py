@@ -4,7 +4,7 @@ from collections.abc import Container, Mapping, Sequence
 
 import pynvml
 
-from autotune.hardware import nvml
+from autotune.hardware.drivers import nvml
 from autotune.hardware.side_by_side import SideBySide
 
 CountersByGpu = Mapping[str, Mapping[str, float]]
@@ -53,6 +53,6 @@ class Neighbours:
         self._readers = SideBySide()
 
     def read(self) -> tuple[int, float]:
-        """Returns how many are busy now, and the watts that those draw together."""
+        """Return how many are busy now, and the watts that those draw together."""
         draws_w = [watts for watts in self._readers.map(_busy_watts, self._gpus) if watts is not None]
         return len(draws_w), sum(draws_w, 0.0)

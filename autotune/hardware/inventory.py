@@ -1,4 +1,4 @@
-"""What the drivers find on a machine."""
+"""The devices that a job was given, and what discovery finds on them."""
 
 import os
 import re
@@ -6,21 +6,25 @@ from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeVar
 
-from autotune.hardware.knobs import UNITS, Knob, Range
+from autotune.hardware.device_knob import Knob
 from autotune.hardware.meters import Meter
+from autotune.hardware.values import Range
 
+Device = TypeVar("Device")
+UNSUPPORTED_BY_CARD = ("the card does not support it", "Nothing to do: it needs another card or a newer driver.")
 _GPU_VARIABLES = ("ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
 
 def slurm_job() -> str | None:
-    """sudo drops Slurm's variables, but the control group still tells."""
+    """Return the id of the Slurm job that we run in. sudo drops the variable, but the control group still tells."""
+    if "SLURM_JOB_ID" in os.environ:
+        return os.environ["SLURM_JOB_ID"]
     with suppress(OSError):
-        if "SLURM_JOB_ID" not in os.environ and (
-            found := re.search(r"slurm.*/job_(\d+)", Path("/proc/self/cgroup").read_text())
-        ):
+        if found := re.search(r"slurm.*/job_(\d+)", Path("/proc/self/cgroup").read_text()):
             return found[1]
-    return os.environ.get("SLURM_JOB_ID")
+    return None
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Scope:
 
     @classmethod
     def of_this_process(cls) -> "Scope":
+        """Read the scope from this process's affinity and environment."""
         cpus = sorted(os.sched_getaffinity(0))
         named = (os.environ[name] for name in _GPU_VARIABLES if name in os.environ)
         gpus = next(named, "" if "SLURM_JOB_ID" in os.environ else None)  # Slurm names every GPU that it gives
@@ -61,6 +66,8 @@ class GpuGauge:
 
 @dataclass
 class Inventory:
+    """The knobs, meters and GPUs that discovery has found, and why others are missing."""
+
     knobs: list[Knob] = field(default_factory=list)
     meters: list[Meter] = field(default_factory=list)
     second_meters: list[Meter] = field(default_factory=list)
@@ -75,21 +82,30 @@ class Inventory:
     """By device: lists the processes that use it, as far as the driver tells."""
     driver: str | None = None
     notes: list[str] = field(default_factory=list)
+    tunable_gpus: list[object] = field(default_factory=list)
+    """The drivers' own objects for the GPUs whose knobs are to be discovered."""
+    gpu_obstacle: tuple[str, str] = UNSUPPORTED_BY_CARD
+    """The reason and the remedy to give for a GPU knob that is missing."""
 
-    def lack(self, names: str, reason: str, remedy: str) -> None:
-        """Records why the space-separated knobs or meters are missing, unless an earlier reason stands."""
-        known = {gap.name for gap in self.gaps}
-        self.gaps += [Gap(name, reason, remedy) for name in names.split() if name not in known]
+    def tunable(self, kind: type[Device]) -> list[Device]:
+        """Return the tunable GPUs of one driver, given that driver's class for a GPU."""
+        return [gpu for gpu in self.tunable_gpus if isinstance(gpu, kind)]
 
-    def available(self, knob: Knob) -> None:
+    def add_gap(self, name: str, reason: str, remedy: str) -> None:
+        """Record why a knob or meter may be missing, unless an earlier reason stands."""
+        if all(gap.name != name for gap in self.gaps):
+            self.gaps.append(Gap(name, reason, remedy))
+
+    def add_knob(self, knob: Knob) -> None:
+        """Add a knob, or a gap if it offers only one value."""
         if len(knob.range.values) > 1:
             self.knobs.append(knob)
         else:
             only = f"its only value is {knob.range.start}"
-            self.lack(knob.name, only, "Nothing to do: the hardware offers no choice.")
+            self.add_gap(knob.name, only, "Nothing to do: the hardware offers no choice.")
 
     def with_gpus(self, uuids: Container[str]) -> "Inventory":
-        """Returns a copy without anything of the other GPUs. Domains keep their names."""
+        """Return a copy without anything of the other GPUs. Domains keep their names."""
         dropped = {part for part, uuid in self.gpu_of.items() if uuid not in uuids}
         return replace(
             self,
@@ -100,8 +116,10 @@ class Inventory:
             gpus={uuid: model for uuid, model in self.gpus.items() if uuid in uuids},
             gpu_of={part: uuid for part, uuid in self.gpu_of.items() if uuid in uuids},
             tenants={device: listing for device, listing in self.tenants.items() if device not in dropped},
+            tunable_gpus=[],  # only discovery needs them
         )
 
     def ranges(self) -> dict[str, Range]:
-        by_name = {name: [knob.range for knob in self.knobs if knob.name == name] for name in UNITS}
-        return {name: Range.joining(ranges) for name, ranges in by_name.items() if ranges}
+        """Return each knob's range over all its devices, in the order of discovery, which is that of writing."""
+        names = dict.fromkeys(knob.name for knob in self.knobs)
+        return {name: Range.joining(knob.range for knob in self.knobs if knob.name == name) for name in names}

@@ -8,6 +8,8 @@ EnergySource = Literal["measured", "estimated", "simulated", "replayed"]
 
 
 class Meter(Protocol):
+    """Measures the energy of one part of the machine."""
+
     domain: str
     """The part of the machine that it covers. No two meters of a machine overlap."""
     method: str
@@ -15,7 +17,7 @@ class Meter(Protocol):
     """How often the reading advances."""
 
     def read(self) -> float | None:
-        """Joules since some fixed moment, or None when this reading failed or cannot be trusted."""
+        """Return the joules since some fixed moment, or None when this reading failed or cannot be trusted."""
 
 
 class CounterMeter:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from autotune.errors import MachineError
-from autotune.hardware import node_ipmi, node_redfish, sysfs
+from autotune.hardware.drivers import node_ipmi, node_redfish, sysfs
 from autotune.hardware.node_meter import BackgroundMeter, NodeMeter
 
 __all__ = ["SECRET_VARIABLES", "NodeMeter", "node_meter"]
@@ -20,7 +20,7 @@ _SYSFS_PERIOD_S = 0.1
 
 
 def node_meter() -> NodeMeter | None:
-    """The meter that the user configured, else Cray's counters, else ACPI's meter.
+    """Find the node's meter: the one that the user configured, else Cray's counters, else ACPI's meter.
 
     Never raises: a meter that is configured wrongly says so in its `trouble`, once it is read.
     """

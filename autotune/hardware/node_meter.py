@@ -15,6 +15,8 @@ _LONGEST_RETRY_S = 60.0
 
 
 class NodeMeter(Protocol):
+    """Measures the power of the whole node."""
+
     name: str
     interval_s: float
     """The time over which a reading is averaged, as far as the meter tells."""
@@ -22,7 +24,7 @@ class NodeMeter(Protocol):
     """The cause and the remedy, while the meter fails."""
 
     def read(self) -> float | None:
-        """The node's latest watts, or None when there is no recent reading. Never blocks or raises."""
+        """Return the node's latest watts, or None when there is no recent reading. Never blocks or raises."""
 
 
 class LastingMeterError(MachineError):

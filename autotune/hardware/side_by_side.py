@@ -10,7 +10,7 @@ _MOST_THREADS = 16
 
 
 class SideBySide:
-    """Threads that start when they are first needed, and end with this object."""
+    """Asks devices in parallel, in threads that start when first needed and end with this object."""
 
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(_MOST_THREADS, "autotune-read")

@@ -24,12 +24,14 @@ class Character:
 
     @classmethod
     def of_intensity(cls, flops_per_byte: float | None) -> "Character":
-        """By the roofline, with a ridge at 10 operations a byte."""
+        """Derive a job's character from its arithmetic intensity, by a roofline with its ridge at 10."""
         return cls() if flops_per_byte is None else cls(compute_share=flops_per_byte / (flops_per_byte + 10))
 
 
 @dataclass(frozen=True)
 class Chip:
+    """The limits and the power curve of one modelled processor."""
+
     clocks_mhz: tuple[int, ...]
     low_cap_w: int
     top_cap_w: int
@@ -38,11 +40,12 @@ class Chip:
     """The share of the top clock above which voltage rises."""
 
     def power_w(self, speed: float, load: float) -> float:
+        """Return the draw at a share of the top clock, under a load from 0 to 1."""
         voltage: float = 0.74 + 0.26 * (max(0.0, speed - self.bend) / (1 - self.bend)) ** 1.3
         return self.idle_w + (0.97 * self.top_cap_w - self.idle_w) * load * (0.15 + 0.85 * speed) * voltage**2
 
     def speed(self, clock_mhz: float, cap_w: float, draw_w: Callable[[float], float]) -> float:
-        """The share of the top clock that both the clock and the cap allow."""
+        """Return the share of the top clock that both the clock and the cap allow."""
         speed = clock_mhz / self.clocks_mhz[-1]
         while draw_w(speed) > cap_w and speed > self.clocks_mhz[0] / self.clocks_mhz[-1]:
             speed -= 0.002
@@ -51,6 +54,8 @@ class Chip:
 
 @dataclass(frozen=True)
 class Response:
+    """The time, power and counters of a modelled job under one setting."""
+
     time_ratio: float
     """Against full speed."""
     watts: dict[str, float]
@@ -59,15 +64,19 @@ class Response:
 
 @dataclass(frozen=True)
 class Model:
+    """A modelled machine: a CPU, and perhaps a GPU."""
+
     name: str
     cpu: Chip
     gpu: Chip | None = None
 
     @property
     def hardware(self) -> dict[str, str]:
+        """The machine's description, in the form that a study stores."""
         return dict.fromkeys(("cpu", "gpu") if self.gpu else ("cpu",), f"simulated {self.name}")
 
     def ranges(self) -> dict[str, Range]:
+        """Return the range of each of the machine's knobs."""
         ranges = {"cpu_governor": Range(("performance", "powersave", "schedutil"), "schedutil")}
         for chip, clock, cap in ((self.gpu, "gpu_clock_mhz", "gpu_cap_w"), (self.cpu, "cpu_freq_mhz", "cpu_cap_w")):
             if chip:
@@ -76,6 +85,7 @@ class Model:
         return ranges
 
     def respond(self, setting: Setting, job: Character) -> Response:
+        """Work out how a job runs under a setting."""
         held = {name: known.start for name, known in self.ranges().items()} | dict(setting)
         governor = held["cpu_governor"]
         busy = 0.5 + 0.5 * job.compute_share
@@ -97,7 +107,7 @@ class Model:
 
 
 def _stretch(speed: float, compute_share: float) -> float:
-    """Below 60% of its top clock, a core can no longer keep the memory busy."""
+    """Return the time ratio at a speed. Below 60% of its top clock, a core no longer keeps the memory busy."""
     return compute_share / speed + (1 - compute_share) * max(1, 0.6 / speed)
 
 
@@ -115,4 +125,5 @@ MODELS = {
 
 
 def model_named(name: str) -> Model:
+    """Look up a modelled machine by the name that the user gave."""
     return MODELS[one_of(name, MODELS, "simulated machine")]

@@ -1,16 +1,16 @@
-"""Under `sudo autotune ...`, only the guard keeps root."""
+"""Gives up root under `sudo autotune ...`, so that only the guard keeps it."""
 
 import os
 
 
 def caller() -> int | None:
-    """The user behind sudo, while we still have root."""
+    """Return the id of the user behind sudo, or None once we have no root."""
     uid = os.environ.get("SUDO_UID", "")
     return int(uid) if uid.isdigit() and int(uid) and os.geteuid() == 0 else None
 
 
 def drop_root() -> None:
-    """For good, and with the caller's groups and home folder."""
+    """Become the user behind sudo for good, with their groups and home folder."""
     if (uid := caller()) is None:
         return
     import pwd  # Windows has none

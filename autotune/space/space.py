@@ -5,13 +5,14 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from autotune.hardware.knobs import UNITS, Range, Setting, Value, tidy
+from autotune.hardware.effects import ClockSwitch, CoreCap, CoreClock, CoreCount, Governor
+from autotune.hardware.effects import pins_lowest as pins_lowest
+from autotune.hardware.knobs import SPECS, UNITS, Range, Setting, Value, knobs_with, part_of, tidy
 from autotune.space.stages import DEFAULT_STAGES, Stage, split
 
 MOST_SETTINGS = 1500
-_STAGE_ROOM = 2
-_CLOCK_AND_CAP = (("gpu_clock_mhz", "gpu_cap_w"), ("cpu_freq_mhz", "cpu_cap_w"))
-_MINOR = ("dram_cap_w", "cpu_uncore_mhz", "gpu_mem_clock_mhz")
+_STAGE_ROOM = 2  # a stage may hold this many times the settings of a whole grid
+_CLOCKS_AND_CAPS = [(knobs_with(CoreClock, part), knobs_with(CoreCap, part)) for part in ("gpu", "cpu")]
 _MOST_VALUES = 28
 _LOWEST_SHARE = 0.3  # of the starting value; no objective has had its best below this, and trials there are slow
 _LOWEST_SAFE_SHARE = 0.5
@@ -21,35 +22,34 @@ Key = tuple[tuple[str, Value], ...]
 
 
 def key_of(setting: Setting) -> Key:
+    """Return a hashable form of a setting."""
     return tuple(sorted(setting.items()))
 
 
 def without_start(setting: Setting, start: Setting) -> dict[str, Value]:
+    """Return the knobs of a setting that differ from the start, in the order of writing."""
     return {name: setting[name] for name in UNITS if name in setting and setting[name] != start.get(name)}
 
 
 def thinned(values: Sequence[Value], count: int) -> list[Value]:
-    """Evenly, with both ends."""
+    """Choose at most `count` of the values, evenly and with both ends."""
     if len(values) <= count:
         return list(values)
     return [values[round(i * (len(values) - 1) / (count - 1))] for i in range(count)]
 
 
 def default_axis(name: str, known: Range) -> list[Value]:
-    """Never above what was found: a lower limit may be an administrator's decision."""
+    """Choose the values to try for a knob. None is above the start, which may be an administrator's limit."""
     if isinstance(known.start, str):
-        return [word for word in known.values if word != "default" or word == known.start]  # it stands for another
-    lowest = 0 if name == "cpu_cores" else _LOWEST_SHARE * known.start
+        return [word for word in known.values if word != "default" or word == known.start]  # an alias of another
+    lowest = 0 if isinstance(SPECS[name].effect, CoreCount) else _LOWEST_SHARE * known.start
     return thinned([value for value in known.values if lowest <= float(value) <= known.start], _MOST_VALUES)
-
-
-def pins_lowest(governor: Value | None, offered: Iterable[Value]) -> bool:
-    """The generic powersave governor holds the lowest frequency. Drivers that offer only two scale under it."""
-    return governor == "powersave" and set(offered) != {"performance", "powersave"}
 
 
 @dataclass(frozen=True)
 class Space:
+    """The settings that one search may try, and the knobs' starting values and ranges."""
+
     start: Setting
     """Every knob's value as it was found. A knob without a limit may be missing."""
     ranges: Mapping[str, Range]
@@ -65,6 +65,7 @@ class Space:
 
     @classmethod
     def of(cls, start: Setting, ranges: Mapping[str, Range], settings: Iterable[Setting]) -> "Space":
+        """Build a space from a list of settings. The start comes first, and repeats are dropped."""
         changes = (without_start(setting, start) for setting in itertools.chain([{}], settings))
         return cls(start, ranges, list({key_of(change): change for change in changes}.values()))
 
@@ -76,7 +77,7 @@ class Space:
         most: int = MOST_SETTINGS,
         stages: Sequence[Stage] = DEFAULT_STAGES,
     ) -> "Space":
-        """Every possible combination. More than `most` are split into stages."""
+        """Build the space of every possible combination of the axes. More than `most` are split into stages."""
         space = cls._coarse(ranges, axes, most)
         groups = split([name for name in axes if axes[name]], stages)
         if len(groups) < 2 or math.prod(len(values) for values in axes.values() if values) <= most:
@@ -89,28 +90,29 @@ class Space:
 
     @classmethod
     def _coarse(cls, ranges: Mapping[str, Range], axes: Axes, most: int) -> "Space":
-        """At most `most` combinations. The knobs that gain least are thinned first."""
+        """Build a grid of at most `most` combinations. The knobs that gain least are thinned first."""
         start = {name: known.start for name, known in ranges.items()}
         whole, axes = axes, {name: list(values) for name, values in axes.items() if values}
         crossed = math.prod(map(len, axes.values())) <= most
-        while math.prod(map(len, groups := _groups(axes, start, crossed=crossed))) > most:
+        groups = _groups(axes, start, crossed=crossed)
+        while math.prod(map(len, groups)) > most:
             numeric = [name for name in axes if UNITS[name] is not None and len(axes[name]) > 2]
             if not numeric:
                 break
-            longest = max(
-                numeric, key=lambda name: len(axes[name]) * (1 if "clock_mhz" in name else 3 if name in _MINOR else 1.6)
-            )
+            longest = max(numeric, key=lambda name: len(axes[name]) * SPECS[name].thinning_weight)
             axes[longest] = thinned(whole[longest], len(axes[longest]) * 9 // 10)
+            groups = _groups(axes, start, crossed=crossed)
         combined = ({k: v for part in parts for k, v in part.items()} for parts in itertools.product(*groups))
         return cls.of(start, ranges, (setting for setting in combined if _possible(setting, start, ranges)))
 
     @property
     def knobs(self) -> list[str]:
+        """The knobs that some setting changes, in the order of writing."""
         named = {name for setting in self._every_part() for name in setting}
         return [name for name in UNITS if name in named]
 
     def values(self, name: str) -> list[Value]:
-        """Those that differ from the start."""
+        """List the values of a knob that differ from the start."""
         return sorted({setting[name] for setting in self._every_part() if name in setting})
 
     def _every_part(self) -> Iterable[Setting]:
@@ -118,6 +120,7 @@ class Space:
 
     @property
     def size(self) -> int:
+        """The number of settings, counting every combination of the stages."""
         return math.prod(len(stage.settings) for stage in self.stages) if self.stages else len(self.settings)
 
     def __contains__(self, setting: Setting) -> bool:
@@ -127,19 +130,22 @@ class Space:
         return all({k: setting[k] for k in setting if k in knobs} in stage.settings for stage, knobs in parts)
 
     def varied(self, setting: Setting, stage: "Space") -> list[Setting]:
-        """The setting, with the knobs of one stage in all their combinations."""
+        """List the variants of a setting, with the knobs of one stage in all their combinations."""
         knobs = set(stage.knobs)
         rest = {name: value for name, value in setting.items() if name not in knobs}
-        spent = {cap for clock, cap in _CLOCK_AND_CAP if clock in rest}  # a cap would only lower that clock again
-        combined = (without_start({**rest, **part}, self.start) for part in stage.settings if not spent & part.keys())
+        # Where a clock is set already, a cap would only lower it again.
+        needless = {cap for clocks, caps in _CLOCKS_AND_CAPS if clocks.keys() & rest.keys() for cap in caps}
+        parts = (part for part in stage.settings if not needless & part.keys())
+        combined = (without_start({**rest, **part}, self.start) for part in parts)
         return [each for each in combined if _possible(each, self.start, self.ranges)]
 
     def around(self, setting: Setting) -> "Space":
-        """A space without stages. It holds the setting, and all that differs from it in one stage."""
+        """Build a space without stages that holds the setting, and all that differs from it in one stage."""
         near = [each for stage in self.stages for each in self.varied(setting, stage)]
         return Space.of(self.start, self.ranges, [*(near or self.settings), setting])
 
     def without(self, knobs: Iterable[str]) -> "Space":
+        """Return the space with these knobs left as they were found."""
         gone = set(knobs)
         return self._mapped(lambda setting: {name: setting[name] for name in setting if name not in gone})
 
@@ -149,25 +155,23 @@ class Space:
         return replace(space, stages=tuple(stage for stage in stages if stage.knobs), most_trials=self.most_trials)
 
     def away_from_extremes(self) -> "Space":
-        """For a job that must not crash: no knob at the bottom of its range, and no clock near it."""
+        """Narrow the space for a job that must not crash: no knob at its lowest, and no clock near it."""
 
         def safe(name: str, value: Value) -> bool:
             known = self.ranges[name]
             if isinstance(value, str):
                 return not pins_lowest(value, known.values)
-            if name.endswith("_mhz") and value < _LOWEST_SAFE_SHARE * float(known.values[-1]):
+            if UNITS[name] == "MHz" and value < _LOWEST_SAFE_SHARE * float(known.values[-1]):
                 return False
-            return name == "cpu_cores" or value > float(known.values[0])
+            return isinstance(SPECS[name].effect, CoreCount) or value > float(known.values[0])
 
         def eased(name: str, value: Value) -> Value:
             """A cap takes any value, so its lowest gives way to one a little above."""
             known = self.ranges[name]
-            at_bottom = name.endswith("_w") and known.continuous and value == known.values[0]
-            return (
-                tidy(math.ceil(1.03 * float(value)))
-                if at_bottom and 1.03 * float(value) + 1 < float(known.start)
-                else value
-            )
+            if UNITS[name] != "W" or not known.continuous or value != known.values[0]:
+                return value
+            raised_w = 1.03 * float(value)
+            return tidy(math.ceil(raised_w)) if raised_w + 1 < float(known.start) else value
 
         def cautious(setting: Setting) -> Setting:
             setting = {name: eased(name, value) for name, value in setting.items()}
@@ -177,19 +181,32 @@ class Space:
 
 
 def _groups(axes: Axes, start: Setting, *, crossed: bool) -> list[list[Setting]]:
-    """Uncrossed, a clock and a cap of one device are alternatives: both act through the effective clock."""
+    """Return the lists of choices whose product is the grid.
+
+    Unless `crossed`, a clock and a cap of one part are alternatives: both act through the effective clock.
+    """
     groups: dict[str, list[Setting]] = {name: [{name: value} for value in axes[name]] for name in axes}
-    for clock, cap in _CLOCK_AND_CAP:
-        if not crossed and clock in axes and cap in axes:
+    for clocks, caps in _CLOCKS_AND_CAPS:
+        clock = next((name for name in clocks if name in axes), None)
+        cap = next((name for name in caps if name in axes), None)
+        if not crossed and clock and cap:
             free = {n: start[n] if start[n] in axes[n] else max(axes[n]) for n in (clock, cap)}
             groups[clock] = [{**free, **alone} for alone in groups[clock] + groups.pop(cap)]
     return list(groups.values())
 
 
 def _possible(setting: Setting, start: Setting, ranges: Mapping[str, Range]) -> bool:
-    changed, governor = without_start(setting, start), setting.get("cpu_governor", start.get("cpu_governor"))
-    if governor == "performance" and changed.get("cpu_epp", "performance") != "performance":
-        return False  # the kernel answers EBUSY
-    if "cpu_governor" in changed and pins_lowest(governor, ranges["cpu_governor"].values):
-        return not changed.keys() & {"cpu_freq_mhz", "cpu_cap_w", "cpu_boost"}  # they would change nothing
-    return not ("cpu_boost" in changed and "cpu_freq_mhz" in changed)  # the switch moves the ceiling's range
+    """Tell whether the changes in a setting can be made together, and none makes another pointless."""
+    changes = without_start(setting, start)
+    for name, value in changes.items():
+        spec = SPECS[name]
+        if spec.conflicts and spec.conflicts(changes, start):
+            return False
+        is_pinned = isinstance(spec.effect, Governor) and pins_lowest(value, ranges[name].values)
+        if is_pinned and any(_sets_core_speed(other, part_of(name)) for other in changes):
+            return False
+    return True
+
+
+def _sets_core_speed(name: str, part: str) -> bool:
+    return part_of(name) == part and isinstance(SPECS[name].effect, CoreClock | CoreCap | ClockSwitch)

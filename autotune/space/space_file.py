@@ -17,7 +17,7 @@ MOST_VALUES = 1000
 
 
 def read_axes(name: str, ranges: Mapping[str, Range], missing: Mapping[str, str]) -> dict[str, list[Value]]:
-    """The values to try for each knob that the file names. `missing` says why the machine lacks a knob."""
+    """Read the values to try for each knob from a preset or file. `missing` says why the machine lacks a knob."""
     presets = paths.bundled("search_spaces", ".toml")
     is_file = Path(name).is_file() or "/" in name or name.lower().endswith(".toml")
     path = Path(name) if is_file else presets[one_of(name, presets, "search space")]

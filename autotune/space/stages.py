@@ -3,11 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 
-from autotune.hardware.knobs import Setting, part_of
+from autotune.hardware.effects import Cap, ClockSwitch, CoreCap, CoreClock, Governor, MemoryCap, Preference
+from autotune.hardware.knobs import SPECS, Setting, knobs_with, part_of
 from autotune.surrogate.data import Situation
-
-_CAPPED = {"gpu_cap_w": ("gpu", 1.3), "cpu_cap_w": ("cpu", 1.15), "dram_cap_w": ("dram", 1.0)}
-"""For each cap, its device, and how far the device's peaks may lie above its mean draw while it works."""
 
 
 class Stage(ABC):
@@ -17,11 +15,11 @@ class Stage(ABC):
 
     @abstractmethod
     def takes(self, name: str, knobs: Collection[str]) -> bool:
-        """Whether this knob, of all the `knobs` in the space, belongs here. An earlier stage has the first claim."""
+        """Tell whether this knob, of all the `knobs` in the space, belongs here. An earlier stage chooses first."""
 
 
 class GpuStage(Stage):
-    """The part that does the work."""
+    """Searches the GPU's knobs."""
 
     most_trials = 5
 
@@ -30,18 +28,24 @@ class GpuStage(Stage):
 
 
 class CpuSpeedStage(Stage):
-    """The CPU's speed. Beside a GPU, a cap and the turbo switch wait, as they only act through the frequency."""
+    """Searches the knobs that set the CPU's speed.
+
+    Beside a GPU, a cap and the turbo switch are left for later, as they only act through the frequency.
+    """
 
     most_trials = 10
 
     def takes(self, name: str, knobs: Collection[str]) -> bool:
-        if name in ("cpu_cap_w", "cpu_boost"):
-            return "cpu_freq_mhz" not in knobs or all(part_of(each) == "cpu" for each in knobs)
-        return name not in ("cpu_governor", "cpu_epp", "dram_cap_w")
+        effect = SPECS[name].effect
+        if part_of(name) == "cpu" and isinstance(effect, CoreCap | ClockSwitch):
+            has_clock = any(clock in knobs for clock in knobs_with(CoreClock, "cpu"))
+            has_gpu = any(part_of(each) == "gpu" for each in knobs)
+            return not (has_clock and has_gpu)
+        return not isinstance(effect, Governor | Preference | MemoryCap)
 
 
 class PolicyStage(Stage):
-    """Governor and EPP, and whatever else is left."""
+    """Searches the governor, the energy preference, and whatever else is left."""
 
     most_trials = 2
 
@@ -53,7 +57,10 @@ DEFAULT_STAGES = (GpuStage(), CpuSpeedStage(), PolicyStage())
 
 
 def split(knobs: Collection[str], stages: Sequence[Stage]) -> list[tuple[list[str], int]]:
-    """The knobs of each stage that has any, and its most trials. Of only two, each may take as many as any stage."""
+    """Return the knobs of each stage that has any, and the most trials that it may take.
+
+    Where only two stages have knobs, each may take as many trials as the largest stage.
+    """
     groups, left = [], list(knobs)
     for stage in stages:
         if taken := [name for name in left if stage.takes(name, knobs)]:
@@ -64,16 +71,20 @@ def split(knobs: Collection[str], stages: Sequence[Stage]) -> list[tuple[list[st
 
 
 def futile(settings: Sequence[Setting], situation: Situation) -> list[bool]:
-    """Those that turn a knob which cannot matter: a lowered cap that is never reached, or any of an idle GPU."""
-    unreached: dict[str, tuple[float, float]] = {}
-    for name, (kind, peak) in _CAPPED.items():
-        if (draw_w := situation.device_w(kind)) and "total" not in situation.watts:
-            working = max(0.05, 1 - situation.gpu_waits) if kind == "gpu" else 1
-            unreached[name] = peak * draw_w / working, float(situation.start.get(name, "inf"))
+    """Mark each setting that turns a knob which cannot matter: a lowered cap never reached, or any of an idle GPU."""
+    unreached_w: dict[str, tuple[float, float]] = {}  # for each cap, from the device's peaks to the starting cap
+    for name, cap in knobs_with(Cap).items():
+        draw_w = situation.device_w(cap.device)
+        if draw_w and "total" not in situation.watts:
+            working_share = max(0.05, 1 - situation.gpu_waits) if cap.device == "gpu" else 1
+            unreached_w[name] = cap.peak_over_mean * draw_w / working_share, float(situation.start.get(name, "inf"))
 
     def is_futile(name: str, value: object) -> bool:
         if part_of(name) == "gpu" and situation.gpu_waits == 1:
             return True
-        return name in unreached and isinstance(value, int | float) and unreached[name][0] < value < unreached[name][1]
+        if name not in unreached_w or not isinstance(value, int | float):
+            return False
+        peak_w, start_w = unreached_w[name]
+        return peak_w < value < start_w
 
     return [any(is_futile(*item) for item in setting.items()) for setting in settings]

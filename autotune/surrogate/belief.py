@@ -1,8 +1,19 @@
-"""Updates a prior with measurements.
+"""Updates a prior over curves with measurements, in closed form.
 
-The prior is a weighted set of whole curves, each blurred by a Gaussian process. Measurements reweigh the curves, and
-bend them through the process. Several widths of blur compete by how well they explain the data, so a prior that the
-measurements contradict loses its weight to a wide one that simply follows them.
+A curve f holds the log time at each setting, and then the log power, as ratios to the start. The prior is a mixture
+of Gaussians, with one component for each source s, each of its blurs b and each of its curves i:
+
+    p(f) = sum of pi[s,b,i] N(f; m[s,i], C[s,b]),   pi proportional to trust[s] probability[b] weight[i]
+
+`_Process` defines m and C. The measurements y are the entries X of f, plus noise of covariance R (see `_noise`).
+Conditioning on them gives a mixture again. With A = C[X,X] + R, and the correction a = inverse(A) (y - m[X]):
+
+    pi' is proportional to pi N(y; m[X], A)
+    m'  = m + C[:,X] a
+    C'  = C - C[:,X] inverse(A) C[X,:]
+
+So measurements reweigh the curves, and bend them. Several widths of blur compete by how well they explain the data,
+so a prior that the measurements contradict loses its weight to a wide one that simply follows them.
 """
 
 from collections.abc import Sequence
@@ -19,8 +30,8 @@ Indices = NDArray[np.intp]
 _WORD_EFFECT = 0.03  # what a governor may do to time or power, beyond what physics says
 _SIMILAR_SPEEDS = 0.25
 _POWER_SMOOTH, _POWER_ROUGH = 0.8, 0.6  # power strays less than time
-_HOST_TIME, _HOST_POWER = 0.15, 0.02  # a host that keeps up has next to no say in the time
-_NEGLIGIBLE = 1e-3
+_HOST_TIME, _HOST_POWER = 0.15, 0.02  # a host that keeps up hardly affects the time
+_NEGLIGIBLE = 1e-3  # a source and blur with less of the posterior is dropped, to save time
 
 
 @dataclass(frozen=True)
@@ -39,7 +50,10 @@ class Source:
 
 @dataclass(frozen=True)
 class Geometry:
-    """Where the settings lie. The first is the start."""
+    """Says how near the settings are to one another, and so how much a trial of one tells about the others.
+
+    The first setting is the start.
+    """
 
     speeds: Array
     """The logarithms of the effective clocks of the part that does the work."""
@@ -51,15 +65,27 @@ class Geometry:
     """For each setting, 1 for each governor or other word that it has, and its place on the scale of EPP."""
 
     def kernels(self, rows: Indices, columns: Indices) -> Array:
-        """Four covariances between settings, all zero at the start: smooth, rough, by word, and smooth in the host."""
+        """Return four covariances between settings p and q, all zero at the start (setting 0).
+
+        smooth:   `_smooth` of the speeds
+        rough:    0 if p or q has the start's worker, else 2 if they share a worker, else 1
+        by word:  (words[p] - words[0]) . (words[q] - words[0])
+        host:     `_smooth` of the host's speeds
+        """
+        a, b = self.workers[rows, None], self.workers[columns]
         # The start was measured no better than any other setting, and its own roughness is in every ratio.
-        a, b = self.workers[rows], self.workers[columns]
-        rough = np.outer(a > 0, b > 0) * (1.0 + (a[:, None] == b))
+        rough = np.where((a > 0) & (b > 0), np.where(a == b, 2.0, 1.0), 0.0)
         by_word = (self.words[rows] - self.words[0]) @ (self.words[columns] - self.words[0]).T
         return np.array([_smooth(self.speeds, rows, columns), rough, by_word, _smooth(self.host_speeds, rows, columns)])
 
 
 def _smooth(speeds: Array, rows: Indices, columns: Indices) -> Array:
+    """Return the covariance of a smooth function of the log speeds that is zero at the start, plus a linear trend.
+
+    k(p, q) = near(p, q) - near(p, 0) - near(0, q) + 4 p . q
+    near(p, q) = sum over clocks of (1 + d) exp(-d) - 1,   d = sqrt(3) |p - q| / _SIMILAR_SPEEDS
+    """
+
     def near(a: Array, b: Array) -> Array:
         """Each clock has an effect of its own (a Matérn kernel), so a trial teaches about every one."""
         distance = np.sqrt(3) * np.abs(a[:, None] - b[None]) / _SIMILAR_SPEEDS
@@ -70,7 +96,17 @@ def _smooth(speeds: Array, rows: Indices, columns: Indices) -> Array:
 
 
 class _Process:
-    """The curves of one source under one blur. An index below the number of settings means time, above it power."""
+    """The prior components of one source under one blur. They differ in their means, and share one covariance.
+
+    With the source's curves c[i], their weights w[i] and their centre c0 = sum of w[i] c[i]:
+
+        m[i] = c0 + sqrt(1 - blend^2) (c[i] - c0)
+        C    = blend^2 sum of w[i] outer(c[i] - c0, c[i] - c0) + block_diag(K_time, K_power)
+
+    Blending thus moves spread from between the components into each, and leaves the total as it is. Each K is a sum
+    of the four kernels of `Geometry`, times their variances. An index below the number of settings means a time, and
+    any other a power.
+    """
 
     def __init__(self, source: Source, smooth: float, rough: float) -> None:
         self._source, self._kept = source, np.sqrt(1 - source.blend**2)
@@ -83,14 +119,16 @@ class _Process:
         return np.asarray(self._source.curves[:, at] - self._centre[at])
 
     def means(self, at: Indices) -> Array:
+        """Return m[i] at some indices, one row for each curve."""
         return np.asarray(self._centre[at] + self._kept * self._offsets(at))
 
     def covariance(self, rows: Indices, columns: Indices, kernels: Array) -> Array:
+        """Return C between two lists of indices, given the kernels between their settings."""
         shared = self._source.blend**2 * (self._offsets(rows).T * self._source.weights) @ self._offsets(columns)
         return np.asarray(shared + block_diag(*np.tensordot(self._variances, kernels, 1)))
 
-    def everywhere(self, weights: Array, seen: Indices, correction: Array, kernels: Array) -> Array:
-        """`weights @ means + correction @ covariance` at all settings, without making either matrix."""
+    def mean_everywhere(self, weights: Array, seen: Indices, correction: Array, kernels: Array) -> Array:
+        """Return `weights @ m + correction @ C[X,:]` at all settings, without making either matrix."""
         pull = self._kept * weights + self._source.blend**2 * self._source.weights * (self._offsets(seen) @ correction)
         own = np.einsum("qk,qn,knc->qc", self._variances, correction.reshape(2, -1), kernels, optimize=True)
         return np.asarray(pull @ self._source.curves + (1 - pull.sum()) * self._centre + own.ravel())
@@ -98,27 +136,36 @@ class _Process:
 
 @dataclass(frozen=True)
 class _Fit:
+    """The posterior components of one source under one blur."""
+
     process: _Process
     log_weights: Array
+    """For each curve, log pi', up to a constant that all fits share."""
     inverse: Array
+    """Of A."""
     corrections: Array
-    """For each curve, its misses at the measured settings, through the inverse covariance."""
+    """For each curve, a = inverse(A) (y - m[X])."""
 
 
 def _noise(observations: Sequence[Observation], start: Observation) -> Array:
-    """Every ratio shares the error of the start's measurement."""
+    """Return R, the covariance of the errors in the measured log times and then log powers.
 
-    def block(rows: str, columns: str) -> Array:
-        def covariance(o: Observation) -> float:
-            return float(getattr(o, rows) * getattr(o, columns) * (1 if rows == columns else o.error_correlation))
+    Each measurement has its own error, and every ratio shares that of the start's measurement.
+    """
 
-        return np.asarray(np.diag([covariance(o) for o in observations]) + covariance(start))
+    time = np.diag([o.time_error**2 for o in observations]) + start.time_error**2
+    power = np.diag([o.power_error**2 for o in observations]) + start.power_error**2
+    both = np.diag([_error_covariance(o) for o in observations]) + _error_covariance(start)
+    return np.block([[time, both], [both, power]])
 
-    kinds = ("time_error", "power_error")
-    return np.block([[block(rows, columns) for columns in kinds] for rows in kinds])
+
+def _error_covariance(seen: Observation) -> float:
+    return seen.time_error * seen.power_error * seen.error_correlation
 
 
 class Belief:
+    """The posterior over time and power at every setting. The module's docstring has its equations."""
+
     def __init__(
         self,
         sources: Sequence[Source],
@@ -127,7 +174,7 @@ class Belief:
         seen: Sequence[Observation],
         start: Observation,
     ) -> None:
-        """`seen` was measured at the settings numbered `at`; `start` gives the errors of the baseline."""
+        """Condition on `seen`, measured at the settings numbered `at`. `start` gives the errors of the baseline."""
         self._geometry, self._count, self._at = geometry, len(geometry.speeds), np.array(at, dtype=np.intp)
         self._seen = self._both(self._at)
         values = np.array([o.log_time for o in seen] + [o.log_power for o in seen])
@@ -138,7 +185,8 @@ class Belief:
                 process = _Process(source, smooth, rough)
                 covariance = process.covariance(self._seen, self._seen, kernels) + noise
                 misses = values - process.means(self._seen)
-                corrections = misses @ (inverse := np.asarray(np.linalg.inv(covariance), dtype=float))
+                inverse = np.asarray(np.linalg.inv(covariance), dtype=float)
+                corrections = misses @ inverse
                 likelihood = -0.5 * ((misses * corrections).sum(axis=1) + np.linalg.slogdet(covariance)[1])
                 log_prior = np.log(source.trust * probability * source.weights + 1e-300)
                 fits.append(_Fit(process, log_prior + likelihood, inverse, corrections))
@@ -150,15 +198,18 @@ class Belief:
         return np.concatenate([settings, settings + self._count])
 
     def means(self) -> tuple[Array, Array]:
-        """The expected log time and log power at every setting."""
+        """Return the expected log time and log power at every setting: the sum of pi' m'."""
         kernels, mean = self._geometry.kernels(self._at, np.arange(self._count)), np.zeros(2 * self._count)
         for share, fit in self._fits:
             weights = softmax(fit.log_weights)
-            mean += share * fit.process.everywhere(weights, self._seen, weights @ fit.corrections, kernels)
+            mean += share * fit.process.mean_everywhere(weights, self._seen, weights @ fit.corrections, kernels)
         return mean[: self._count], mean[self._count :]
 
     def covariance(self, settings: Indices) -> Array:
-        """Of the log times and then the log powers of some settings."""
+        """Return the covariance of the log times, and then the log powers, of some settings.
+
+        covariance = sum of pi' (C' + outer(m', m')) - outer(mean, mean)
+        """
         at = self._both(settings)
         across, within = self._geometry.kernels(self._at, settings), self._geometry.kernels(settings, settings)
         mean, second_moment = np.zeros(len(at)), np.zeros((len(at), len(at)))

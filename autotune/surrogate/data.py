@@ -1,4 +1,4 @@
-"""What the surrogate is told."""
+"""The surrogate's inputs: a job's first window, its trials, and earlier studies."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from autotune.hardware.knobs import Setting, part_of
+from autotune.hardware.effects import CoreCap, domain_of
+from autotune.hardware.knobs import Setting, knobs_with, part_of
 
 Array = NDArray[np.float64]
-Shapes = Mapping[str, Mapping[str, float]]
+Parameters = Mapping[str, Mapping[str, float]]
 """Fitted physical parameters by name, for "gpu" and "cpu"."""
 _BUSY_WHEN_WORKING = 0.05
 _BUSY_WITHOUT_WAITS = 0.95  # the gaps between kernels
@@ -41,6 +42,7 @@ class Situation:
 
     @property
     def parts(self) -> list[str]:
+        """The parts of the machine that have a knob or a meter: "cpu", "gpu" or both."""
         return sorted({part_of(name) for name in (*self.limits, *self.start, *self.watts) if name != "total"})
 
     @property
@@ -54,22 +56,24 @@ class Situation:
         return max(0.0, 1 - self.counters.get("gpu_busy", 1) / _BUSY_WITHOUT_WAITS)
 
     def share(self, part: str) -> float:
-        """Of the metered power. A recording that gives one total for two parts is taken to be mostly the GPU's."""
+        """Return a part's share of the metered power. One total for two parts is taken to be mostly the GPU's."""
         if "total" in self.watts:
-            return 1.0 if len(self.parts) == 1 else 0.75 if part == "gpu" else 0.25
+            if len(self.parts) == 1:
+                return 1.0
+            return 0.75 if part == "gpu" else 0.25
         return sum(w for domain, w in self.watts.items() if part_of(domain) == part) / sum(self.watts.values())
 
     def device_w(self, kind: str) -> float | None:
-        """What one "gpu", "cpu" or "dram" draws: caps are set for each device."""
+        """Return the highest draw of any one "gpu", "cpu" or "dram", since caps are set for each device."""
         if "total" in self.watts and kind != "dram":
             return self.watts["total"] * self.share(kind)
-        prefix = "package" if kind == "cpu" else kind
-        return max((w for domain, w in self.watts.items() if domain.startswith(prefix)), default=None)
+        return max((w for domain, w in self.watts.items() if domain.startswith(domain_of(kind))), default=None)
 
     def load(self, part: str) -> float | None:
-        """The draw over the cap in force."""
-        cap_w, draw_w = self.start.get(f"{part}_cap_w"), self.device_w(part)
-        return draw_w / float(cap_w) if cap_w and draw_w else None
+        """Return a part's draw as a share of the cap in force, if both are known."""
+        caps_w = [float(self.start[name]) for name in knobs_with(CoreCap, part) if name in self.start]
+        cap_w, draw_w = min(caps_w, default=None), self.device_w(part)
+        return draw_w / cap_w if cap_w and draw_w else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +82,11 @@ class Experience:
 
     situation: Situation
     observations: Sequence[Observation]
-    shapes: Shapes = field(default_factory=dict)
+    parameters: Parameters = field(default_factory=dict)
     machine: str = ""
     family: str = ""
+
+    @property
+    def shapes(self) -> Parameters:
+        """The former name of `parameters`."""
+        return self.parameters

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from autotune.surrogate import physics
-from autotune.surrogate.data import Array, Observation, Shapes, Situation
+from autotune.surrogate.data import Array, Observation, Parameters, Situation
 
 _MISFIT = 0.01  # no smooth model follows a real machine more closely than this
 _NUDGE = 1e-4
 _STARTS = 200
 
 
-def fit_shapes(situation: Situation, observations: Sequence[Observation]) -> Shapes:
-    """The most probable parameters. Those that the trials say nothing about stay at their expected values."""
+def fit_parameters(situation: Situation, observations: Sequence[Observation]) -> Parameters:
+    """Find the most probable parameters. Those that the trials say nothing about stay as expected."""
     from scipy.optimize import least_squares  # slow to import, and needed only when a search has ended
 
     parts, settings = situation.parts, [seen.setting for seen in observations]
@@ -23,8 +23,8 @@ def fit_shapes(situation: Situation, observations: Sequence[Observation]) -> Sha
     errors *= 1 + 2 * np.abs(values)
 
     def misses(standard: Array) -> Array:
-        shapes = dict(zip(parts, np.hsplit(means + standard * deviations, len(parts)), strict=True))
-        found = physics.curves(shapes, situation, settings)
+        parameters = dict(zip(parts, np.hsplit(means + standard * deviations, len(parts)), strict=True))
+        found = physics.curves(parameters, situation, settings)
         return np.hstack([(np.hstack([found.log_time, found.log_power]) - values) / errors, standard])
 
     def slopes(standard: Array) -> Array:
@@ -38,3 +38,6 @@ def fit_shapes(situation: Situation, observations: Sequence[Observation]) -> Sha
     return {
         part: dict(zip(physics.PARAMETERS, row.tolist(), strict=True)) for part, row in zip(parts, fitted, strict=True)
     }
+
+
+fit_shapes = fit_parameters  # its former name

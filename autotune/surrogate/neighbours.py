@@ -1,4 +1,4 @@
-"""A forest from a job's first window to its curves, learnt on earlier studies of the same hardware."""
+"""Weighs earlier studies of the same hardware by how much their first windows resemble a new job's."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -15,20 +15,21 @@ _MEMORY_TRAFFIC = ("dram_active", "mem_busy", "dram_read_throughput", "dram_writ
 
 
 def describe(situation: Situation) -> dict[str, float]:
+    """Return the features by which first windows are compared: power, memory traffic and the counters' rates."""
     rates = as_rates(situation.counters, situation.time_s)
     traffic = [rates[name] for name in _MEMORY_TRAFFIC if name in rates]
     return {"power_w": sum(situation.watts.values()), **({"memory_traffic": sum(traffic)} if traffic else {}), **rates}
 
 
 def family_weights(experiences: Sequence[Experience]) -> Array:
-    """Ten batch sizes of one model are not ten times the evidence."""
+    """Weigh studies so that a large family counts less: ten batch sizes are not ten times the evidence."""
     relatives = Counter(experience.family for experience in experiences)
     weights = np.array([relatives[experience.family] ** -0.5 for experience in experiences])
     return np.asarray(weights / weights.sum())
 
 
 def proximity(situation: Situation, experiences: Sequence[Experience], curves: Array) -> Array:
-    """How much each earlier job counts: its share of the leaves that the new job reaches."""
+    """Weigh each earlier job by its share of the leaves that the new job reaches, in a forest fitted to `curves`."""
     weights = family_weights(experiences)
     if len(experiences) < _FEWEST_TO_SPLIT:
         return weights
@@ -37,7 +38,9 @@ def proximity(situation: Situation, experiences: Sequence[Experience], curves: A
     new, rows = describe(situation), [describe(experience.situation) for experience in experiences]
     shared = [({n: v for n, v in row.items() if n in new and n != "power_w"}, row["power_w"]) for row in rows]
     # Selection finds what explains power. Time depends most on memory traffic, which gets three draws at each split.
-    names = ["power_w", *["memory_traffic"] * 3 * ("memory_traffic" in new)]
+    names = ["power_w"]
+    if "memory_traffic" in new:
+        names += ["memory_traffic"] * 3
     names += select({"this hardware": shared}, _MOST_COUNTERS).kept
     features = np.array([[row.get(name, np.nan) for name in names] for row in (new, *rows)])
     features = np.where(np.isnan(features), np.nanmedian(features, axis=0), features)
@@ -48,5 +51,5 @@ def proximity(situation: Situation, experiences: Sequence[Experience], curves: A
     targets = np.hstack([cost * relevance, log_time * relevance * 0.5])
     forest = ExtraTreesRegressor(_TREES, min_samples_leaf=2, random_state=0)
     leaves = forest.fit(features[1:], targets, sample_weight=weights).apply(features)
-    together = (leaves[1:] == leaves[0]) * weights[:, None]
+    together = np.where(leaves[1:] == leaves[0], weights[:, None], 0)
     return np.asarray((together / together.sum(axis=0)).mean(axis=1))

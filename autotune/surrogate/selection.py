@@ -21,12 +21,14 @@ Sample = tuple[Mapping[str, float], float]
 
 
 def as_rates(counters: Mapping[str, float], time_s: float) -> dict[str, float]:
-    """Profilers give totals for a run, which say more about its length than about its power."""
+    """Divide the counters that are totals by the time. A total says more about a run's length than its power."""
     return {name: value / time_s if _TOTAL.search(name) else value for name, value in counters.items()}
 
 
 @dataclass(frozen=True)
 class Selection:
+    """The counters that were kept, and those that were dropped."""
+
     kept: dict[str, float]
     """Each with its mean rank correlation with power."""
     dropped: dict[str, str]
@@ -44,6 +46,7 @@ def _standard_ranks(samples: Sequence[Sample], names: Sequence[str]) -> Array:
 
 
 def select(devices: Mapping[str, Sequence[Sample]], most: int = MOST_COUNTERS) -> Selection:
+    """Choose up to `most` counters that follow power on every device, and do not repeat one another."""
     present = {device: {name for counters, _ in samples for name in counters} for device, samples in devices.items()}
     dropped = {}
     for name in sorted(set().union(*present.values())):
@@ -54,7 +57,8 @@ def select(devices: Mapping[str, Sequence[Sample]], most: int = MOST_COUNTERS) -
     names = sorted(set().union(*present.values()) - set(dropped))
     if not names:
         return Selection({}, dropped)
-    correlations = np.array([(ranks := _standard_ranks(samples, names)).T @ ranks for samples in devices.values()])
+    ranks = [_standard_ranks(samples, names) for samples in devices.values()]
+    correlations = np.array([own.T @ own for own in ranks])
     with_power, with_others = correlations[:, :-1, -1], np.abs(correlations.mean(axis=0))
     kept: list[int] = []
     for i in np.argsort(-np.abs(with_power.mean(axis=0)), kind="stable"):

@@ -5,9 +5,9 @@ import pytest
 from autotune.hardware import discovery
 from autotune.hardware.guard.client import Guard
 from autotune.hardware.inventory import Scope
-from autotune.hardware.knobs import UNITS, KnobRefusedError
+from autotune.hardware.knobs import SPECS, KnobRefusedError
 
-KNOBS = [name for name in UNITS if name != "cpu_cores"]
+KNOBS = [name for name, spec in SPECS.items() if spec.discover]
 
 
 def equip(vendor, host, sysfs):

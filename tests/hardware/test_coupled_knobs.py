@@ -40,7 +40,7 @@ def cpu_of(sysfs, tmp_path, monkeypatch):
             coupling = PstateKernel(sysfs, policies, remembers_preference=kernel == "remembers")
             monkeypatch.setattr(os, "write", coupling.write)
             asked_khz = coupling.asked_khz
-        monkeypatch.setattr("autotune.hardware.sysfs.time", SimpleNamespace(sleep=lambda _: None))
+        monkeypatch.setattr("autotune.hardware.drivers.sysfs.time", SimpleNamespace(sleep=lambda _: None))
         monkeypatch.setattr(os, "fsync", lambda _: None)
         inventory, journal = discovery.discover(Scope()), Journal(tmp_path / "journal")
         knobs.extend(inventory.knobs)

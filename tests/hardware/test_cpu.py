@@ -5,7 +5,8 @@ import os
 
 import pytest
 
-from autotune.hardware import discovery, pyrapl
+from autotune.hardware import discovery
+from autotune.hardware.drivers import pyrapl
 from autotune.hardware.inventory import Scope
 from autotune.hardware.knobs import KnobRefusedError
 from tests.fakes.sysfs import AMD_RANGE_UJ, INTEL_RANGE_UJ
@@ -117,7 +118,8 @@ def test_frequencies_come_from_the_table_or_from_the_bounds(sysfs):
 
 def test_a_ceiling_below_the_floor_takes_the_floor_along_and_back(sysfs):
     policy = sysfs.policy(scaling_min_freq=2000000)
-    before, knob = sysfs.snapshot(), discover().knobs[0]
+    before = sysfs.snapshot()
+    knob = next(knob for knob in discover().knobs if knob.name == "cpu_freq_mhz")
     old = knob.read()
     knob.write(1200)
     assert (policy / "scaling_min_freq").read_text() == "1200000\n"

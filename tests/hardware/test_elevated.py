@@ -119,7 +119,7 @@ def test_a_users_own_journal_is_never_replayed(user, machine, card):
     assert card.writes == 0
 
 
-@pytest.mark.parametrize("file", ["autotune/hardware/knobs.py", "policy.toml", "."])
+@pytest.mark.parametrize("file", ["autotune/hardware/knobs/gpu_cap_w.py", "policy.toml", "."])
 def test_a_writable_install_gets_no_sudoers_line_and_does_not_run(user, machine, file):
     os.chown(machine / "guard" / file, 65534, 0)
     with pytest.raises(MachineError, match="other than root"):

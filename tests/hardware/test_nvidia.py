@@ -2,7 +2,8 @@ import time
 
 import pytest
 
-from autotune.hardware import discovery, nvml
+from autotune.hardware import discovery
+from autotune.hardware.drivers import nvml
 from autotune.hardware.inventory import Scope
 from autotune.hardware.meters import CounterJumpedError, CounterMeter, PowerMeter
 

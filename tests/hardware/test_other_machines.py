@@ -8,12 +8,13 @@ import sys
 
 import pytest
 
-from autotune.hardware import discovery, surroundings
+from autotune.hardware import discovery
+from autotune.hardware.drivers import surroundings
 from autotune.hardware.guard.client import Guard
 from autotune.hardware.inventory import Scope
 from autotune.space.space import Space, default_axis
 from tests.conftest import JOB, cli, cli_json
-from tests.fakes.virtual import World, session_in
+from tests.fakes.virtual import World, tune_in
 
 
 def discover(gpus=None):
@@ -122,7 +123,7 @@ autotune.cli.main()
 
 
 def test_without_linux_a_store_can_be_read_and_tuning_says_what_it_needs(store):
-    session_in(World(), store).run()
+    tune_in(World(), store)
     for command, status, words in (
         ("recommend", 0, "Change to"),
         ("explain", 0, "hence"),

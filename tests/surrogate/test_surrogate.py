@@ -12,13 +12,13 @@ from autotune.runners.replay import knowledge_by_family, recordings_of, start_re
 from autotune.search.goal import Goal
 from autotune.search.loop import Search
 from autotune.search.strategies import strategy_for
-from autotune.surrogate import physics, shape_forest
+from autotune.surrogate import parameter_forest, physics
 from autotune.surrogate.data import Observation, Situation
-from autotune.surrogate.fitting import fit_shapes
+from autotune.surrogate.fitting import fit_parameters
 from autotune.surrogate.power import error_on_unseen_families, samples_of
 from autotune.surrogate.prior import SHIPPED, Knowledge
 from autotune.surrogate.selection import select
-from autotune.tuner.history import knowledge_from
+from autotune.tuner.experience import knowledge_from
 from tests.fakes.sweeps import invented_sweep
 from tests.fakes.virtual import SPACE, NoisyRunner, edp, typical
 
@@ -48,8 +48,8 @@ def test_a_cap_acts_through_the_clock_and_only_below_the_draw():
 def test_fitted_physics_follows_a_curve():
     settings = [{"gpu_clock_mhz": mhz} for mhz in range(610, 1400, 100)]
     seen = [Observation(s, np.log(typical(s)[0]), np.log(typical(s)[1] / 300), 0.005, 0.005) for s in settings]
-    shapes = {"gpu": np.array([list(fit_shapes(SITUATION, seen)["gpu"].values())])}
-    assert physics.curves(shapes, SITUATION, settings).log_time[0] == pytest.approx(
+    parameters = {"gpu": np.array([list(fit_parameters(SITUATION, seen)["gpu"].values())])}
+    assert physics.curves(parameters, SITUATION, settings).log_time[0] == pytest.approx(
         [o.log_time for o in seen], abs=0.02
     )
 
@@ -110,7 +110,7 @@ def test_the_shipped_prior_matches_the_physics_and_serves_any_counters():
     assert shipped["parameters"] == list(physics.PARAMETERS) and shipped["fitted_on_data_by"]
     for counters in ({}, {"gpu_busy": 0.2}, {"dram_active": 0.9, "unheard_of": 1}):
         noise = np.zeros((4, len(physics.PARAMETERS)))
-        drawn = shape_forest.draw(
+        drawn = parameter_forest.draw(
             shipped["forests"]["gpu"], replace(SITUATION, counters=counters), "gpu", noise, np.random.default_rng(0)
         )
         assert np.isfinite(drawn).all()

@@ -1,4 +1,4 @@
-"""The tuner's end of the pipe to the guard."""
+"""Starts the guard, and sends it the tuner's requests."""
 
 import getpass
 import json
@@ -32,7 +32,7 @@ class OutdatedGuardError(MachineError):
 
 
 def journal_folder() -> Path:
-    """Root never replays what the user behind sudo could have written."""
+    """Return the folder of the journal. Root has its own, so as never to replay what a user could write."""
     return ROOT_STATE / "journal" if caller() or install.chosen() else paths.home() / "journal"
 
 
@@ -52,14 +52,14 @@ class Guard:
             raise MachineError(
                 f"The guard cannot be started ({error}). Install sudo, or unset AUTOTUNE_ELEVATE."
             ) from None
-        self._turn = threading.Lock()
-        self._last_words: Undone | None = None
+        self._pipe_lock = threading.Lock()
+        self._final_report: Undone | None = None
         self.bounds: dict[str, list[float]] = {}
-        """Those of the site's policy, known after a claim."""
+        """The lowest and highest value that the policy allows for each knob, known after `claim`."""
         self.pid = self._process.pid
 
     def open(self, scope: Scope, lease_s: float = LEASE_S) -> Undone:
-        """Returns what it repaired after guards that were killed."""
+        """Name the devices that the guard may change. Returns what it repaired after guards that were killed."""
         try:
             user = os.environ.get("SUDO_USER") or getpass.getuser()
         except (KeyError, OSError):
@@ -69,10 +69,11 @@ class Guard:
         return Undone(**self._ask(op="open", scope=asdict(scope), holder=holder, lease_s=lease_s, job=job))
 
     def restore(self, job: str | None = None) -> Undone:
+        """Undo what the journal holds, or only the entries of one Slurm job. Used in place of `open`."""
         return Undone(**self._ask(op="restore", job=job))
 
     def narrow(self, gpus: Iterable[str]) -> None:
-        """Takes every GPU but these out of the guard's scope, for good."""
+        """Take every GPU but these out of the guard's scope, for good."""
         try:
             self._ask(op="narrow", gpus=list(gpus))
         except InputError:
@@ -82,49 +83,51 @@ class Guard:
             ) from None
 
     def claim(self, knobs: Iterable[str]) -> dict[str, str]:
-        """Locks their devices, and returns the reason for each knob that cannot be set."""
+        """Lock the devices of these knobs. Returns the reason for each knob that cannot be set."""
         answer = self._ask(op="claim", knobs=list(knobs))
         self.bounds = answer["bounds"]
         return dict(answer["refused"])
 
     def set(self, setting: Setting) -> None:
+        """Apply a setting. Knobs that it leaves out go back to how they were found."""
         self._ask(op="set", setting=dict(setting))
 
     def beat(self) -> str | None:
-        """Renews the lease. Says why, if the last setting is no longer in force."""
+        """Renew the lease. Returns the reason, if the last setting is no longer in force."""
         answer = self._ask(op="beat")
         if answer["changed"]:
             return f"{', '.join(answer['changed'])} was changed by someone else"
         return LAPSED if answer["lapsed"] else None
 
     def hold(self) -> None:
+        """Leave the present setting in force after the guard ends."""
         self._ask(op="hold")
 
     def close(self) -> Undone:
-        """Waits until everything is back. If the guard was killed, a new one repairs from the journal."""
-        if not self._last_words:
+        """End the guard, and wait until everything is back. If it was killed, a new one repairs from the journal."""
+        if not self._final_report:
             with suppress(OSError, ValueError):
                 for line in self._process.communicate(_GOODBYE)[0].splitlines():
-                    self._hear(line)
+                    self._parse_answer(line)
         self._process.wait()
-        if not self._last_words:
-            self._last_words = repair_leftovers()
-            self._last_words.warnings.append("The guard was killed. If a setting is left, run `autotune restore`.")
-        return self._last_words
+        if not self._final_report:
+            self._final_report = repair_leftovers()
+            self._final_report.warnings.append("The guard was killed. If a setting is left, run `autotune restore`.")
+        return self._final_report
 
-    def _hear(self, line: bytes) -> dict[str, Any]:
+    def _parse_answer(self, line: bytes) -> dict[str, Any]:
         answer: dict[str, Any] = json.loads(line)
         if "closed" in answer:
-            self._last_words = Undone(**answer["closed"])
+            self._final_report = Undone(**answer["closed"])
         return answer
 
     def _ask(self, **request: object) -> dict[str, Any]:
         assert self._process.stdin and self._process.stdout
-        with self._turn:
+        with self._pipe_lock:
             try:
                 self._process.stdin.write(json.dumps(request).encode() + b"\n")
                 self._process.stdin.flush()
-                answer = self._hear(self._process.stdout.readline())
+                answer = self._parse_answer(self._process.stdout.readline())
             except (OSError, ValueError):
                 answer = {"closed": None}
         if "closed" in answer:
@@ -138,7 +141,10 @@ class Guard:
 
 
 def repair_leftovers() -> Undone:
-    """Every command that touches the machine starts here. It costs nothing while the journal is empty."""
+    """Undo what killed guards left behind.
+
+    Every command that touches the machine starts here. It costs nothing while the journal is empty.
+    """
     if read_only() or not any(journal_folder().glob("*.json")):
         return Undone()
     guard = Guard()

@@ -1,4 +1,4 @@
-"""What runs as root for a user without root. It trusts nothing of the caller's but the user id that sudo states."""
+"""Runs the guard as root for a user without root. It trusts nothing of the caller's but the user id from sudo."""
 
 import ctypes
 import json
@@ -14,6 +14,7 @@ from autotune.hardware.guard.policy import Policy
 
 
 def main() -> None:
+    """Check the install and the policy, and then serve requests."""
     folder, uid = paths.PACKAGE.parent, os.environ.get("SUDO_UID", "")
     os.environ.clear()
     os.umask(0o022)

@@ -1,4 +1,4 @@
-"""The elevated guard: a root-owned copy of the guard's code, which users without root start through sudo."""
+"""Installs the elevated guard: a root-owned copy of the guard's code, which users start through sudo."""
 
 import json
 import os
@@ -22,7 +22,10 @@ main()
 
 
 def chosen() -> Path | None:
-    """Elevation is opt-in, and is never tried on a stand-in for /sys: root would act on the real one."""
+    """Return the folder of the elevated guard, if the user has asked for it.
+
+    It is never used with a stand-in for /sys: root would act on the real one.
+    """
     asked = os.environ.get("AUTOTUNE_ELEVATE", "")
     if asked in ("", "0") or os.environ.get("AUTOTUNE_SYSFS") or os.geteuid() == 0:
         return None
@@ -36,7 +39,7 @@ def _open_to_others(path: Path) -> bool:
 
 
 def first_writable(folder: Path) -> Path | None:
-    """Any of the guard's code, its policy or its Python that someone other than root could change."""
+    """Find any of the guard's code, its policy or its Python that someone other than root could change."""
     python = Path((folder / "guard").read_text().split()[0].removeprefix("#!")).resolve()
     library = python.parent.parent.glob("lib/python3*")
     own = [folder, *folder.rglob("*")]
@@ -46,6 +49,7 @@ def first_writable(folder: Path) -> Path | None:
 
 
 def sudoers_line(folder: Path) -> str:
+    """Return the line that lets users start this install. Raises MachineError if that would be unsafe."""
     if unsafe := first_writable(folder):
         raise MachineError(
             f"{unsafe} can be changed by a user other than root, so the guard must not run as root. Fix that."
@@ -54,7 +58,7 @@ def sudoers_line(folder: Path) -> str:
 
 
 def install(folder: Path, python: Path, users: Sequence[str]) -> None:
-    """Replaces the code, and keeps a policy that exists."""
+    """Copy the guard's code into a folder, replacing any there. A policy that exists is kept."""
     import pynvml
 
     if os.geteuid():
@@ -67,13 +71,10 @@ def install(folder: Path, python: Path, users: Sequence[str]) -> None:
     mask = os.umask(0o022)
     try:
         shutil.rmtree(folder / "autotune", ignore_errors=True)
-        for source in (
-            *paths.PACKAGE.glob("hardware/**/*.py"),
-            *(paths.PACKAGE / f"{n}.py" for n in ("errors", "paths", "units")),
-        ):
-            (target := folder / "autotune" / source.relative_to(paths.PACKAGE)).parent.mkdir(
-                parents=True, exist_ok=True
-            )
+        shared = [paths.PACKAGE / f"{name}.py" for name in ("errors", "paths", "units")]
+        for source in (*paths.PACKAGE.glob("hardware/**/*.py"), *shared):
+            target = folder / "autotune" / source.relative_to(paths.PACKAGE)
+            target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, target)
         (folder / "autotune/__init__.py").touch()
         shutil.copyfile(pynvml.__file__, folder / "pynvml.py")

@@ -1,4 +1,4 @@
-"""The old values on disk: one file for each changed knob of a device, written before the change."""
+"""Keeps old values on disk: one file for each changed knob of a device, written before the change."""
 
 import json
 import re
@@ -15,11 +15,14 @@ ROOT_STATE = Path("/run/autotune")
 
 
 def boot_id() -> str:
+    """Return the kernel's id of this boot."""
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 @dataclass(frozen=True)
 class Entry:
+    """What is needed to undo the change of one knob of one device."""
+
     device: str
     knob: str
     old: State
@@ -43,6 +46,8 @@ def _parse(path: Path) -> Entry | None:
 
 
 class Journal:
+    """A folder of entries, which outlives the guard that wrote them."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -50,6 +55,7 @@ class Journal:
         return self._folder / re.sub(r"[^\w@.-]", "_", f"{entry.host}.{entry.device}.{entry.knob}.json")
 
     def put(self, entry: Entry) -> None:
+        """Write an entry, replacing the one for the same knob and device."""
         try:
             write_atomically(self._path(entry), json.dumps(asdict(entry)))
         except OSError as error:
@@ -57,10 +63,11 @@ class Journal:
             raise MachineError(f"The journal in {self._folder} cannot be written ({error}). {remedy}") from error
 
     def drop(self, entry: Entry) -> None:
+        """Delete an entry."""
         self._path(entry).unlink(missing_ok=True)
 
     def entries(self) -> list[Entry]:
-        """This host's, in the order of restoring. Those from before a reboot are dropped: it has undone them."""
+        """List this host's entries in the order of restoring. Those that a reboot has undone are deleted."""
         found = (_parse(path) for path in self._folder.glob("*.json"))
         current = []
         for entry in (entry for entry in found if entry and entry.host == socket.gethostname()):
@@ -71,4 +78,5 @@ class Journal:
         return sorted(current, key=lambda entry: -list(UNITS).index(entry.knob))
 
     def unreadable(self) -> list[Path]:
+        """List the files that hold no entry that this version can read."""
         return [path for path in self._folder.glob("*.json") if not _parse(path) and path.exists()]

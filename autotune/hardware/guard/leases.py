@@ -1,4 +1,4 @@
-"""The guard's rules: journal before writing, restore each knob on its own, leave what others changed."""
+"""Changes and restores knobs: journal before writing, restore each on its own, leave what others changed."""
 
 from collections.abc import Container, Iterable
 from contextlib import suppress
@@ -25,7 +25,7 @@ class Undone:
 
 
 def undo(knob: Knob, entry: Entry, journal: Journal, undone: Undone) -> None:
-    """An entry whose restore fails stays in the journal, for `autotune restore`."""
+    """Restore one knob, and report it in `undone`. If that fails, the entry stays for `autotune restore`."""
     what = f"{entry.knob} of {entry.device}"
     try:
         # Part by part, since a guard may have been killed halfway through a restore.
@@ -43,7 +43,7 @@ def undo(knob: Knob, entry: Entry, journal: Journal, undone: Undone) -> None:
 
 
 def repair(knobs: Iterable[Knob], journal: Journal, locks: Locks, *, held: bool, job: str | None = None) -> Undone:
-    """Undoes what dead guards left behind and, with `held`, what `autotune apply` set."""
+    """Undo what dead guards left behind and, with `held`, what `autotune apply` set."""
     undone = Undone(
         warnings=[f"{path} is no journal entry that this version can read." for path in journal.unreadable()]
     )
@@ -57,7 +57,8 @@ def repair(knobs: Iterable[Knob], journal: Journal, locks: Locks, *, held: bool,
         try:
             locks.take(seen.device)
         except Busy as busy:  # its guard is alive
-            undone.warnings += [str(busy)] if held else []
+            if held:
+                undone.warnings.append(str(busy))
             continue
         if seen in journal.entries():  # its guard may have finished since we looked
             if knob.accepts(seen.old):
@@ -69,6 +70,8 @@ def repair(knobs: Iterable[Knob], journal: Journal, locks: Locks, *, held: bool,
 
 
 class Leases:
+    """The knobs that one guard has locked and changed, with what it needs to put them back."""
+
     def __init__(
         self, found: Inventory, journal: Journal, locks: Locks, job: str | None = None, policy: "Policy | None" = None
     ) -> None:
@@ -82,7 +85,7 @@ class Leases:
         self.undone = Undone()
 
     def narrow(self, gpus: Container[str]) -> None:
-        """Gives up every other GPU for good: its knobs go back, and its locks are freed."""
+        """Give up every other GPU for good: its knobs go back, and its locks are freed."""
         self._found = self._found.with_gpus(gpus)
         kept = set(self._found.knobs)
         dropped = [knob for knob in self._knobs if knob not in kept]
@@ -96,7 +99,7 @@ class Leases:
         self._claimed &= self._ranges.keys()
 
     def claim(self, names: Iterable[str]) -> dict[str, str]:
-        """Locks the devices of these knobs. Returns the reason for each knob that cannot be set."""
+        """Lock the devices of these knobs. Returns the reason for each knob that cannot be set."""
         knobs = [knob for knob in self._knobs if knob.name in set(names)]
         refused = {k.name: why for k in knobs if self._policy and (why := self._policy.refusal(k, self._found))}
         knobs = [knob for knob in knobs if knob.name not in refused]
@@ -116,7 +119,7 @@ class Leases:
         return refused
 
     def set(self, setting: Setting) -> None:
-        """All of it or none of it. Knobs that it leaves out go back to how they were found."""
+        """Apply all of a setting or none of it. Knobs that it leaves out go back to how they were found."""
         for name, value in setting.items():
             if name not in self._claimed:
                 raise InputError(f"{name} cannot be set on this machine. `autotune doctor` shows what can.")
@@ -148,11 +151,14 @@ class Leases:
         return [name for pair in pairs for name in pair]
 
     def bounds(self) -> dict[str, tuple[float, float]]:
-        """Those of the policy, for each numeric knob."""
-        each = [(k.name, self._policy.bounds(k)) for k in self._knobs if self._policy and UNITS[k.name] is not None]
-        return {
-            name: (max(b[0] for n, b in each if n == name), max(b[1] for n, b in each if n == name)) for name, _ in each
-        }
+        """Return the lowest and highest value that the policy allows for each numeric knob."""
+        bounds: dict[str, tuple[float, float]] = {}
+        for knob in self._knobs:
+            if self._policy and UNITS[knob.name] is not None:
+                low, high = self._policy.bounds(knob)
+                other_low, other_high = bounds.get(knob.name, (low, high))
+                bounds[knob.name] = max(low, other_low), max(high, other_high)
+        return bounds
 
     def _check_policy(self, knob: Knob, value: Value) -> None:
         if self._policy and (why := self._policy.refusal(knob, self._found)):
@@ -190,6 +196,7 @@ class Leases:
         undo(knob, self._entries.pop(knob), self._journal, self.undone)
 
     def changed_outside(self) -> list[str]:
+        """Name the knobs that no longer show what we wrote."""
         return sorted(
             {
                 knob.name
@@ -199,17 +206,21 @@ class Leases:
         )
 
     def hold(self) -> None:
-        """Makes the present setting outlive this guard."""
+        """Make the present setting outlive this guard."""
         for entry in self._entries.values():
             self._journal.put(replace(entry, held=True))
         self._entries.clear()
 
     def release(self, keep: Container[str] = ()) -> None:
-        """In the reverse order of writing, so that each knob is restored in the state in which it was saved."""
+        """Restore every changed knob but those in `keep`.
+
+        It goes in the reverse order of writing, so that each knob is restored in the state in which it was saved.
+        """
         for knob in reversed(self._knobs):
             if knob in self._entries and knob.name not in keep:
                 self._undo(knob)
 
     @property
     def active(self) -> bool:
+        """Whether any knob is changed."""
         return bool(self._entries)

@@ -21,7 +21,7 @@ def _folder() -> Path:
 
 
 def _open(path: Path, name: str) -> int:
-    """Anyone may write in the folder, so no link is followed, and no file with a second name is used."""
+    """Open a lock file. Anyone may write in the folder, so links and files with a second name are refused."""
     folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
         try:
@@ -58,12 +58,15 @@ def _lock(folder: Path, device: str, holder: str) -> int:
 
 
 class Locks:
+    """The device locks that one guard holds."""
+
     def __init__(self, holder: str, private: Path | None = None) -> None:
         """An elevated guard also locks in a `private` folder, where no user can take a lock away."""
         self._holder, self._private = holder, private
         self._held: dict[str, ExitStack] = {}
 
     def take(self, device: str) -> None:
+        """Lock a device. Raises Busy, naming the holder, if another guard has it."""
         if device not in self._held:
             with ExitStack() as files:
                 for folder in filter(None, (self._private, _folder())):
@@ -71,5 +74,6 @@ class Locks:
                 self._held[device] = files.pop_all()
 
     def release(self, device: str) -> None:
+        """Unlock a device, if we hold it."""
         if device in self._held:
             self._held.pop(device).close()

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from autotune.errors import InputError, MachineError
 from autotune.hardware.inventory import Inventory
-from autotune.hardware.knobs import UNITS, Knob, Value, parse_setting
+from autotune.hardware.knobs import SPECS, UNITS, Knob, Value, parse_setting
 from autotune.units import one_of
-
-_RAPL_FLOOR = 0.5  # of the cap that was found
 
 
 @dataclass(frozen=True)
 class Policy:
+    """The users, knobs, devices and values that `policy.toml` allows."""
+
     users: list[str] = field(default_factory=list)
     knobs: list[str] = field(default_factory=lambda: list(UNITS))
     devices: list[str] | None = None
@@ -29,15 +29,15 @@ class Policy:
 
     @classmethod
     def read(cls, path: Path, uid: int) -> "Policy":
+        """Read the policy for one user. Raises MachineError if it is invalid, or does not name them."""
         try:
             document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
             limits = {key: parse_setting(document.get(key, {})) for key in ("floors", "ceilings")}
             knobs = [one_of(name, UNITS, "knob") for name in document.get("knobs", UNITS)]
             document.update(limits, knobs=knobs, uid=uid)
             policy = cls(**document)
-            if not all(isinstance(each, list) for each in (policy.users, policy.devices or [])) or not isinstance(
-                policy.hold, bool
-            ):
+            are_lists = isinstance(policy.users, list) and isinstance(policy.devices or [], list)
+            if not are_lists or not isinstance(policy.hold, bool):
                 raise TypeError("users and devices are lists, and hold is true or false")
             user = pwd.getpwuid(uid).pw_name
         except (OSError, ValueError, TypeError, KeyError, AttributeError, InputError) as error:
@@ -47,6 +47,7 @@ class Policy:
         return policy
 
     def refusal(self, knob: Knob, found: Inventory) -> str | None:
+        """Return the reason that the user may not set this knob, or None if they may."""
         if knob.name not in self.knobs or (
             self.devices is not None and knob.device.partition("@")[0] not in self.devices
         ):
@@ -57,7 +58,7 @@ class Policy:
         return None
 
     def bounds(self, knob: Knob) -> tuple[float, float]:
-        """Unless the policy says otherwise: never above what was found, and a floor under the CPU's caps."""
+        """Return the lowest and highest value allowed. By default, the knob's own floor and what was found."""
         start = float(knob.range.start)
-        floor = _RAPL_FLOOR * start if knob.name in ("cpu_cap_w", "dram_cap_w") else 0
+        floor = SPECS[knob.name].policy_floor_share * start
         return float(self.floors.get(knob.name, floor)), float(self.ceilings.get(knob.name, start))

@@ -23,10 +23,12 @@ from autotune.hardware.knobs import KnobRefusedError, parse_setting
 
 _LONGEST_REQUEST = 1 << 16
 _LONGEST_LEASE_S = 120.0
-_LOOK_S = 0.2
+_POLL_S = 0.2
 
 
 class Server:
+    """Carries out the requests of one tuner."""
+
     def __init__(self, journal: Journal, policy: Policy | None = None, locks: Path | None = None) -> None:
         self._journal, self._policy, self._private_locks = journal, policy, locks
         self._may_hold = not policy or policy.hold
@@ -35,6 +37,7 @@ class Server:
         self.lease_s = _LONGEST_LEASE_S
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
+        """Carry out one request, and return its answer."""
         match request, self._leases:
             case {"op": "open", "holder": str(holder), "scope": dict(scope), "lease_s": int() | float()}, None:
                 self.lease_s = min(_LONGEST_LEASE_S, request["lease_s"])
@@ -79,17 +82,22 @@ class Server:
         return repair(knobs, self._journal, locks, held=held, job=job)
 
     def lapse(self) -> None:
+        """Put every knob back, because the tuner has stopped renewing its lease."""
         if self._leases and self._leases.active:
             self._lapsed = True
             self._leases.release()
 
     def close(self) -> Undone:
+        """Put every knob back, and report all that this guard restored."""
         self.lapse()
         return self._leases.undone if self._leases else Undone()
 
 
 def _requests(server: Server) -> Iterator[bytes]:
-    """Lines until an empty one, the pipe's or the parent's end, or a signal. None interrupts a write to a device."""
+    """Yield lines until an empty one, the end of the pipe or the parent, or a signal.
+
+    Signals are only looked at here, so that none interrupts a write to a device.
+    """
     signalled, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
@@ -97,7 +105,7 @@ def _requests(server: Server) -> Iterator[bytes]:
         signal.signal(number, lambda *_: None)
     pending, parent, heard_s = b"", os.getppid(), time.monotonic()
     while len(pending) < _LONGEST_REQUEST and os.getppid() == parent:
-        ready, _, _ = select.select([0, signalled], [], [], _LOOK_S)
+        ready, _, _ = select.select([0, signalled], [], [], _POLL_S)
         if not ready:
             if time.monotonic() - heard_s > server.lease_s:
                 server.lapse()
@@ -112,8 +120,8 @@ def _requests(server: Server) -> Iterator[bytes]:
                 heard_s = time.monotonic()
 
 
-def _say(answer: dict[str, Any]) -> bool:
-    """False when nobody listens. Never blocks: a caller that stops reading must not keep a lease alive."""
+def _send(answer: dict[str, Any]) -> bool:
+    """Write an answer, and tell whether it was taken. A caller that stops reading must not keep a lease alive."""
     data = json.dumps(answer).encode() + b"\n"
     with suppress(OSError):
         while data and select.select([], [1], [], 2)[1]:
@@ -122,6 +130,7 @@ def _say(answer: dict[str, Any]) -> bool:
 
 
 def serve(server: Server) -> None:
+    """Answer requests until they end, and then restore everything."""
     try:
         for line in _requests(server):
             try:
@@ -130,11 +139,11 @@ def serve(server: Server) -> None:
                 answer = {"error": type(error).__name__, "args": error.args}
             except (ValueError, TypeError, AttributeError) as error:
                 answer = {"error": "InputError", "args": [f"The guard cannot read this request ({error})."]}
-            if not _say(answer):
+            if not _send(answer):
                 break
     finally:
         undone = server.close()
-        if not _say({"closed": asdict(undone)}):
+        if not _send({"closed": asdict(undone)}):
             sys.stderr.write("".join(f"autotune: {line}\n" for line in undone.failures))
 
 

@@ -1,4 +1,4 @@
-"""Recognises where we run, when that explains what is missing."""
+"""Recognises WSL and containers, which explain why knobs and meters are missing."""
 
 import platform
 from pathlib import Path
@@ -9,6 +9,7 @@ _CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv", "/.singularity.d")
 
 
 def discover(scope: Scope, found: Inventory) -> None:
+    """Add a note if this is WSL or a container."""
     if "microsoft" in platform.release().lower():
         found.notes.append(
             "This is WSL: a GPU's power can be read, but Windows owns every setting and the CPU's energy."

@@ -3,12 +3,14 @@
 import math
 from pathlib import Path
 
-from autotune.hardware import sysfs
-from autotune.hardware.knobs import Range, Value
+from autotune.hardware.drivers import sysfs
 from autotune.hardware.meters import PowerMeter
+from autotune.hardware.values import Range, Value
 
 
 class Cap(sysfs.FileKnob):
+    """The power limit in one hwmon folder."""
+
     settle_s = 0.3
 
     def __init__(self, name: str, folder: Path, low_w: float, high_w: float, start_w: float) -> None:
@@ -20,12 +22,16 @@ class Cap(sysfs.FileKnob):
 
 
 def cap_of(name: str, folder: Path) -> Cap | None:
-    """Without a stated minimum, the lowest is 40% of the highest: below some such point, caps stop acting."""
+    """Build the knob for a folder's limit, if it has one.
+
+    Without a stated minimum, the lowest is 40% of the highest: below some such point, caps stop acting.
+    """
     low_w, high_w, start_w = ((sysfs.number(folder / f"power1_cap{end}") or 0) / 1e6 for end in ("_min", "_max", ""))
     return Cap(name, folder, low_w or math.ceil(0.4 * high_w), high_w, start_w) if high_w and start_w else None
 
 
 def meter_of(domain: str, folder: Path) -> PowerMeter | None:
+    """Build a meter from a folder's power sensor, if it has one."""
     for file in (folder / "power1_input", folder / "power1_average"):
         if sysfs.number(file):
             return PowerMeter(domain, "hwmon power, integrated", lambda: (sysfs.number(file) or 0) / 1e6)  # noqa: B023

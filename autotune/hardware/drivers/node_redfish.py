@@ -23,7 +23,7 @@ _MOST_REDIRECTS = 3
 
 
 def configured() -> NodeMeter | None:
-    """The meter that AUTOTUNE_REDFISH names: the URL of a BMC, of one chassis, or of a resource with its power."""
+    """Build the meter that AUTOTUNE_REDFISH names: the URL of a BMC, a chassis, or a resource with its power."""
     if not (url := os.environ.get(_URL, "").strip()):
         return None
     user, password = (os.environ.get(name, "") for name in LOGIN_VARIABLES)

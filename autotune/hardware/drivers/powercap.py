@@ -4,17 +4,26 @@ import os
 import re
 from pathlib import Path
 
-from autotune.hardware import sysfs
+from autotune.hardware.device_knob import State
+from autotune.hardware.drivers import sysfs
 from autotune.hardware.inventory import Inventory, Scope
-from autotune.hardware.knobs import Range, State, Value
 from autotune.hardware.meters import CounterMeter
+from autotune.hardware.values import Range, Value
 
 _LONGEST_WINDOW_S = 2.5  # a cap that averages over more than this would need minutes for a handful of trials
 _LOWEST_SHARE = 0.3  # powercap states no minimum, and a machine capped near zero stops answering
+_NO_ZONE = (
+    "powercap has no such zone",
+    "On bare metal, `sudo modprobe intel_rapl_msr` (on AMD too). In a container, mount the host's /sys and name "
+    "the mount in AUTOTUNE_SYSFS. A virtual machine cannot have it.",
+)
 
 
 class Cap(sysfs.FileKnob):
-    """The long-term limit. Its time window is never written: the hardware does not take back what it reports."""
+    """The long-term limit of one zone.
+
+    Its time window is never written: the hardware does not take back what it reports.
+    """
 
     def __init__(self, name: str, zone: Path, constraint: str, start_w: float, top_w: float, window_s: float) -> None:
         super().__init__(zone, f"{constraint}_power_limit_uw", "enabled")
@@ -25,15 +34,18 @@ class Cap(sysfs.FileKnob):
         self._restore([round(float(value) * 1e6), 1])
 
     def _restore(self, state: State) -> None:
-        order = 1 if state[1] else -1  # never enable a limit that is not the wanted one
-        self._put(self._files[::order], state[::order])
+        _, enabled = state
+        if enabled:  # the limit goes first, so that one which is not the wanted one is never in force
+            self._put(self._files, state)
+        else:
+            self._put(self._files[::-1], state[::-1])
 
     def _probe(self) -> None:
         sysfs.write(self._files[0], self.read()[0])  # only a write shows a BIOS lock
 
 
 class EnergyFile:
-    """Keeps energy_uj open, so that it stays readable after the tuner has given up root."""
+    """Reads a zone's joules when called. It keeps the file open, to go on after the tuner has given up root."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._held = path, path.open("rb", buffering=0)
@@ -53,7 +65,7 @@ class EnergyFile:
 
 
 def zones() -> dict[str, Path]:
-    """Zones that do not overlap, by domain. A package holds core and uncore; psys and mmio zones repeat it."""
+    """Return the zones that do not overlap, by domain. A package holds core and uncore; psys and mmio repeat it."""
     chosen = {}
     folder = sysfs.root() / "class/powercap"
     for zone in sorted(folder.glob("intel-rapl:*")):
@@ -71,6 +83,7 @@ def zones() -> dict[str, Path]:
 
 
 def wrap_j(zone: Path) -> float | None:
+    """Return the energy at which a zone's counter wraps, if it tells."""
     return (sysfs.number(zone / "max_energy_range_uj") or 0) / 1e6 or None
 
 
@@ -79,7 +92,7 @@ def _add_meter(domain: str, zone: Path, found: Inventory) -> None:
         read_j = EnergyFile(zone / "energy_uj")
     except OSError as error:
         remedy = "Run `sudo autotune ...`, or `sudo chmod a+r /sys/class/powercap/intel-rapl:*/energy_uj`."
-        found.lack("cpu_energy", f"energy_uj cannot be read ({error.strerror})", remedy)
+        found.add_gap("cpu_energy", f"energy_uj cannot be read ({error.strerror})", remedy)
         return
     if read_j() is not None:
         found.meters.append(CounterMeter(domain, "powercap", read_j, tick_s=0.01, wrap_j=wrap_j(zone)))
@@ -88,7 +101,9 @@ def _add_meter(domain: str, zone: Path, found: Inventory) -> None:
 def _add_cap(name: str, zone: Path, found: Inventory) -> None:
     names = (path for path in sorted(zone.glob("constraint_*_name")) if sysfs.text(path) == "long_term")
     if not (constraint := next((path.name.removesuffix("_name") for path in names), None)):
-        found.lack(name, "this processor has no RAPL limits", "On AMD EPYC, enable HSMP in the BIOS and load amd_hsmp.")
+        found.add_gap(
+            name, "this processor has no RAPL limits", "On AMD EPYC, enable HSMP in the BIOS and load amd_hsmp."
+        )
         return
     limit_w, rated_w, window_s = (
         (sysfs.number(zone / f"{constraint}_{file}") or 0) / 1e6
@@ -97,27 +112,42 @@ def _add_cap(name: str, zone: Path, found: Inventory) -> None:
     enforced = limit_w and sysfs.number(zone / "enabled") and limit_w < 3 * (rated_w or 500)
     start_w = limit_w if enforced else rated_w
     if not start_w:
-        found.lack(name, "neither the limit nor the rated power can be read", "Run `sudo autotune ...`.")
+        found.add_gap(name, "neither the limit nor the rated power can be read", "Run `sudo autotune ...`.")
     elif window_s > _LONGEST_WINDOW_S:
         remedy = f"Shorten it: `echo 1000000 | sudo tee /sys/class/powercap/{zone.name}/{constraint}_time_window_us`."
-        found.lack(name, f"the cap averages over {window_s:.0f} s, too long for a trial to see it", remedy)
+        found.add_gap(name, f"the cap averages over {window_s:.0f} s, too long for a trial to see it", remedy)
     else:
-        found.available(Cap(name, zone, constraint, start_w, max(start_w, rated_w), window_s))
+        found.add_knob(Cap(name, zone, constraint, start_w, max(start_w, rated_w), window_s))
         twin = zone.with_name(zone.name.replace("intel-rapl", "intel-rapl-mmio"))
-        if 0 < (twin_w := (sysfs.number(twin / "constraint_0_power_limit_uw") or 0) / 1e6) < start_w:
+        twin_w = (sysfs.number(twin / "constraint_0_power_limit_uw") or 0) / 1e6
+        if 0 < twin_w < start_w:
             found.notes.append(
                 f"{twin.name} has its own limit of {twin_w:g} W, under {name}'s {start_w:g} W. thermald may set it."
             )
 
 
+def _zones_of(scope: Scope) -> dict[str, Path]:
+    return {
+        domain: zone for domain, zone in zones().items() if sysfs.has_package(scope.cpus, int(domain.split("-")[1]))
+    }
+
+
+def add_caps(name: str, kind: str, scope: Scope, found: Inventory) -> None:
+    """Add a knob of this name for each "package" or "dram" zone of the job's sockets."""
+    for domain, zone in _zones_of(scope).items():
+        if domain.startswith(kind):
+            _add_cap(name, zone, found)
+    found.add_gap(name, *_NO_ZONE)
+
+
+def cap_command(kind: str, cap_w: float) -> str:
+    """Return the shell command that sets and enables the limit of every "package" or "dram" zone."""
+    write = f"echo {round(cap_w * 1e6)} | sudo tee $z/constraint_0_power_limit_uw; echo 1 | sudo tee $z/enabled"
+    return f"for z in /sys/class/powercap/intel-rapl:*; do if grep -q ^{kind} $z/name; then {write}; fi; done"
+
+
 def discover(scope: Scope, found: Inventory) -> None:
-    for domain, zone in zones().items():
-        if sysfs.has_package(scope.cpus, int(domain.split("-")[1])):
-            _add_meter(domain, zone, found)
-            _add_cap("dram_cap_w" if domain.startswith("dram") else "cpu_cap_w", zone, found)
-    found.lack(
-        "cpu_energy cpu_cap_w dram_cap_w",
-        "powercap has no such zone",
-        "On bare metal, `sudo modprobe intel_rapl_msr` (on AMD too). In a container, mount the host's /sys and name "
-        "the mount in AUTOTUNE_SYSFS. A virtual machine cannot have it.",
-    )
+    """Add a meter for each package and DRAM zone of the job's sockets."""
+    for domain, zone in _zones_of(scope).items():
+        _add_meter(domain, zone, found)
+    found.add_gap("cpu_energy", *_NO_ZONE)

@@ -1,10 +1,10 @@
-"""What an NVIDIA GPU tells about its load, in autotune's vocabulary of counters."""
+"""Reads the load of an NVIDIA GPU, under autotune's names for counters."""
 
 import time
 
 import pynvml
 
-from autotune.hardware import nvml
+from autotune.hardware.drivers import nvml
 
 _REASONS = {"gpu_power_throttled": 0x4, "gpu_thermal_throttled": 0x8 | 0x20 | 0x40 | 0x80}
 _GPM_METRICS = {
@@ -21,7 +21,10 @@ _GPM_SHORTEST_S = 0.11
 
 
 class GpuCounters:
-    """Shares are from 0 to 1. GPM, on Hopper and later, covers the time since the last reading."""
+    """Reads one GPU's counters when called.
+
+    Shares are from 0 to 1. GPM, on Hopper and later, covers the time since the last reading.
+    """
 
     def __init__(self, gpu: nvml.Gpu) -> None:
         self._gpu = gpu
@@ -42,8 +45,10 @@ class GpuCounters:
         if (processes := self._gpu.get("ComputeRunningProcesses")) is not None:
             counters["gpu_processes"] = len(processes)
         reasons = self._gpu.get("CurrentClocksEventReasons")
-        if (reasons := self._gpu.get("CurrentClocksThrottleReasons") if reasons is None else reasons) is not None:
-            counters |= {name: float(bool(reasons & bits)) for name, bits in _REASONS.items()}
+        if reasons is None:  # its name in older drivers
+            reasons = self._gpu.get("CurrentClocksThrottleReasons")
+        if reasons is not None:
+            counters |= {name: 1.0 if reasons & bits else 0.0 for name, bits in _REASONS.items()}
         return counters
 
     def _gpm(self) -> dict[str, float]:

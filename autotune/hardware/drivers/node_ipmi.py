@@ -15,7 +15,7 @@ _TIMEOUT_S = 10.0
 
 
 def configured() -> NodeMeter | None:
-    """The meter that AUTOTUNE_IPMI names: "local" for this node's IPMI device, or the BMC's address."""
+    """Build the meter that AUTOTUNE_IPMI names: "local" for this node's IPMI device, or the BMC's address."""
     if not (host := os.environ.get(_HOST, "").strip()):
         return None
     user, password = (os.environ.get(name, "") for name in LOGIN_VARIABLES)

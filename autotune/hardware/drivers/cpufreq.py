@@ -1,0 +1,57 @@
+"""Finds the kernel's cpufreq policies, and writes frequency ceilings."""
+
+from pathlib import Path
+
+from autotune.hardware.device_knob import State
+from autotune.hardware.drivers import sysfs
+from autotune.hardware.inventory import Scope
+from autotune.hardware.values import Range, Value, tidy
+
+PREFERENCE = "energy_performance_preference"
+NO_POLICY = (
+    "the kernel has no cpufreq policy, as in a virtual machine or when the BIOS owns frequency scaling",
+    "On bare metal, choose OS-controlled power management in the BIOS and load intel_pstate, amd_pstate or "
+    "acpi-cpufreq. A virtual machine cannot have it.",
+)
+"""The reason and the remedy for a knob that needs a policy."""
+
+
+class Ceiling(sysfs.FileKnob):
+    """A highest frequency. Where it goes below the lowest one, that is lowered with it."""
+
+    files: tuple[str, str]
+    """The names of the files that hold the ceiling and the floor, in kHz."""
+
+    def __init__(self, policy: Path, low_khz: int, high_khz: int, start_khz: int) -> None:
+        super().__init__(policy, *self.files)
+        table = {tidy(int(khz) / 1e3) for khz in (sysfs.text(policy / "scaling_available_frequencies") or "").split()}
+        start = tidy(start_khz / 1e3)
+        if table:
+            self.range = Range(tuple(sorted({*table, start})), start)
+        else:
+            self.range = Range.spanning(low_khz / 1e3, high_khz / 1e3, start, step=100)
+
+    def _write(self, value: Value) -> None:
+        ceiling_khz = round(float(value) * 1e3)
+        self._restore([ceiling_khz, min(ceiling_khz, int(self.read()[1]))])
+
+    def state_to_save(self, unmoved: State, now: State) -> State:
+        """Take the higher ceiling. With turbo off the kernel shows a lower one, which would last if written back."""
+        return max(unmoved, now)
+
+    def _restore(self, state: State) -> None:
+        # Old kernels refuse a floor above the ceiling, even for a moment.
+        if int(state[0]) >= int(self.read()[0]):
+            self._put(self._files, state)
+        else:
+            self._put(self._files[::-1], state[::-1])
+
+
+def policies(scope: Scope) -> list[Path]:
+    """List the policies that have an online core of the job's."""
+    chosen = []
+    for policy in sorted((sysfs.root() / "devices/system/cpu/cpufreq").glob("policy*")):
+        online = sysfs.cpu_list(sysfs.text(policy / "affected_cpus"))
+        if sysfs.text(policy / "scaling_governor") and (scope.cpus is None or online & set(scope.cpus)):
+            chosen.append(policy)
+    return chosen

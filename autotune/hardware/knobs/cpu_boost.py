@@ -1,0 +1,61 @@
+"""The CPU's turbo switch."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from autotune.hardware.drivers import cpufreq, sysfs
+from autotune.hardware.effects import ClockSwitch
+from autotune.hardware.inventory import Inventory, Scope
+from autotune.hardware.knob_spec import KnobSpec
+from autotune.hardware.values import Range, Setting, Value
+
+NAME = "cpu_boost"
+_BASE_OVER_TURBO = 0.72
+
+
+class TurboSwitch(sysfs.FileKnob):
+    """A file that holds 0 or 1. Intel's `no_turbo` has the opposite sense of the others."""
+
+    name = NAME
+
+    def __init__(self, file: Path) -> None:
+        super().__init__(file.parent, file.name)
+        self._on, self._off = (0, 1) if file.name == "no_turbo" else (1, 0)
+        self.range = Range(("off", "on"), "on" if self.read() == [self._on] else "off")
+
+    def _write(self, value: Value) -> None:
+        self._restore([self._on if value == "on" else self._off])
+
+
+def conflicts(changes: Setting, start: Setting) -> bool:
+    """Rule out a change of the frequency ceiling, whose range this switch moves."""
+    return "cpu_freq_mhz" in changes
+
+
+def discover(scope: Scope, found: Inventory) -> None:
+    """Add the switch of each policy, or else the one for the whole machine."""
+    cpus = sysfs.root() / "devices/system/cpu"
+    of_policies = [policy / "boost" for policy in cpufreq.policies(scope)]
+    for switches in (of_policies, [cpus / "intel_pstate/no_turbo"], [cpus / "cpufreq/boost"]):
+        if present := [file for file in switches if sysfs.number(file) is not None]:
+            for file in present:
+                found.add_knob(TurboSwitch(file))
+            break
+    found.add_gap(NAME, "the frequency driver has no turbo switch", "Enable turbo in the BIOS, on bare metal.")
+
+
+def command(value: Value, gpus: Sequence[str]) -> str:
+    """Return the cpupower command that turns turbo on or off."""
+    return f"sudo cpupower set --turbo-boost {1 if value == 'on' else 0}"
+
+
+SPEC = KnobSpec(
+    name=NAME,
+    unit=None,
+    write_order=40,
+    effect=ClockSwitch({"off": _BASE_OVER_TURBO}),
+    moves="cpu_freq_mhz",
+    conflicts=conflicts,
+    discover=discover,
+    command=command,
+)

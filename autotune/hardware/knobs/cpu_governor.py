@@ -1,0 +1,60 @@
+"""The cpufreq governor, which decides how the CPU's frequency follows its load."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from autotune.hardware.device_knob import State
+from autotune.hardware.drivers import cpufreq, sysfs
+from autotune.hardware.effects import Governor
+from autotune.hardware.inventory import Inventory, Scope
+from autotune.hardware.knob_spec import KnobSpec
+from autotune.hardware.values import Range, Value
+
+NAME = "cpu_governor"
+
+
+class PolicyGovernor(sysfs.FileKnob):
+    """The governor of one policy. Changing it alters the energy preference, so both are saved and restored."""
+
+    name = NAME
+
+    def __init__(self, policy: Path, start: str) -> None:
+        preference = [cpufreq.PREFERENCE] if sysfs.text(policy / cpufreq.PREFERENCE) else []
+        super().__init__(policy, "scaling_governor", *preference)
+        offered = (sysfs.text(policy / "scaling_available_governors") or "").split()
+        # "userspace" would hold whatever frequency the core happened to have.
+        self.range = Range(tuple(sorted({*offered} - {"userspace"} | {start})), start)
+
+    def _write(self, value: Value) -> None:
+        self._put(self._files[:1], [str(value)])
+
+    def own_part(self, state: State) -> State:
+        return state[:1]
+
+    def accepts(self, state: State) -> bool:
+        return len(state) == len(self._files) and all(re.fullmatch(r"\w+", str(part)) for part in state)
+
+
+def discover(scope: Scope, found: Inventory) -> None:
+    """Add the governor of each of the job's policies."""
+    for policy in cpufreq.policies(scope):
+        found.add_knob(PolicyGovernor(policy, sysfs.text(policy / "scaling_governor") or ""))
+    found.add_gap(NAME, *cpufreq.NO_POLICY)
+
+
+def command(value: Value, gpus: Sequence[str]) -> str:
+    """Return the cpupower command that chooses the governor."""
+    return f"sudo cpupower frequency-set --governor {shlex.quote(str(value))}"
+
+
+SPEC = KnobSpec(
+    name=NAME,
+    unit=None,
+    write_order=50,
+    effect=Governor(),
+    moves="cpu_epp",
+    discover=discover,
+    command=command,
+)

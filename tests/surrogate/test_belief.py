@@ -1,0 +1,108 @@
+"""Belief against a dense reference: every component of the mixture, over all settings, conditioned by the textbook."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+from scipy.stats import multivariate_normal
+
+from autotune.surrogate import belief
+from autotune.surrogate.belief import Belief, Geometry, Source
+from autotune.surrogate.data import Observation
+
+COUNT = 7
+START = Observation({}, 0, 0, 0.01, 0.02, 0.4)
+
+
+def geometry_of(rng, has_host):
+    speeds, host_speeds = -0.4 * rng.random((2, COUNT, 2))
+    speeds[0] = host_speeds[0] = 0
+    words = rng.integers(0, 2, (COUNT, 2)).astype(float)
+    if not has_host:
+        return Geometry(speeds, speeds[:, :0], np.arange(COUNT), words)
+    workers = np.array([0, 0, 1, 1, 2, 2, 3])
+    return Geometry(speeds[workers], host_speeds, workers, words)
+
+
+def sources_of(rng):
+    curves = rng.normal(0, 0.04, (7, 2 * COUNT))
+    curves[:, [0, COUNT]] = 0
+    return [
+        Source(curves[:4], rng.dirichlet(np.ones(4)), 1.0, 0.3, [(0.7, 0.03, 0.02), (0.3, 0.1, 0.03)]),
+        Source(curves[4:], rng.dirichlet(np.ones(3)), 2.0, 0.6, [(1.0, 0.05, 0.04)]),
+    ]
+
+
+def smooth_kernel(speeds, p, q):
+    def matern(a, b):
+        distances = math.sqrt(3) * abs(speeds[a] - speeds[b]) / belief._SIMILAR_SPEEDS
+        return sum((1 + d) * math.exp(-d) for d in distances)
+
+    return matern(p, q) - matern(p, 0) - matern(0, q) + matern(0, 0) + 4 * speeds[p] @ speeds[q]
+
+
+def blur_covariance(geometry, smooth, rough):
+    # A ratio's roughness is its own worker's less the start's.
+    own = np.eye(COUNT)[geometry.workers] - np.eye(COUNT)[0]
+    words = geometry.words - geometry.words[0]
+    of_time = np.array([smooth, rough, belief._WORD_EFFECT, belief._HOST_TIME * smooth])
+    of_power = np.array(
+        [belief._POWER_SMOOTH * smooth, belief._POWER_ROUGH * rough, belief._WORD_EFFECT, belief._HOST_POWER]
+    )
+    covariance = np.zeros((2 * COUNT, 2 * COUNT))
+    for p, q in itertools.product(range(COUNT), repeat=2):
+        of_worker, of_host = smooth_kernel(geometry.speeds, p, q), smooth_kernel(geometry.host_speeds, p, q)
+        kernels = [of_worker, own[p] @ own[q], words[p] @ words[q], of_host]
+        covariance[p, q] = of_time**2 @ kernels
+        covariance[COUNT + p, COUNT + q] = of_power**2 @ kernels
+    return covariance
+
+
+def prior_components(sources, geometry):
+    for source in sources:
+        centre = np.average(source.curves, axis=0, weights=source.weights)
+        spread = np.cov(source.curves.T, aweights=source.weights, ddof=0)
+        for probability, smooth, rough in source.blurs:
+            covariance = source.blend**2 * spread + blur_covariance(geometry, smooth, rough)
+            for curve, weight in zip(source.curves, source.weights, strict=True):
+                mean = centre + math.sqrt(1 - source.blend**2) * (curve - centre)
+                yield source.trust * probability * weight, mean, covariance
+
+
+def error_covariance(seen):
+    both = seen.error_correlation * seen.time_error * seen.power_error
+    return np.array([[seen.time_error**2, both], [both, seen.power_error**2]])
+
+
+def dense_posterior(sources, geometry, at, seen):
+    """Return the mixture's mean and covariance. Measurements are laid out as (time, power) pairs."""
+    picks = np.eye(2 * COUNT)[[index for setting in at for index in (setting, COUNT + setting)]]
+    values = np.array([[each.log_time, each.log_power] for each in seen]).ravel()
+    noise = np.kron(np.ones((len(seen), len(seen))), error_covariance(START))
+    for i, each in enumerate(seen):
+        noise[2 * i : 2 * i + 2, 2 * i : 2 * i + 2] += error_covariance(each)
+    weights, means, covariances = [], [], []
+    for weight, mean, covariance in prior_components(sources, geometry):
+        predicted = picks @ covariance @ picks.T + noise
+        gain = covariance @ picks.T @ np.linalg.inv(predicted)
+        weights.append(weight * multivariate_normal.pdf(values, picks @ mean, predicted) if seen else weight)
+        means.append(mean + gain @ (values - picks @ mean))
+        covariances.append(covariance - gain @ picks @ covariance)
+    between = np.cov(np.transpose(means), aweights=weights, ddof=0)
+    return np.average(means, axis=0, weights=weights), between + np.average(covariances, axis=0, weights=weights)
+
+
+@pytest.mark.parametrize("has_host", [False, True])
+@pytest.mark.parametrize("at", [[], [4], [5, 1, 2, 5]])
+def test_means_and_covariance_match_the_dense_mixture(has_host, at, monkeypatch):
+    monkeypatch.setattr(belief, "_NEGLIGIBLE", 0)  # the reference drops no component
+    rng = np.random.default_rng(0)
+    geometry, sources = geometry_of(rng, has_host), sources_of(rng)
+    seen = [Observation({}, *rng.normal(0, 0.04, 2), *rng.uniform(0.01, 0.03, 2), -0.3) for _ in at]
+    mean, covariance = dense_posterior(sources, geometry, at, seen)
+    found = Belief(sources, geometry, at, seen, START)
+    assert np.concatenate(found.means()) == pytest.approx(mean, abs=1e-12)
+    for settings in (np.arange(COUNT), np.array([6, 1, 4])):
+        indices = np.concatenate([settings, COUNT + settings])
+        assert found.covariance(settings) == pytest.approx(covariance[np.ix_(indices, indices)], abs=1e-12)
