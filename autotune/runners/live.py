@@ -78,7 +78,8 @@ class LiveRunner:
     @property
     def nodes(self) -> float:
         """How many nodes like this one the readings cover."""
-        return len(self._baseline.watts) / len(self.observer.energy.traces) if self._baseline else 1
+        own_domains = len(self.observer.energy.traces)
+        return len(self._baseline.watts) / own_domains if self._baseline and own_domains else 1
 
     @property
     def regions(self) -> Mapping[str, Setting]:
