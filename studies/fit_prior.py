@@ -7,7 +7,7 @@ from pathlib import Path
 
 from autotune.runners.replay import Recording, recordings_of
 from autotune.store.sweep_file import read_sweep
-from autotune.surrogate import physics, shape_forest
+from autotune.surrogate import parameter_forest, physics
 from autotune.surrogate.prior import SHIPPED, Forests
 
 _ZEUS = "You, Chung and Chowdhury, github.com/ml-energy/zeus (Apache-2.0)"
@@ -25,7 +25,7 @@ LICENSED = {
 
 def fit(recordings: Mapping[str, Sequence[Recording]], without: str | None = None) -> Forests:
     experiences = [each.experience for name in LICENSED if name != without for each in recordings[name]]
-    return {part: shape_forest.grow(experiences, part) for part in ("gpu", "cpu")}
+    return {part: parameter_forest.grow(experiences, part) for part in ("gpu", "cpu")}
 
 
 def main(folder: Path) -> None:

@@ -150,7 +150,11 @@ def _conclusion(subject: Subject, share: float, slowings: Sequence[_Slowing], *,
     else:
         so = "slowing down costs less time than it saves power" + (", but only up to a point" if steepens else "")
     if subject.chosen is not None:
-        so += f": hence {describe(subject.chosen)}" if subject.chosen else "; no setting proved better than the start"
+        so += (
+            f": hence {describe(subject.chosen)}"
+            if subject.chosen
+            else "; no setting has been proved better than the start"
+        )
     return f"So {so}."
 
 
@@ -166,7 +170,7 @@ def headline(subject: Subject) -> Explanation:
     It rests on the fitted share of the time that follows the clock, if the trials bear that out. The share holds
     just below the starting setting, and is a mere guess when no trial slowed the device.
     """
-    if not (experience := subject.experience) or not experience.shapes:
+    if not (experience := subject.experience) or not experience.parameters:
         sentence = f"There is too little data to say what limits {subject.name}: no setting has been tried."
         return Explanation(subject.name, subject.source, "unknown", sentence, too_little_data=["no trial"])
     situation = experience.situation
@@ -174,7 +178,7 @@ def headline(subject: Subject) -> Explanation:
     part = "gpu" if "gpu" in tried else "cpu"
     if not (slowings := _slowings(experience, part)):
         return _cannot_tell(subject, f"none slowed the {part.upper()}'s cores by enough to show through the noise")
-    share = physics.clock_share(experience.shapes.get(part, {}), situation, part)
+    share = physics.clock_share(experience.parameters.get(part, {}), situation, part)
     bound, why = _bound_of(share, situation, part)
     worst = slowings[-1]
 

@@ -35,6 +35,7 @@ def summary_of(study: Study) -> dict[str, Any]:
         "objective": about.objective,
         **(found or about).origin.as_json(),
         "verdict": found and found.verdict,
+        "conclusive": found and found.conclusive,
         "setting": found and found.setting,
         "change": found and found.change.as_json(),
     }

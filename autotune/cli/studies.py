@@ -23,7 +23,8 @@ Filter = Annotated[str, Option(metavar="TEXT", help="Only where it contains this
 def _summary_row(summary: dict[str, Any]) -> tuple[str, ...]:
     hardware = summary["hardware"].get("gpu") or ", ".join(summary["hardware"].values())
     edp = f"{summary['change']['edp']['ratio'] - 1:+.1%}" if summary["setting"] else "-"
-    date, verdict = summary["at"][:10], summary["verdict"] or "-"
+    is_open = summary["verdict"] == "keep" and summary["conclusive"] is False
+    date, verdict = summary["at"][:10], "open" if is_open else summary["verdict"] or "-"
     return summary["study"], date, summary["user"], hardware, summary["energy_source"], verdict, edp
 
 

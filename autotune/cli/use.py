@@ -47,12 +47,20 @@ def _from_terminal(number: int) -> bool:
 
 
 def _run(command: list[str], *, quiet_stdout: bool) -> int:
+    """Run a command, passing our signals on to it, and return its status as a shell would."""
+    numbers = [getattr(signal, name) for name in _PASSED_ON]
+    early: list[int] = []  # they may come before the command's process is known
+    for number in numbers:
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup, which the command must inherit
+            signal.signal(number, lambda n, _: early.append(n))
     try:
         child = subprocess.Popen(command, stdout=sys.stderr if quiet_stdout else None, close_fds=False)
     except OSError as error:
         raise InputError(f"{command[0]} cannot be started ({error.strerror}). Check its path.") from None
-    for name in _PASSED_ON:
-        signal.signal(getattr(signal, name), lambda n, _: None if _from_terminal(n) else child.send_signal(n))
+    for number in numbers:
+        signal.signal(number, lambda n, _: None if _from_terminal(n) else child.send_signal(n))
+    for number in early:
+        child.send_signal(number)
     status = child.wait()
     return 128 - status if status < 0 else status
 

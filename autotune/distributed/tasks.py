@@ -9,7 +9,7 @@ from autotune.distributed.link import Link, gather, join
 from autotune.distributed.messages import Hello, KnobsAnswer, KnobsWanted, Role
 from autotune.distributed.runner import LeadingRunner, follow
 from autotune.errors import InputError, MachineError
-from autotune.hardware import sysfs
+from autotune.hardware.drivers import sysfs
 from autotune.hardware.guard.journal import boot_id
 from autotune.hardware.inventory import Scope
 from autotune.hardware.knobs import Value

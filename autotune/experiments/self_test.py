@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from autotune.errors import MachineError
-from autotune.hardware import pyrapl
+from autotune.hardware.drivers import pyrapl
 from autotune.hardware.knobs import Range, Setting, Value
 from autotune.hardware.meters import Meter
 from autotune.job.target import Target

@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
 
-from autotune.hardware import sysfs
 from autotune.hardware.cores import ProcessTree
+from autotune.hardware.drivers import sysfs
 from autotune.hardware.gpu_use import CountersByGpu
 from autotune.hardware.inventory import GpuGauge
 from autotune.hardware.side_by_side import SideBySide

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from autotune import paths
 from autotune.errors import InputError, MachineError
-from autotune.hardware import cores, discovery, node, pyrapl
+from autotune.hardware import cores, discovery, node
+from autotune.hardware.drivers import pyrapl
 from autotune.hardware.gpu_use import CountersByGpu, Neighbours, used_by_job
 from autotune.hardware.guard.client import Guard, OutdatedGuardError
 from autotune.hardware.guard.leases import Undone

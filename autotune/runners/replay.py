@@ -17,7 +17,7 @@ from autotune.search.strategies import situation_of, strategy_for
 from autotune.space.space import Key, Space, key_of, without_start
 from autotune.store.sweep_file import Row, Sweep
 from autotune.surrogate.data import Experience
-from autotune.surrogate.fitting import fit_shapes
+from autotune.surrogate.fitting import fit_parameters
 from autotune.surrogate.prior import Forests, Knowledge
 
 _RECORDING_ERROR = 0.005
@@ -63,7 +63,7 @@ class Recording:
         baseline = self.mean({})
         situation = situation_of(self.space, baseline)
         seen = [observe(setting, self.mean(setting), baseline) for setting in self.space.settings[1:]]
-        return Experience(situation, seen, fit_shapes(situation, seen) if seen else {}, self._machine, self.family)
+        return Experience(situation, seen, fit_parameters(situation, seen) if seen else {}, self._machine, self.family)
 
 
 class ReplayRunner:

@@ -85,8 +85,3 @@ class Experience:
     parameters: Parameters = field(default_factory=dict)
     machine: str = ""
     family: str = ""
-
-    @property
-    def shapes(self) -> Parameters:
-        """The former name of `parameters`."""
-        return self.parameters

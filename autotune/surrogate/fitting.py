@@ -38,6 +38,3 @@ def fit_parameters(situation: Situation, observations: Sequence[Observation]) ->
     return {
         part: dict(zip(physics.PARAMETERS, row.tolist(), strict=True)) for part, row in zip(parts, fitted, strict=True)
     }
-
-
-fit_shapes = fit_parameters  # its former name

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from autotune.errors import InputError, MachineError
-from autotune.hardware.knobs import Range, Setting, Value, tidy
+from autotune.hardware.effects import Cap
+from autotune.hardware.knobs import Range, Setting, Value, knobs_with, tidy
 from autotune.runners.machine import Machine
 from autotune.space.space import Space, thinned
 from autotune.tuner.available import AvailableSpace
 
-CAPS = {"gpu_cap_w": "gpu", "cpu_cap_w": "package", "dram_cap_w": "dram"}
+CAPS = {name: cap.domain for name, cap in knobs_with(Cap).items()}
 """With the kind of energy domain that each one limits."""
 
 

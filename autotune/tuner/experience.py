@@ -11,7 +11,7 @@ from autotune.store.records import (
 )
 from autotune.store.study import Study
 from autotune.surrogate.data import Experience, Observation, Situation
-from autotune.surrogate.fitting import fit_shapes
+from autotune.surrogate.fitting import fit_parameters
 from autotune.surrogate.prior import Knowledge
 from autotune.tuner.pooling import measured_of
 
@@ -30,7 +30,7 @@ def curve_of(situation: Situation, baseline: Reading, seen: Sequence[Observation
         )
         for o in seen
     ]
-    shape = {part: dict(values) for part, values in fit_shapes(situation, seen).items()}
+    shape = {part: dict(values) for part, values in fit_parameters(situation, seen).items()}
     return Curve(
         start=dict(situation.start),
         limits=dict(situation.limits),

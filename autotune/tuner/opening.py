@@ -5,7 +5,8 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import NamedTuple
 
-from autotune.hardware.knobs import KnobRefusedError, Setting, part_of
+from autotune.hardware.effects import CoreCap, CoreClock
+from autotune.hardware.knobs import KnobRefusedError, Setting, knobs_with, part_of
 from autotune.measure.reading import Reading
 from autotune.runners.live import LiveRunner
 from autotune.search.evidence import observe
@@ -14,7 +15,7 @@ from autotune.space.space import Space
 
 _CLOCK_SHARES = (0.85, 0.75)  # of the starting clock
 _CAP_SHARES = (0.8, 0.68, 0.56, 0.45)  # of the draw
-_KNOBS = {"gpu_clock_mhz": None, "gpu_cap_w": "gpu", "cpu_freq_mhz": None, "cpu_cap_w": "package"}
+_KNOBS = dict.fromkeys(knobs_with(CoreClock)) | {name: cap.domain for name, cap in knobs_with(CoreCap).items()}
 """In order of preference, with the energy domain of each cap."""
 
 

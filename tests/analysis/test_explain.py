@@ -12,7 +12,7 @@ from autotune.analysis.subject import Subject, of_study, of_sweep
 from autotune.store.sweep_file import format_sweep
 from autotune.surrogate import physics
 from autotune.surrogate.data import Experience, Observation, Situation
-from autotune.surrogate.fitting import fit_shapes
+from autotune.surrogate.fitting import fit_parameters
 from tests.conftest import cli, cli_json
 from tests.fakes.sweeps import invented_sweep
 from tests.fakes.virtual import World, tune_in
@@ -52,7 +52,7 @@ def subject_with(*trials, error=0.01):
     start, limits = {"gpu_cap_w": 400, "gpu_clock_mhz": 1400}, {"gpu_cap_w": (100, 400), "gpu_clock_mhz": (200, 1400)}
     situation = Situation(start, limits, 0.1, {"gpu0": 250})
     seen = [Observation(setting, math.log(time), math.log(power), error, error) for setting, time, power in trials]
-    return Subject("job", "measured", start, [], Experience(situation, seen, fit_shapes(situation, seen)))
+    return Subject("job", "measured", start, [], Experience(situation, seen, fit_parameters(situation, seen)))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import sys
 import time
 
 from autotune.store.durable import DurableStore
-from autotune.store.records import Reservation, Identity, Measured, Trial
+from autotune.store.records import Identity, Measured, Reservation, Trial
 
 IDENTITY = Identity(workload="job", fingerprint="f", hardware={"gpu": "A"}, energy_source="measured")
 MEASURED = Measured(time_s=1, watts={"gpu-0": 100})
