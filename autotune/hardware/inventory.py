@@ -82,7 +82,7 @@ class Inventory:
     """By device: lists the processes that use it, as far as the driver tells."""
     driver: str | None = None
     notes: list[str] = field(default_factory=list)
-    tunable_gpus: list[object] = field(default_factory=list)
+    tunable_gpus: list[object] = field(default_factory=list, compare=False)
     """The drivers' own objects for the GPUs whose knobs are to be discovered."""
     gpu_obstacle: tuple[str, str] = UNSUPPORTED_BY_CARD
     """The reason and the remedy to give for a GPU knob that is missing."""

@@ -1,4 +1,4 @@
-"""Starts 16 workers at once. Each reserves and reports trials as a search does, and prints each id once it is stored."""
+"""Starts 16 workers at once. Each reserves and reports trials as a search does, and prints each id once stored."""
 
 import os
 import sys
