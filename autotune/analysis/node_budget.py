@@ -9,7 +9,7 @@ from autotune.store.recommendation import Recommendation
 from autotune.store.store import Store
 from autotune.store.study import Study
 from autotune.surrogate.data import Observation
-from autotune.tuner.budget import CAPS, Budget
+from autotune.tuner.power_budget import CAPS, Budget
 from autotune.tuner.verdict import change_at
 
 

@@ -44,7 +44,7 @@ def run(
     as_json: o.Json = False,
 ) -> None:
     """Find the best setting for a script, and prove it."""
-    from autotune.library.script import Followed, RunOptions, tune_script
+    from autotune.library.script import FollowerResult, RunOptions, tune_script
     from autotune.search.strategies import SAMPLERS
 
     budget_w = None if power_budget is None else quantity(power_budget, "W", "--power-budget")
@@ -71,7 +71,7 @@ def run(
         output=output,
     )
     done = tune_script(options, say)
-    if isinstance(done, Followed):
+    if isinstance(done, FollowerResult):
         raise Exit(1 if done.job_failed else 0)
     text = f"{done.recommendation}\nSaved as {done.saved}"
     if done.recommendation.verdict == "change" and not simulate:

@@ -143,5 +143,7 @@ def recommend(
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()
         gpus = found.gpus if found.gpus and len(visible) != len(found.gpus) else visible
         lines, undo = shell_commands(found.setting, found.start, gpus)
-    text = "\n".join([f"# {' '.join(about.split())}", *lines, "# To undo:", *(f"#   {line}" for line in undo)])
+    text = "\n".join(
+        [f"# {' '.join(about.split())}", *lines, *(["# To undo:"] if undo else []), *(f"#   {line}" for line in undo)]
+    )
     result(text, {**found.as_json(), "commands": lines, "undo": undo}, as_json)

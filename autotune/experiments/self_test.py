@@ -1,4 +1,4 @@
-"""Proves a machine: each knob is set, seen to act under load and restored, and the meters are checked."""
+"""Tests a machine: each knob is set, seen to act under load and restored, and the meters are checked."""
 
 import sys
 from collections.abc import Iterator
@@ -8,7 +8,8 @@ from typing import Literal
 
 from autotune.errors import MachineError
 from autotune.hardware.drivers import pyrapl
-from autotune.hardware.knobs import Range, Setting, Value
+from autotune.hardware.effects import Cap
+from autotune.hardware.knobs import Range, Setting, Value, knobs_with
 from autotune.hardware.meters import Meter
 from autotune.job.target import Target
 from autotune.measure.reading import Reading
@@ -61,8 +62,8 @@ def _telling_value(name: str, known: Range, baseline: Reading) -> Value:
         return next(
             (word for word in ("powersave", "power") if word in known.values and word != known.start), None
         ) or next(word for word in known.values if word != known.start)
-    kind = name.removesuffix("_cap_w").replace("cpu", "package")
-    draws_w = [watts for domain, watts in baseline.watts.items() if domain.startswith(kind)]
+    cap = knobs_with(Cap).get(name)
+    draws_w = [watts for domain, watts in baseline.watts.items() if cap and domain.startswith(cap.domain)]
     wanted = round(0.6 * min([known.start, *draws_w]))
     return known.nearest(wanted) if known.nearest(wanted) != known.start else known.values[0]
 
@@ -70,7 +71,8 @@ def _telling_value(name: str, known: Range, baseline: Reading) -> Value:
 class _KnobJudge(SearchCallback):
     """Turns the trial of each knob into a finding: did it act, and was it restored?"""
 
-    def __init__(self, machine: Machine, baseline: Reading) -> None:
+    def __init__(self, machine: Machine, runner: LiveRunner) -> None:
+        self._runner, baseline = runner, runner.start
         self.findings: dict[str, Finding] = {}
         self._machine, self._baseline, self._before = machine, baseline, [k.read() for k in machine.found.knobs]
         self._setting: Setting = {}
@@ -81,7 +83,7 @@ class _KnobJudge(SearchCallback):
 
     def measured(self, phase: Phase, setting: Setting, reading: Reading) -> None:
         ((name, value),) = setting.items()
-        self._machine.apply({})
+        self._runner.set({})
         knobs = zip(self._machine.found.knobs, self._before, strict=True)
         if any(knob.read() != before for knob, before in knobs if knob.name == name):
             self.findings[name] = Finding(name, "failed", f"it was not restored after {value}")
@@ -110,7 +112,7 @@ def self_test(machine: Machine, load: Target, say: Say) -> list[Finding]:
         baseline = runner.baseline()
         settings = [{n: _telling_value(n, machine.ranges[n], baseline)} for n in names if n not in refused]
         strategy = ListStrategy(Space.grid(machine.ranges, {}), Goal(), baseline, settings)
-        judge = _KnobJudge(machine, baseline)
+        judge = _KnobJudge(machine, runner)
         search = Search(runner, strategy, judge)
         while not (strategy.is_done() or search.unfinished):
             try:

@@ -14,7 +14,7 @@ from autotune.store.store import Store
 from autotune.tuner.available import AvailableSpace, available_space
 from autotune.tuner.request import Request
 from autotune.tuner.session import launch
-from autotune.tuner.tuning import Tuning, afresh
+from autotune.tuner.tuning import Tuning, with_baseline
 
 
 def sweep(
@@ -32,7 +32,7 @@ def sweep(
     available = available_space(machine, Goal(), space, say)
     _require_settable(available)
     with launch(machine, target, available, Request.of(target, name=name), limits, say) as session:
-        return afresh(session, store, lambda tuning: measure_all(tuning, repeats))
+        return with_baseline(session, store, lambda tuning: measure_all(tuning, repeats))
 
 
 def measure_all(tuning: Tuning, repeats: int) -> str:

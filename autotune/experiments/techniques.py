@@ -19,7 +19,7 @@ from autotune.tuner.available import AvailableSpace
 from autotune.tuner.outcome import Outcome
 from autotune.tuner.request import Request
 from autotune.tuner.session import launch
-from autotune.tuner.tuning import Tuning, afresh
+from autotune.tuner.tuning import Tuning, with_baseline
 
 TECHNIQUES = ("frequency", "cap", "governor", "all")
 
@@ -81,7 +81,7 @@ class Comparison:
         request = Request.of(target, goal=self.goal)
         with launch(self.machine, target, self.available, request, self.limits, self.say) as session:
             for technique in todo:
-                study, outcome = afresh(session, self.store, partial(_attempt, technique))
+                study, outcome = with_baseline(session, self.store, partial(_attempt, technique))
                 results[technique] = TechniqueResult(
                     verdict=outcome.verdict,
                     setting=dict(outcome.setting),

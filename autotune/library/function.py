@@ -23,11 +23,11 @@ from autotune.search.goal import Goal
 from autotune.store.recommendation import Recommendation
 from autotune.store.records import digest_of
 from autotune.store.store import Store
-from autotune.tuner import tuning
 from autotune.tuner.available import available_space
 from autotune.tuner.request import Request
 from autotune.tuner.session import Session, attach
 from autotune.tuner.storage import open_store
+from autotune.tuner.tuning import tune_session
 from autotune.units import quantity
 
 
@@ -36,7 +36,7 @@ def _drive(
 ) -> Recommendation | None:
     """Take steps in this thread until the search, in another, is over."""
     with ThreadPoolExecutor(1, "autotune-search") as pool:
-        search = pool.submit(tuning.tune, session, store)
+        search = pool.submit(tune_session, session, store)
         try:
             while not search.done():
                 wait_for(step_fn())

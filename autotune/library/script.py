@@ -12,7 +12,7 @@ from autotune.errors import InputError
 from autotune.hardware.sudo import drop_root
 from autotune.job.target import Target
 from autotune.robustness import variants
-from autotune.robustness.check import Check
+from autotune.robustness.check import RobustnessCheck
 from autotune.runners.live import Limits, LiveRunner
 from autotune.runners.machine import Machine, Say
 from autotune.runners.simulated import open_machine
@@ -20,11 +20,11 @@ from autotune.search.goal import Goal
 from autotune.store.recommendation import Recommendation
 from autotune.store.records import now
 from autotune.tuner.available import AvailableSpace, available_space
-from autotune.tuner.budget import space_under
+from autotune.tuner.power_budget import space_under
 from autotune.tuner.request import Request
 from autotune.tuner.session import launch
 from autotune.tuner.storage import open_store
-from autotune.tuner.tuning import tune
+from autotune.tuner.tuning import tune_session
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,8 @@ class RunOptions:
 
 
 @dataclass(frozen=True)
-class Tuned:
-    """What a run leaves behind."""
+class RunResult:
+    """The result of a run, and where it is saved."""
 
     recommendation: Recommendation
     saved: Path
@@ -66,13 +66,13 @@ class Tuned:
 
 
 @dataclass(frozen=True)
-class Followed:
-    """What a task of a distributed job other than the first leaves behind."""
+class FollowerResult:
+    """The result for a task of a distributed job other than the first, which only follows orders."""
 
     job_failed: bool
 
 
-def tune_script(options: RunOptions, say: Say) -> Tuned | Followed:
+def tune_script(options: RunOptions, say: Say) -> RunResult | FollowerResult:
     """Tune the script that the options name. Under sudo, root is given up as soon as the guard runs."""
     task = launcher.this_task(replicas=options.replicas, distributed=options.distributed)
     is_distributed = options.distributed and task.count > 1
@@ -91,13 +91,13 @@ def tune_script(options: RunOptions, say: Say) -> Tuned | Followed:
         _require_writable(options.output)
         target = Target.parse(list(options.words), options.progress)
         if tasks and task.rank:
-            return Followed(job_failed=bool(tasks.follow(target, limits)) and options.to_completion)
+            return FollowerResult(job_failed=bool(tasks.follow(target, limits)) and options.to_completion)
         return _lead(options, machine, target, task, tasks, say)
 
 
 def _lead(
     options: RunOptions, machine: Machine, target: Target, task: launcher.Task, tasks: Tasks | None, say: Say
-) -> Tuned:
+) -> RunResult:
     """Search and confirm; then let the job finish, and check the result's robustness, as the options say."""
     given_variants = variants.given(options.variants, options.progress)
     available = _available_space(options, machine, tasks, say)
@@ -113,7 +113,7 @@ def _lead(
     with open_store(options.storage, say, many_nodes=options.replicas and task.count > 1) as store:
         make_runner = tasks.runner if tasks else LiveRunner
         with launch(machine, target, available, request, options.limits, say, make_runner) as session:
-            recommendation = tune(session, store)
+            recommendation = tune_session(session, store)
             saved = _save(recommendation, options.output)
             job_failure = _let_finish(session.runner, recommendation, say) if options.to_completion else None
         if options.check_robustness and not (tasks or task.rank or options.power_budget_w):
@@ -125,15 +125,14 @@ def _lead(
             goal = replace(goal, static_source=recommendation.static_power_source)
             unsearched = [name for name in session.available.space.knobs if name not in recommendation.searched]
             available = replace(session.available, space=session.available.space.without(unsearched))
-            check = Check(machine, available, goal, store, options.limits, say)
+            check = RobustnessCheck(machine, available, goal, store, options.limits, say)
             robustness = check.run(variant_set, recommendation.setting, probe_limits=options.probe_limits)
             # Dated anew, so that it stays the latest result after its variants' studies.
             origin = recommendation.origin.model_copy(update={"at": now()})
             recommendation = recommendation.model_copy(update={"robustness": robustness, "origin": origin})
-            if recommendation.supersedes(store.study(recommendation.study).recommendation):
-                store.set_recommendation(recommendation)
+            store.update_recommendation(recommendation)
             _save(recommendation, options.output)
-    return Tuned(recommendation, saved, target, job_failure)
+    return RunResult(recommendation, saved, target, job_failure)
 
 
 def _available_space(options: RunOptions, machine: Machine, tasks: Tasks | None, say: Say) -> AvailableSpace:

@@ -1,7 +1,6 @@
-"""The process that tunes beside a training, for `autotune.tuning`. Each message back is a JSON `[kind, detail]`."""
+"""The process that tunes beside a training, for `autotune.tuning`."""
 
 import importlib
-import json
 import math
 import os
 import socket
@@ -18,6 +17,7 @@ from autotune.errors import AutotuneError, MachineError
 from autotune.job.attached import AttachedJob
 from autotune.job.listener import ProbeListener
 from autotune.job.target import Target
+from autotune.library.messages import Kind, Reply
 from autotune.measure.observer import StaleBaselineError
 from autotune.measure.window import Sizing
 from autotune.record import Record
@@ -30,7 +30,7 @@ from autotune.store.location import is_new, resolve
 from autotune.store.recommendation import Recommendation, default_path
 from autotune.tuner import reuse
 from autotune.tuner.available import AvailableSpace, available_space
-from autotune.tuner.opening import Opening, descend, ladder
+from autotune.tuner.early_trials import EarlyTrials, early_settings, try_early_settings
 from autotune.tuner.request import Request
 from autotune.tuner.session import Session, attach
 
@@ -53,9 +53,9 @@ class _Options(Record):
     frameworks: dict[str, str]
 
 
-def _send(kind: str, detail: object) -> None:
+def _send(kind: Kind, detail: object) -> None:
     with suppress(OSError):
-        sys.stdout.write(json.dumps([kind, detail]) + "\n")
+        sys.stdout.write(Reply(kind, detail).line())
         sys.stdout.flush()
 
 
@@ -92,7 +92,7 @@ def _saved_answer(session: Session) -> Recommendation | None:
     return None
 
 
-def _open(session: Session, options: _Options, is_loaded: Callable[[], bool]) -> Opening | None:
+def _open(session: Session, options: _Options, is_loaded: Callable[[], bool]) -> EarlyTrials | None:
     """Use the time until the search is loaded: hold a saved answer, or measure the baseline and try a few steps."""
     baseline = session.measure_baseline() if session.available.make_final else None
     _require_knobs(session.available)
@@ -101,11 +101,11 @@ def _open(session: Session, options: _Options, is_loaded: Callable[[], bool]) ->
         return None
     baseline = baseline or session.measure_baseline()
     # Only the store knows which clocks have crashed this job before.
-    steps_down = ladder(session.available.space, baseline, clocks=is_new(resolve(options.storage)))
+    steps_down = early_settings(session.available.space, baseline, clocks=is_new(resolve(options.storage)))
     if (options.total_steps or math.inf) * baseline.time_s < _SHORTEST_RUN_S:
         steps_down = []
     try:
-        return descend(session.runner, steps_down, session.goal(), is_loaded)
+        return try_early_settings(session.runner, steps_down, session.goal(), is_loaded)
     except StaleBaselineError:
         session.runner.wait_under({}, is_loaded)
         return None
@@ -129,7 +129,7 @@ def _tune(machine: Machine, job: AttachedJob, options: _Options) -> None:
     loading = threading.Thread(target=_load_search, daemon=True)
     loading.start()
     try:
-        opening = _open(session, options, lambda: not loading.is_alive())
+        early = _open(session, options, lambda: not loading.is_alive())
     except BudgetExhaustedError:
         session.runner.hold({})
     if session.runner.observer.ending:
@@ -139,7 +139,7 @@ def _tune(machine: Machine, job: AttachedJob, options: _Options) -> None:
     from autotune.tuner.storage import open_store
 
     with open_store(options.storage, _say) as store:
-        OnlineTuner(session, store, options.total_steps, _publish).run(opening)
+        OnlineTuner(session, store, options.total_steps, _publish).run(early)
 
 
 def main(descriptor: int) -> None:

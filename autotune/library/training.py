@@ -1,6 +1,5 @@
 """`autotune.tuning`: the job's side. It starts the tuner beside the job, and loads nothing heavy itself."""
 
-import json
 import os
 import socket
 import subprocess
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from autotune import config, probe
 from autotune.errors import InputError
+from autotune.library.messages import Reply
 from autotune.library.trouble import Trouble, say
 from autotune.paths import module_command
 from autotune.probe.channel import Channel
@@ -114,16 +114,16 @@ class Tuner:
         pinned = False
         with self._process.stdout as lines:
             for line in lines:
-                try:
-                    kind, detail = json.loads(line)
-                except (ValueError, TypeError):
+                if not (reply := Reply.parse(line)):
                     other_lines.append(line.decode(errors="replace").strip())
-                    continue
-                pinned |= kind == "pinning"
-                if kind == "result":
-                    self._result = detail
-                elif kind != "pinning":
-                    (say if kind == "note" else self._trouble.report)(detail)
+                elif reply.kind == "pinning":
+                    pinned = True
+                elif reply.kind == "result":
+                    self._result = reply.detail
+                elif reply.kind == "note":
+                    say(reply.detail)
+                else:
+                    self._trouble.report(reply.detail)
         if status := self._process.wait():
             for thread in Path("/proc/self/task").glob("*") if pinned else []:
                 with suppress(OSError):

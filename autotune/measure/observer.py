@@ -73,6 +73,8 @@ class Observer:
         self._heard_of: str | None = None
         self._lags_s: deque[float] = deque(maxlen=_LAGS_REMEMBERED)
         self._last = self._baseline = Window([])
+        self.waited_for_effect_s = 0.0
+        """The time spent so far, beyond the windows, on settings that might yet have acted."""
         self._baseline_reading: Reading | None = None
         self._watches_closely = self._has_seen_change = False
         self.job_waits = False
@@ -126,7 +128,15 @@ class Observer:
         self._watches_closely = self.counters.means().get("gpu_busy", 1) < _BUSY_WITH_WAITS
         self.job_waits = self._watches_closely or self._last.period > 1
 
-    def window(self, settle_s: float, sizing: Sizing, patience_s: float, hopeless_s: float = math.inf) -> Reading:
+    def window(
+        self,
+        settle_s: float,
+        sizing: Sizing,
+        patience_s: float,
+        hopeless_s: float = math.inf,
+        *,
+        is_start: bool = False,
+    ) -> Reading:
         """Measure the steps that follow a change of setting, once it has taken effect.
 
         That is after `settle_s`, or later if the readings show so. It gives up early on steps over `hopeless_s`.
@@ -137,7 +147,8 @@ class Observer:
         self.steps.forget(asked_s - 1)
         lag_s = median_low(self._lags_s) if settle_s and len(self._lags_s) > 1 else 0.0
         start_s = asked_s + max(settle_s, lag_s)
-        is_first_change = bool(settle_s and self.steps.settled) and not self._has_seen_change
+        # Until some setting has shown an effect, a window without one may only have come too soon.
+        is_first_change = bool(settle_s and self.steps.settled) and not (is_start or self._has_seen_change)
         while True:
             window = self._fill(start_s, sizing, patience_s, hopeless_s)
             self._check_energy(window.steps[0].start_s, window.steps[-1].end_s)
@@ -148,12 +159,13 @@ class Observer:
                 start_s = settled_s
             elif is_first_change and self._shows_no_effect(window) and self.clock.now() < asked_s + _LONGEST_LAG_S:
                 start_s = window.steps[-1].end_s
+                self.waited_for_effect_s += window.length_s
             else:
                 break
         if settle_s and settled_s and self.steps.settled:
             # Only the first change is sure to show its own effect, and not that of the change before it.
             self._lags_s.extend([min(settled_s - asked_s, _LONGEST_SETTLING_S)] * (2 if is_first_change else 1))
-        self._has_seen_change |= is_first_change
+        self._has_seen_change |= is_first_change and not self._shows_no_effect(window)
         return self._read(window)
 
     def _shows_no_effect(self, window: Window) -> bool:

@@ -10,7 +10,7 @@ from autotune.errors import JobError
 from autotune.hardware.knobs import UNITS, Setting, Value
 from autotune.measure.observer import InvalidWindowError, StaleBaselineError
 from autotune.measure.window import Sizing
-from autotune.robustness.examination import LARGEST_LOSS, Examination, Examined
+from autotune.robustness.examination import LARGEST_LOSS, VariantCheck, VariantFindings
 from autotune.robustness.variants import Variant, VariantSet, nearest_pair
 from autotune.runners.live import Limits
 from autotune.runners.machine import Machine, Say
@@ -28,7 +28,7 @@ from autotune.tuner.tuning import Tuning
 _SHORT_WINDOWS = Sizing(shortest_s=0.6, longest_s=1.0)  # the rounds, not the windows, average the noise out
 
 
-def _safe_range(space: Space, examined: Sequence[Examined]) -> dict[str, list[Value]]:
+def _safe_range(space: Space, examined: Sequence[VariantFindings]) -> dict[str, list[Value]]:
     """Find the values that every variant survived. Between one that worked and one that failed, nothing is known."""
     safe: dict[str, list[Value]] = {}
     for name in space.knobs:
@@ -40,7 +40,7 @@ def _safe_range(space: Space, examined: Sequence[Examined]) -> dict[str, list[Va
     return safe
 
 
-def _common_setting(space: Space, examined: Sequence[Examined], safe: Mapping[str, list[Value]]) -> Setting:
+def _common_setting(space: Space, examined: Sequence[VariantFindings], safe: Mapping[str, list[Value]]) -> Setting:
     """Pick the safe setting whose worst loss over the variants is the smallest."""
 
     def is_safe(name: str, value: Value) -> bool:
@@ -51,11 +51,13 @@ def _common_setting(space: Space, examined: Sequence[Examined], safe: Mapping[st
     return space.settings[int(np.where(inside, worst_loss, np.inf).argmin())]
 
 
-def judge(space: Space, outcomes: Mapping[str, Examined | str]) -> Robustness:
+def judge(space: Space, outcomes: Mapping[str, VariantFindings | str]) -> Robustness:
     """Give the verdict on all variants. An outcome that is a sentence says why its variant was not checked."""
-    examined = [outcome for outcome in outcomes.values() if isinstance(outcome, Examined)]
+    examined = [outcome for outcome in outcomes.values() if isinstance(outcome, VariantFindings)]
     variants = {
-        name: outcome.result if isinstance(outcome, Examined) else VariantResult(status="not checked", reason=outcome)
+        name: outcome.result
+        if isinstance(outcome, VariantFindings)
+        else VariantResult(status="not checked", reason=outcome)
         for name, outcome in outcomes.items()
     }
     losses = [variant.loss for variant in variants.values()]
@@ -77,7 +79,7 @@ def judge(space: Space, outcomes: Mapping[str, Examined | str]) -> Robustness:
     return Robustness.model_validate(fields)
 
 
-class Check:
+class RobustnessCheck:
     """Runs the variants of a job one after another, and judges a setting by all of them."""
 
     def __init__(
@@ -92,7 +94,7 @@ class Check:
         if self._available.refusal or not space.knobs:
             return Robustness(result="inconclusive", reason="not checked, as no setting can be tried here")
         self._available = replace(self._available, space=space.around(recommended or {}))
-        outcomes: dict[str, Examined | str] = {}
+        outcomes: dict[str, VariantFindings | str] = {}
         for position, variant in enumerate(variant_set.variants):
             share_s = (self._limits.deadline_s - time.monotonic()) / (len(variant_set.variants) - position)
             if variant_set.basis == "proxy" and self._machine.narrowed_to:
@@ -103,12 +105,12 @@ class Check:
                 f"Robustness: {variant.name}" + (", a proxy for your job." if variant_set.basis == "proxy" else ".")
             )
             outcomes[variant.name] = outcome = reason or self._examine(variant, recommended, share_s, probe_limits)
-            recommended = outcome.recommended if isinstance(outcome, Examined) else recommended
+            recommended = outcome.recommended if isinstance(outcome, VariantFindings) else recommended
         return judge(self._available.space, outcomes).model_copy(update={"basis": variant_set.basis})
 
     def _examine(
         self, variant: Variant, recommended: Setting | None, share_s: float, probe_limits: bool
-    ) -> Examined | str:
+    ) -> VariantFindings | str:
         """Examine one variant within its share of the time, or return why that could not be done."""
         limits = replace(self._limits, deadline_s=time.monotonic() + share_s)
         request = Request.of(variant.target, goal=self._goal)
@@ -127,7 +129,7 @@ class Check:
                     return "the script chooses its own Keras back end"
                 search = tuning.search(tuning.strategy("surrogate", self._available.space))
                 try:
-                    examined = Examination(search).run(recommended, probe_limits=probe_limits)
+                    examined = VariantCheck(search).run(recommended, probe_limits=probe_limits)
                 finally:
                     tuning.summarise()
         except StaleBaselineError as change:
@@ -157,5 +159,5 @@ def check_setting(
     if earlier and not available.refusal:
         lock_for(machine, earlier)
     variant_set = variant_set or nearest_pair(earlier.baseline if earlier else None)
-    check = Check(machine, available, goal, store, limits, say)
+    check = RobustnessCheck(machine, available, goal, store, limits, say)
     return check.run(variant_set, earlier.setting if earlier else None, probe_limits=probe_limits)

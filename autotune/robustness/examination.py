@@ -29,7 +29,7 @@ _ERRATIC_SPREAD = 0.2
 
 
 @dataclass(frozen=True)
-class Examined:
+class VariantFindings:
     """What was learnt of one variant."""
 
     result: VariantResult
@@ -52,7 +52,7 @@ def neighbours_of(setting: Setting, space: Space) -> list[Setting]:
     return found
 
 
-class Examination:
+class VariantCheck:
     """The trials that check a setting on one variant."""
 
     def __init__(self, search: Search) -> None:
@@ -61,7 +61,7 @@ class Examination:
         self._space = search.strategy.space
         self._readings: dict[str, list[Reading]] = {"recommended": [], "rival": [], "start": []}
 
-    def run(self, recommended: Setting | None, *, probe_limits: bool = False) -> Examined:
+    def run(self, recommended: Setting | None, *, probe_limits: bool = False) -> VariantFindings:
         """Examine a setting. Without one, this variant's own best is examined."""
         strategy = self._strategy
         if recommended:
@@ -77,7 +77,7 @@ class Examination:
             for name in self._space.knobs if probe_limits else []:
                 self._find_limit(name)
         result = self._result(recommended, rival, neighbours)
-        return Examined(result, recommended, self._worked(), self._costs())
+        return VariantFindings(result, recommended, self._worked(), self._costs())
 
     def _worked(self) -> list[Setting]:
         return [seen.setting for seen in self._strategy.observations if seen.setting not in self._strategy.failed]

@@ -14,7 +14,7 @@ from autotune.measure.pauses import Pauses
 from autotune.measure.reading import Reading
 from autotune.measure.window import Sizing
 from autotune.runners.lease import Lease, Settable, is_given_up
-from autotune.runners.spells import Spells
+from autotune.runners.timeline import SettingTimeline
 from autotune.runners.validity import disturbance, ignored_knob
 from autotune.search.runner import BudgetExhaustedError, SettingFailedError
 
@@ -60,7 +60,7 @@ class LiveRunner:
         """Whether the job has no steps, so that each window is a run from start to end."""
         self.launches = self.windows = 0
         self._controls, self._say, self._clock = controls, say, observer.clock
-        self._lease, self._spells = Lease(controls), Spells()
+        self._lease, self._timeline = Lease(controls), SettingTimeline()
         self._baseline: Reading | None = None
         self._start_up_s = self._measuring_s = 0.0
         self._standstills = 0
@@ -100,11 +100,11 @@ class LiveRunner:
         rhythm = self.observer.rhythm
         domains = {trace.meter.domain for trace in self.observer.energy.traces}
         seen = [pause for pause in rhythm.pauses if pause.watts.keys() >= domains]
-        return Pauses(seen, rhythm.work) if setting is None else self._spells.pauses_under(setting, seen, rhythm.work)
+        return Pauses(seen, rhythm.work) if setting is None else self._timeline.pauses_under(setting, seen, rhythm.work)
 
     def set(self, setting: Setting) -> float:
         """Put a setting in force without measuring it. Returns the seconds that it needs to settle."""
-        self._spells.begin(self.observer.rhythm.work, setting)
+        self._timeline.begin(self.observer.rhythm.work, setting)
         return self._lease.set(setting)
 
     def baseline(self, under: Setting | None = None) -> Reading:
@@ -117,6 +117,7 @@ class LiveRunner:
         self.observer.settle(reading)
         self._nan_is_failure = not (self.observer.steps.saw_nan or self.limits.must_survive)
         self._baseline, self.windows, self._measuring_s = reading, 0, 0.0
+        self.observer.waited_for_effect_s = 0.0
         self._start_s = math.nan if under else reading.time_s
         self._start_up_s = self._clock.now() - (self.observer.started_s or 0)
         return reading
@@ -140,7 +141,7 @@ class LiveRunner:
     def window_s(self) -> float:
         """What one measurement takes, with its share of the restarts."""
         first_guess_s = 0.4 + (self._baseline.duration_s if self._baseline else 1)
-        return (first_guess_s + self._measuring_s) / (1 + self.windows)
+        return (first_guess_s + max(0, self._measuring_s - self.observer.waited_for_effect_s)) / (1 + self.windows)
 
     def windows_left(self) -> float:
         """Estimate how many more windows the deadline and the limit on restarts allow."""
@@ -261,7 +262,9 @@ class LiveRunner:
                 self.observer.start()
             if self.whole_runs:
                 return self._whole_run()
-            return self.observer.window(settle_s, self.limits.sizing, self._patience_s(fresh), hopeless_s)
+            return self.observer.window(
+                settle_s, self.limits.sizing, self._patience_s(fresh), hopeless_s, is_start=not setting
+            )
         except JobHungError:
             if self.limits.must_survive:
                 return self._after_pause(setting, hopeless_s)

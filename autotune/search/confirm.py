@@ -91,8 +91,8 @@ class Confirmation:
         return Observation(setting, math.log(time.high), log_power, error, error)
 
 
-class WholeJob:
-    """Turns pairs of windows into what the whole job would show. This one is for windows that leave nothing out."""
+class Correction:
+    """Turns pairs of windows into what the whole job would show. This base class changes nothing."""
 
     def versions(self, pairs: Sequence[Pair], setting: Setting) -> Sequence[Sequence[Pair]]:
         """Return the likeliest version first, and then the extremes that cannot be excluded."""
@@ -107,23 +107,27 @@ class WholeJob:
 
 
 def confirm(
-    measure: Measure, setting: Setting, goal: Goal, job: WholeJob | None = None, looks: Mapping[int, float] = LOOKS
+    measure: Measure,
+    setting: Setting,
+    goal: Goal,
+    correction: Correction | None = None,
+    looks: Mapping[int, float] = LOOKS,
 ) -> Confirmation:
     """Measure pairs until the question is settled. The order alternates (BA AB), so that a steady drift cancels."""
-    job = job or WholeJob()
+    correction = correction or Correction()
     pairs: list[Pair] = []
 
     def judge() -> Confirmation:
         if len(pairs) < 2:
             return Confirmation("open", pairs)
-        return _judge(pairs, job.versions(pairs, setting), goal, error_at(len(pairs), looks))
+        return _judge(pairs, correction.versions(pairs, setting), goal, error_at(len(pairs), looks))
 
     try:
         for look in looks:
             while len(pairs) < look:
                 pairs.append(_measure_pair(measure, setting, start_first=len(pairs) % 2 == 1))
             if judge().finding in ("gain", "open"):
-                job.complete(measure, setting)
+                correction.complete(measure, setting)
             if not _is_worth_more(judge(), looks):
                 break
     except BudgetExhaustedError as reason:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from autotune.hardware.knobs import Setting, describe
 from autotune.measure.reading import Reading
-from autotune.search.confirm import LOOKS, Confirmation, Measure, WholeJob, confirm
+from autotune.search.confirm import LOOKS, Confirmation, Correction, Measure, confirm
 from autotune.search.goal import Goal
 from autotune.search.reference import NO_CHECKS, Reference, StartChecks
 from autotune.search.runner import BudgetExhaustedError, SettingFailedError, TrialRunner
@@ -16,7 +16,7 @@ from autotune.search.strategy import SearchStrategy
 from autotune.surrogate.data import Observation
 
 Phase = Literal["search", "confirm"]
-Prove = Callable[[Measure, Setting, Goal, WholeJob], Confirmation]
+Prove = Callable[[Measure, Setting, Goal, Correction], Confirmation]
 _CONFIRMATION_WINDOWS = 2 * min(LOOKS)
 _LARGEST_RESERVE = 0.7  # of the windows that are left
 _CANDIDATES = 3
@@ -55,7 +55,7 @@ class Search:
         callback: SearchCallback | None = None,
         *,
         checks: StartChecks = NO_CHECKS,
-        job: WholeJob | None = None,
+        correction: Correction | None = None,
         stopping_rules: Sequence[StoppingRule] = (),
     ) -> None:
         self.runner, self.strategy = runner, strategy
@@ -64,9 +64,9 @@ class Search:
         self.notes: list[str] = []
         self.unfinished: str | None = None
         """Why the search stopped while it still had settings to try."""
-        self._callback, self._job = callback or SearchCallback(), job or WholeJob()
+        self._callback, self._correction = callback or SearchCallback(), correction or Correction()
         self._checks, self._stopping_rules = checks, stopping_rules
-        self._settled = self._job.settler()
+        self._settled = self._correction.settler()
         self._starts = {0: strategy.baseline}
         self._reference = Reference({0: self._settled(strategy.baseline)})
         self._made: list[_Trial] = []
@@ -133,7 +133,7 @@ class Search:
             if not (setting := self.strategy.best()):
                 break
             try:
-                confirmation = prove(lambda tried: self.measure("confirm", tried), setting, goal, self._job)
+                confirmation = prove(lambda tried: self.measure("confirm", tried), setting, goal, self._correction)
             except SettingFailedError:
                 self.strategy.tell(setting, None)
                 continue
@@ -184,7 +184,7 @@ class Search:
         self._position += 1
         self._unchecked = 0
         self._starts[self._position] = self.measure("confirm", {})
-        self._settled = self._job.settler()
+        self._settled = self._correction.settler()
         self._reference = Reference({position: self._settled(each) for position, each in self._starts.items()})
         before = [trial.observation for trial in self._made]
         for trial in self._made:

@@ -1,4 +1,7 @@
-"""Rules that end a search before its strategy is done. A new rule is one subclass, passed to `Search`."""
+"""Rules that end a search before its strategy is done.
+
+A new rule is one subclass. Pass it to `Search`, or to a whole tuning: `tune_session(session, store, Policy([rule]))`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

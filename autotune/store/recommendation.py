@@ -2,6 +2,7 @@
 
 import html
 import json
+import math
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +20,7 @@ from autotune.store.records import Measured, Origin, StoredSetting
 from autotune.store.results import Candidate, Payback, Robustness, TypicalHost
 
 SCHEMA = 1
+_SAME_JOB = 0.2  # how far pace and power may differ between two runs of one job
 _LARGEST_FILE = 4 << 20
 _OPEN_QUESTION = "Open question: no gain was proved, and none was ruled out."
 
@@ -89,8 +91,25 @@ class Recommendation(Record):
         return cls.model_validate({**about, "verdict": "keep", "energy_source": None, "hardware": {}, "baseline": None})
 
     def supersedes(self, earlier: "Recommendation | None") -> bool:
-        """Tell whether this may take an earlier result's place. An open question never hides a settled answer."""
-        return not earlier or bool(self.conclusive or self.confirmed) or not (earlier.conclusive or earlier.confirmed)
+        """Tell whether this takes an earlier result's place. It does, unless that is more settled and still stands."""
+        return not earlier or self._settledness >= earlier._settledness or not self._leaves_standing(earlier)
+
+    @property
+    def _settledness(self) -> int:
+        if self.conclusive and self.searched:
+            return 2
+        return 1 if self.confirmed else 0
+
+    def _leaves_standing(self, earlier: "Recommendation") -> bool:
+        """Tell whether an earlier result answers the same question, and nothing here speaks against it."""
+        if not (self.baseline and earlier.baseline):
+            return True
+        asked = [(each.max_slowdown, each.origin.software, each.start) for each in (self, earlier)]
+        now_w, then_w = self.baseline.power_w + self.static_power_w, earlier.baseline.power_w + earlier.static_power_w
+        is_same_job = math.isclose(self.baseline.time_s, earlier.baseline.time_s, rel_tol=_SAME_JOB)
+        has_new_failure = any(setting not in earlier.failed_settings for setting in self.failed_settings)
+        is_same_node = math.isclose(now_w, then_w, rel_tol=_SAME_JOB)
+        return asked[0] == asked[1] and is_same_job and is_same_node and not has_new_failure
 
     def save_as_latest(self) -> Path:
         """Save in the study's usual file; or beside it, if that holds a result which this does not supersede."""

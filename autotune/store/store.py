@@ -221,6 +221,12 @@ class Store:
         """Store a recommendation as the latest result of its study."""
         self.set_attribute(recommendation.study, layout.RECOMMENDATION, recommendation)
 
+    def update_recommendation(self, recommendation: Recommendation) -> bool:
+        """Store a recommendation if it supersedes the one that its study has now. Returns whether it did."""
+        if is_better := recommendation.supersedes(self.study(recommendation.study).recommendation):
+            self.set_recommendation(recommendation)
+        return is_better
+
     def set_attribute(self, study: str, name: str, value: object) -> None:
         """Store a record, or plain JSON, in an attribute of a study."""
         document = value.as_json() if isinstance(value, Record) else value
@@ -247,7 +253,7 @@ def copy_study(study: Study, source: Store, target: Store) -> int:
             target.add_trial(study.name, trial, each.value)
             added += 1
     ours, theirs = study.recommendation, there.recommendation
-    ours_is_newer = ours and (not theirs or ours.origin.at > theirs.origin.at)
+    ours_is_newer = ours and (not theirs or (ours.origin.at > theirs.origin.at and ours.supersedes(theirs)))
     replaced = (layout.RECOMMENDATION, layout.CURVE) if ours_is_newer else ()
     for name, value in study.attributes.items():
         if name in replaced or name not in there.attributes:

@@ -14,7 +14,7 @@ from autotune.search.runner import BudgetExhaustedError
 from autotune.store.recommendation import Recommendation
 from autotune.store.store import Store
 from autotune.tuner import reuse
-from autotune.tuner.opening import Opening
+from autotune.tuner.early_trials import EarlyTrials
 from autotune.tuner.payback import PaybackPolicy, payback_of
 from autotune.tuner.pooling import agree, reading_of
 from autotune.tuner.session import Session
@@ -36,13 +36,13 @@ class OnlineTuner:
         self._start_s = math.nan
         """The time of a step at the start, as the result in force knows it."""
 
-    def run(self, opening: Opening | None = None) -> None:
-        """Tune until the job has ended, going on from the windows of `opening` if any were measured."""
+    def run(self, early: EarlyTrials | None = None) -> None:
+        """Tune until the job has ended, going on from the windows of `early` if any were measured."""
         patience, is_first = _SHIFTED_WINDOWS, True
         with suppress(BudgetExhaustedError):
             while True:
                 try:
-                    why = self._watch(self._first_setting(opening) if is_first else self._search(), patience)
+                    why = self._watch(self._first_setting(early) if is_first else self._search(), patience)
                     patience *= 2  # a job that keeps changing is followed ever more slowly
                 except StaleBaselineError as change:
                     why = str(change)
@@ -50,13 +50,13 @@ class OnlineTuner:
                 is_first = False
         self._runner.hold({})
 
-    def _first_setting(self, opening: Opening | None) -> Setting:
+    def _first_setting(self, early: EarlyTrials | None) -> Setting:
         """Use a stored result if one window under it has the pace and the power that it had. Else, search."""
         session, identity = self._session, self._session.identity()
         study = self._store.open(identity)
         earlier, failed = study.recommendation, [failure.setting for failure in study.failures]
         if not (earlier and reuse.answers(earlier, identity, session.available.space, session.goal(), failed)):
-            return self._search(opening)
+            return self._search(early)
         if not self._still_holds(earlier):
             return self._search()
         notes = [*earlier.notes, "A stored result, which a short recheck agreed with."]
@@ -73,16 +73,16 @@ class OnlineTuner:
         self._start_s = then.time_s
         return agree(replace(now, watts={"all": now.power_w}), expected)
 
-    def _search(self, opening: Opening | None = None) -> Setting:
+    def _search(self, early: EarlyTrials | None = None) -> Setting:
         steps = self._runner.observer.steps
-        opening = opening or Opening(self._session.measure_baseline(), first_step=steps.count)
-        self._start_s = opening.baseline.time_s
-        tuning = Tuning(self._session, self._store, opening, self._policy)
+        early = early or EarlyTrials(self._session.measure_baseline(), first_step=steps.count)
+        self._start_s = early.baseline.time_s
+        tuning = Tuning(self._session, self._store, early, self._policy)
         outcome = tuning.attempt()
         setting = outcome.setting if outcome.verdict == "change" else {}
         self._runner.set(setting)
         windows = [reading for _, reading in tuning.recorder.windows]
-        span = opening.first_step, steps.count
+        span = early.first_step, steps.count
         payback = payback_of(windows, self._runner.window_s, tuning.baseline, outcome.change, tuning.goal, span)
         self._publish(tuning.recommend(replace(outcome, payback=payback)))
         return setting

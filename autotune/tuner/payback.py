@@ -8,7 +8,7 @@ from autotune.hardware.knobs import Setting
 from autotune.measure.change import Change
 from autotune.measure.reading import Reading
 from autotune.runners.live import LiveRunner
-from autotune.search.confirm import SMALLEST_GAIN, Confirmation, Measure, WholeJob, confirm
+from autotune.search.confirm import SMALLEST_GAIN, Confirmation, Correction, Measure, confirm
 from autotune.search.goal import Goal
 from autotune.search.reference import StartChecks
 from autotune.search.runner import BudgetExhaustedError
@@ -39,7 +39,7 @@ class PaybackPolicy(Policy):
         """Count half of the windows that remain: expected gains are optimistic, so a trial must repay twice."""
         return self._windows_left() / 2
 
-    def prove(self, measure: Measure, setting: Setting, goal: Goal, job: WholeJob) -> Confirmation:
+    def prove(self, measure: Measure, setting: Setting, goal: Goal, correction: Correction) -> Confirmation:
         """Confirm the winner with as many windows at the start as the remaining steps repay."""
         allowance = _CONFIRMATION_SHARE * self._windows_left()
 
@@ -51,14 +51,16 @@ class PaybackPolicy(Policy):
                 raise BudgetExhaustedError("too few steps remained to repay it")
             return measure(tried)
 
-        return confirm(within_means, setting, goal, job, _LOOKS)
+        return confirm(within_means, setting, goal, correction, _LOOKS)
 
-    def review(self, outcome: Outcome, strategy: SearchStrategy, confirmation: Confirmation | None) -> Outcome:
+    def review(
+        self, outcome: Outcome, strategy: SearchStrategy, confirmation: Confirmation | None, goal: Goal
+    ) -> Outcome:
         """Use a winner whose confirmation was cut short if all the evidence is for it. A short run settles nothing."""
         if outcome.verdict != "keep":
             return outcome
-        if confirmation and confirmation.cut_short and (likely := _likely_gain(strategy, confirmation)):
-            return likely
+        if confirmation and confirmation.cut_short and (likely := _likely_gain(strategy, confirmation, goal)):
+            return replace(likely, device_time=outcome.device_time)
         if self._windows_left() < _ROOM_FOR_A_SEARCH:
             note = "Too few steps remained to repay a full search. `autotune run` would settle it."
             return replace(outcome, conclusive=False).noting(note)
@@ -71,11 +73,11 @@ class PaybackPolicy(Policy):
         return min(_LONGEST_HORIZON, max(1e-9, steps_left * self._runner.start.time_s / self._runner.window_s))
 
 
-def _likely_gain(strategy: SearchStrategy, confirmation: Confirmation) -> Outcome | None:
+def _likely_gain(strategy: SearchStrategy, confirmation: Confirmation, goal: Goal) -> Outcome | None:
     """Build the outcome for a winner that the model is sure of, and that no pair of windows speaks against."""
-    if not isinstance(strategy, SurrogateStrategy):
+    if not isinstance(strategy, SurrogateStrategy) or goal.constraints:
         return None
-    setting, goal, measured = strategy.best(), strategy.goal, confirmation.change
+    setting, measured = strategy.best(), confirmation.change
     change = verdict.predicted(strategy, setting)
     if change.objective.high >= 1 or not goal.allows_time(change.time.high):
         return None

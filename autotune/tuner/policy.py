@@ -1,9 +1,9 @@
-"""How much a tuning may spend on trials and on its confirmation. Another way is one subclass, passed to `Tuning`."""
+"""How much a tuning may spend on trials and on its proof. Another way is one subclass, passed to `tune_session`."""
 
 from collections.abc import Sequence
 
 from autotune.hardware.knobs import Setting
-from autotune.search.confirm import Confirmation, Measure, WholeJob, confirm
+from autotune.search.confirm import Confirmation, Correction, Measure, confirm
 from autotune.search.goal import Goal
 from autotune.search.reference import StartChecks
 from autotune.search.sampler import long_run
@@ -24,10 +24,12 @@ class Policy:
         """Estimate how many windows' worth of work will run under the result."""
         return long_run()
 
-    def prove(self, measure: Measure, setting: Setting, goal: Goal, job: WholeJob) -> Confirmation:
+    def prove(self, measure: Measure, setting: Setting, goal: Goal, correction: Correction) -> Confirmation:
         """Confirm a search's winner."""
-        return confirm(measure, setting, goal, job)
+        return confirm(measure, setting, goal, correction)
 
-    def review(self, outcome: Outcome, strategy: SearchStrategy, confirmation: Confirmation | None) -> Outcome:
+    def review(
+        self, outcome: Outcome, strategy: SearchStrategy, confirmation: Confirmation | None, goal: Goal
+    ) -> Outcome:
         """Have the last word on a search's outcome."""
         return outcome

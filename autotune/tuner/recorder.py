@@ -1,4 +1,4 @@
-"""Stores each measurement of a tuning, and says it."""
+"""Stores and shows each measurement of a tuning."""
 
 from autotune.hardware.knobs import Setting, describe
 from autotune.measure.reading import Reading

@@ -16,7 +16,7 @@ def answers(
 ) -> bool:
     """Tell whether an earlier result of the same study needs only a fresh check. Any other is only a prior."""
     is_settled = earlier.confirmed if earlier.conclusive is None else earlier.conclusive
-    if not is_settled or not earlier.baseline or earlier.setting in failed:
+    if not is_settled or not earlier.baseline or earlier.setting in failed or goal.constraints:
         return False
     node_w = earlier.baseline.power_w + goal.static_w
     return (

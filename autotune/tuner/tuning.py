@@ -8,7 +8,7 @@ from autotune.errors import JobError
 from autotune.hardware.commands import shell_commands
 from autotune.hardware.knobs import KnobRefusedError, describe
 from autotune.measure.observer import StaleBaselineError
-from autotune.runners.whole_job import LiveJob
+from autotune.runners.correction import PauseAndHeatCorrection
 from autotune.search.confirm import pairs_expected
 from autotune.search.loop import Search
 from autotune.search.reference import StartChecks
@@ -21,8 +21,8 @@ from autotune.store.recommendation import Recommendation
 from autotune.store.records import Origin
 from autotune.store.store import Store
 from autotune.tuner import reuse, verdict
+from autotune.tuner.early_trials import EarlyTrials
 from autotune.tuner.history import TrialHistory
-from autotune.tuner.opening import Opening
 from autotune.tuner.outcome import Outcome
 from autotune.tuner.policy import Policy
 from autotune.tuner.pooling import measured_of
@@ -36,12 +36,12 @@ _CHECKS_OF_WHOLE_RUNS = StartChecks(first=5, longest=5, while_drifting=3)
 T = TypeVar("T")
 
 
-def tune(session: Session, store: Store, policy: Policy | None = None) -> Recommendation:
+def tune_session(session: Session, store: Store, policy: Policy | None = None) -> Recommendation:
     """Search for the best setting, confirm it, and store the recommendation."""
-    return afresh(session, store, lambda tuning: tuning.recommend(tuning.attempt()), policy)
+    return with_baseline(session, store, lambda tuning: tuning.recommend(tuning.attempt()), policy)
 
 
-def afresh(session: Session, store: Store, work: Callable[["Tuning"], T], policy: Policy | None = None) -> T:
+def with_baseline(session: Session, store: Store, work: Callable[["Tuning"], T], policy: Policy | None = None) -> T:
     """Do some work after a baseline, and again whenever that baseline proves not to stand for the job."""
     for _ in range(_FRESH_STARTS):
         try:
@@ -54,13 +54,13 @@ def afresh(session: Session, store: Store, work: Callable[["Tuning"], T], policy
 class Tuning:
     """The trials of a session that share one baseline, and the study that they go to."""
 
-    def __init__(self, session: Session, store: Store, opening: Opening, policy: Policy | None = None) -> None:
-        self.session, self.baseline = session, opening.baseline
+    def __init__(self, session: Session, store: Store, early: EarlyTrials, policy: Policy | None = None) -> None:
+        self.session, self.baseline = session, early.baseline
         self.goal = session.goal()
         """With the static power as it was last estimated."""
         self.space = session.available.space
         """Without the knobs that proved not to be settable."""
-        self._store, self._policy, self._opening_trials = store, policy or Policy(), opening.trials
+        self._store, self._policy, self._early_trials = store, policy or Policy(), early.trials
         self._say_baseline()
         meters = sorted({meter.method for meter in session.machine.found.meters})
         self.history = TrialHistory(
@@ -82,7 +82,7 @@ class Tuning:
             baseline = session.measure_baseline()
         except BudgetExhaustedError as reason:
             raise JobError(f"Nothing could be measured before {reason}. Allow more time, or mark the steps.") from None
-        return cls(session, store, Opening(baseline), policy)
+        return cls(session, store, EarlyTrials(baseline), policy)
 
     def attempt(self, space: Space | None = None) -> Outcome:
         """Search a space, by default all that is available. A knob that refuses to be set is left out on the way."""
@@ -112,11 +112,11 @@ class Tuning:
         """Build the trial loop on the live job. Its trials are stored and shown."""
         runner, rules = self.session.runner, self._policy.stopping_rules
         checks = _CHECKS_OF_WHOLE_RUNS if runner.whole_runs else self._policy.checks
-        job = LiveJob(runner, self.recorder.windows, self.space.start)
-        search = Search(runner, strategy, self.recorder, checks=checks, job=job, stopping_rules=rules)
-        for setting, reading in self._opening_trials:
+        correction = PauseAndHeatCorrection(runner, self.recorder.windows, self.space.start)
+        search = Search(runner, strategy, self.recorder, checks=checks, correction=correction, stopping_rules=rules)
+        for setting, reading in self._early_trials:
             search.adopt(setting, reading)
-        self._opening_trials = ()
+        self._early_trials = ()
         return search
 
     def summarise(self) -> None:
@@ -154,10 +154,9 @@ class Tuning:
             steps=session.runner.observer.steps.settled,
             origin=Origin(software=self.history.identity.origin.software),
         )
-        if recommendation.supersedes(self.history.earlier):
-            self._store.set_recommendation(recommendation)
+        if self._store.update_recommendation(recommendation):
             return recommendation
-        note = "The study's earlier result is settled, so it stays the one that `exec` and `recommend` use."
+        note = "The study's earlier result is more settled, so it stays the one that `exec` and `recommend` use."
         return recommendation.model_copy(update={"notes": [*recommendation.notes, note]})
 
     def _say_baseline(self) -> None:
@@ -195,7 +194,7 @@ class Tuning:
         finally:
             self.summarise()
         outcome = verdict.of_confirmation(setting, confirmation, search.strategy, self.goal)
-        outcome = self._policy.review(outcome, search.strategy, confirmation)
+        outcome = self._policy.review(outcome, search.strategy, confirmation, self.goal)
         if search.unfinished:
             needed_s = self._windows_for(usual_trials) * self.session.runner.window_s
             outcome = verdict.of_unfinished(outcome, search.trials, search.unfinished, needed_s)

@@ -23,7 +23,7 @@ from autotune.units import OBJECTIVES
 _REST_OF_NODE_W, _UNMETERED_CPU_W = 100, 200
 _LARGE_GAIN = 0.05
 _NOTABLE_DEVICE_TIME = 0.05
-GO_ON = "To settle it, run again with more time or more steps: the search goes on from the stored trials."
+GO_ON = "To settle it, run again and let it go on for longer: the search goes on from the stored trials."
 _LESS_NOISE = "To settle it, tell the size of each step with autotune.step(work=...), or run again on a quiet machine."
 
 

@@ -11,7 +11,7 @@ from autotune.errors import InputError
 from autotune.hardware.knobs import Range
 from autotune.store.modules import Draw, read_modules, read_profile
 from autotune.store.recommendation import Recommendation
-from autotune.tuner.budget import Budget
+from autotune.tuner.power_budget import Budget
 from tests.conftest import JOB, cli, cli_json
 
 PROFILE = 'frequency_mhz = ["1.2 GHz", "2.7 GHz"]\n[regions.solve]\ncpu_w = [55, 110]\ndram_w = ["9W", "12W"]\n'

@@ -23,7 +23,7 @@ from autotune.space.space import Space
 from autotune.tuner.available import available_space
 from autotune.tuner.request import Request
 from autotune.tuner.session import attach
-from autotune.tuner.tuning import tune
+from autotune.tuner.tuning import tune_session
 
 RANGES = {"gpu_clock_mhz": Range(tuple(range(510, 1411, 60)), 1410)}
 
@@ -221,4 +221,4 @@ def session_in(world, goal=None, limits=None, name="job", said=None, machine=Non
 
 
 def tune_in(world, store, *arguments, **options):
-    return tune(session_in(world, *arguments, **options), store)
+    return tune_session(session_in(world, *arguments, **options), store)

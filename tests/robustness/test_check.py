@@ -7,7 +7,7 @@ from autotune.errors import InputError
 from autotune.job.target import Target
 from autotune.robustness import variants
 from autotune.robustness.check import judge
-from autotune.robustness.examination import Examination
+from autotune.robustness.examination import VariantCheck
 from autotune.search.goal import Goal
 from autotune.search.loop import Search
 from autotune.search.runner import SettingFailedError
@@ -36,7 +36,7 @@ def check(responses, seed=0, **options):
     for position, (name, respond) in enumerate(responses.items()):
         runner = NoisyRunner(respond, [seed, position], noise=0.01)
         search = Search(runner, strategy_for("surrogate", SPACE, Goal(), runner.measure({}), Knowledge()))
-        outcomes[name] = Examination(search).run(recommended, **options)
+        outcomes[name] = VariantCheck(search).run(recommended, **options)
         recommended = outcomes[name].recommended
     return judge(SPACE, outcomes)
 

@@ -12,7 +12,7 @@ from autotune.space.space import Space, default_axis
 from autotune.space.stages import DEFAULT_STAGES, Stage
 from autotune.surrogate.prior import Knowledge
 from autotune.tuner.policy import Policy
-from autotune.tuner.tuning import tune
+from autotune.tuner.tuning import tune_session
 from tests.fakes.jobs import SERVER
 from tests.fakes.virtual import SPACE, NoisyRunner, World, session_in, typical
 
@@ -34,7 +34,7 @@ def test_a_constraint(store):
         def log_excess(self, baseline, log_time, log_power):
             return np.asarray(log_power) + np.log(baseline.power_w / 100)
 
-    result = tune(session_in(World(), Goal(constraints=[AtMost100W()])), store)
+    result = tune_session(session_in(World(), Goal(constraints=[AtMost100W()])), store)
     assert result.confirmed and 80 < typical(result.setting)[1] <= 100
 
 
@@ -43,7 +43,7 @@ def test_a_stopping_rule(store):
         def reason_to_stop(self, progress):
             return "a tenth is saved" if min(progress.objective_ratios, default=1) < 0.9 else None
 
-    result = tune(session_in(World()), store, Policy([GoodEnough()]))
+    result = tune_session(session_in(World()), store, Policy([GoodEnough()]))
     assert (result.trials, result.conclusive) == (2, False) and "a tenth is saved" in str(result)
 
 

@@ -12,7 +12,7 @@ from autotune.store.store import Store
 from autotune.tuner.pooling import pooled
 from tests.fakes import jobs
 from tests.fakes.jobs import SHAPES, best_edp, true_ratios, world_of
-from tests.fakes.virtual import World, tune_in, typical
+from tests.fakes.virtual import World, edp, tune_in, typical
 
 
 def clock(setting):
@@ -170,8 +170,8 @@ def test_an_evaluation_that_follows_the_clock_counts_against_the_slowdown_limit(
         world.size = lambda step: 60 * 1410 / clock(world.in_force) if step % every == 199 else 1
 
     result = tune_in(world_of(evaluates, memory_bound), store, Goal(max_slowdown=0.05))
-    time, edp = true_ratios(evaluates, result.setting, memory_bound, steps=1500)
-    assert time <= 1.05 and edp < 0.85
+    time, true_edp = true_ratios(evaluates, result.setting, memory_bound, steps=1500)
+    assert time <= 1.05 and true_edp < 0.85
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -205,3 +205,27 @@ def test_trials_from_windows_that_missed_the_cycle_are_not_reused(store):
     world.size = lambda step: 20 if step % 75 == 74 else 1
     assert tune_in(world, store, said=said).trials_reused == 0
     assert any("starting over" in line for line in said)
+
+
+@pytest.mark.parametrize("news", ["limit", "failure", "pace"])
+def test_an_open_question_replaces_a_result_that_no_longer_stands(store, news):
+    proved = tune_in(World(), store)
+    changed = {
+        "limit": {"max_slowdown": 0.01},
+        "failure": {"failed_settings": [proved.setting]},
+        "pace": {"baseline": proved.baseline.model_copy(update={"time_s": 0.1})},
+    }[news]
+    still_open = proved.model_copy(update={"verdict": "keep", "setting": {}, "confirmed": False, "conclusive": False})
+    assert not store.update_recommendation(still_open)
+    assert store.update_recommendation(still_open.model_copy(update=changed))
+    assert store.study(proved.study).recommendation.standing == "open question"
+
+
+def test_a_late_setting_is_waited_for_although_the_first_trial_has_no_effect(store):
+    def flat_at_the_top(setting):
+        return (1, 300) if clock(setting) > 900 else typical(setting)
+
+    world = World(flat_at_the_top)
+    world.lag_s = 3
+    result = tune_in(world, store)
+    assert result.confirmed and edp(flat_at_the_top, result.setting) < 0.72

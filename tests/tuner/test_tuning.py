@@ -8,7 +8,7 @@ from autotune.measure.observer import InvalidWindowError
 from autotune.runners.live import Limits
 from autotune.search.goal import Goal
 from autotune.store.location import default_url
-from autotune.tuner.tuning import tune
+from autotune.tuner.tuning import tune_session
 from tests.fakes.virtual import World, edp, session_in, tune_in, typical
 
 
@@ -113,7 +113,7 @@ def test_a_job_without_steps_is_tuned_by_whole_runs(store):
 def test_a_job_that_must_survive_runs_once_and_away_from_the_extremes(store):
     world = World(steps=2000)
     session = session_in(world, Goal("energy"), Limits(must_survive=True))
-    session.runner.hold(tune(session, store).setting)
+    session.runner.hold(tune_session(session, store).setting)
     assert (world.launches, world.done) == (1, 2000)
     assert 705 <= min(map(clock, world.tried)) <= clock(world.setting) < 1410
 

@@ -9,7 +9,7 @@ from autotune.experiments.sweep import measure_all
 from autotune.search.goal import Goal
 from autotune.space.space import Space, default_axis, key_of
 from autotune.store.location import default_url
-from autotune.tuner.tuning import afresh
+from autotune.tuner.tuning import with_baseline
 from tests.fakes.jobs import SERVER, Server, WallMeter, steady, world_of
 from tests.fakes.virtual import SPACE, World, machine_in, session_in, tune_in, typical
 
@@ -103,6 +103,6 @@ def test_without_a_meter_a_typical_host_is_shown_as_an_assumption(store):
 def test_a_sweep_starts_over_when_the_job_shows_a_longer_cycle(store):
     world = world_of(steady)
     world.size = lambda step: 20 if step % 45 == 44 else 1
-    study = store.study(afresh(session_in(world), store, lambda tuning: measure_all(tuning, 1)))
+    study = store.study(with_baseline(session_in(world), store, lambda tuning: measure_all(tuning, 1)))
     assert study.curve.baseline.time_s == pytest.approx(0.05 * 64 / 45, rel=0.03)
     assert len(study.curve.points) == len(SPACE.settings) - 1

@@ -72,7 +72,7 @@ def knobs_with(kind: type[E], part: str | None = None) -> dict[str, E]:
 def parse_value(name: str, written: object) -> Value:
     """Read one knob's value as a person may write it, such as "1.2GHz" or "On"."""
     if (unit := UNITS[name]) is None:
-        if not re.fullmatch(r"\w{1,40}", word := str(written).strip().lower(), re.ASCII):
+        if not re.fullmatch(r"\w[\w-]{0,39}", word := str(written).strip().lower(), re.ASCII):
             raise InputError(f"{name} cannot be {written!r}. It takes one word; `autotune doctor` lists them.")
         return {"true": "on", "false": "off"}.get(word, word)
     return tidy(quantity(written, unit, name))

@@ -1,26 +1,26 @@
-"""Makes a confirmation speak for the whole job, with its rare pauses, and at the temperature that it settles at."""
+"""Corrects the windows of a live job for its rare pauses, and for the temperature that it settles at."""
 
 import math
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
-from autotune.hardware.knobs import Setting, part_of
+from autotune.hardware.effects import Clock, CoreClock, CoreCount
+from autotune.hardware.knobs import SPECS, Setting, knobs_with, part_of
 from autotune.measure.heat import Warming
 from autotune.measure.pauses import is_work
 from autotune.measure.reading import Reading
 from autotune.runners.live import LiveRunner
-from autotune.search.confirm import Measure, Pair, WholeJob
+from autotune.search.confirm import Correction, Measure, Pair
 
 _SMALLEST_SHARE = 0.02
 _LONGEST_GAP_S = 45.0  # between pauses, for one to be waited for
 _GAPS_WAITED, _IRREGULAR_GAPS_WAITED = 2, 4
 _CLEAR_STRETCH, _CLEAR_RATE = 1.1, 2.0
 _UNSEEN_STRETCH = 1.5  # what a setting that shows no clock may do to a pause that was never seen under it
-_CLOCKS = {"gpu": "gpu_clock_mhz", "cpu": "cpu_freq_mhz"}
 
 
-class LiveJob(WholeJob):
-    """A running job's pauses and heat. Pauses cost the same under both settings, unless the windows show otherwise."""
+class PauseAndHeatCorrection(Correction):
+    """Corrects for pauses and heat. Pauses cost the same under both settings, unless the windows show otherwise."""
 
     def __init__(self, runner: LiveRunner, windows: Sequence[tuple[Setting, Reading]], start: Setting) -> None:
         """Follow a runner. `windows` grows as the search goes on; `start` has each knob's value as it was found."""
@@ -100,19 +100,21 @@ class LiveJob(WholeJob):
             stretch = under.length_s / at_start.length_s / explained
             return [stretch, 1] if stretch > _CLEAR_STRETCH else [1]
         # Unseen, a pause may follow the host's clock fully, and the GPU's too if that works in it.
-        worst = self._clock_ratio("cpu", pairs, setting)
-        if any(map(is_work, self._runner.pauses().seen)):
-            worst = max(worst, self._clock_ratio("gpu", pairs, setting)) / slowdown
-        return [1, max(1, worst)]
-
-    def _clock_ratio(self, part: str, pairs: Sequence[Pair], setting: Setting) -> float:
-        """Estimate how many times slower the setting makes the clock of the "gpu" or the "cpu"."""
-        (new, old), knobs, seen = (
-            pairs[0],
-            {name for name in setting if part_of(name) == part},
-            f"{part}_clock_seen_mhz",
+        at_work = [is_work(pause) for pause in self._runner.pauses().seen]
+        worst = max(
+            self._clock_ratio(part, pairs[0], setting) for part in (("cpu", "gpu") if any(at_work) else ("cpu",))
         )
-        if knobs == {_CLOCKS[part]}:
-            return float(self._start[_CLOCKS[part]]) / float(setting[_CLOCKS[part]])
-        by_counter = old.counters[seen] / new.counters[seen] if seen in old.counters and seen in new.counters else 1
-        return max(by_counter, _UNSEEN_STRETCH) if knobs else 1
+        return [1, max(1, worst / slowdown if all(at_work) else worst)]
+
+    def _clock_ratio(self, part: str, pair: Pair, setting: Setting) -> float:
+        """Estimate how many times slower, at most, the setting makes the "gpu" or the "cpu"."""
+        (new, old), ratios = pair, [1.0]
+        for name, value in setting.items():
+            if part_of(name) == part:
+                is_proportional = isinstance(SPECS[name].effect, Clock | CoreCount) and name in self._start
+                ratios.append(float(self._start[name]) / float(value) if is_proportional else _UNSEEN_STRETCH)
+        seen = [clock.seen_counter or "" for clock in knobs_with(CoreClock, part).values()]
+        ratios += [
+            old.counters[name] / new.counters[name] for name in seen if name in old.counters and name in new.counters
+        ]
+        return max(ratios)

@@ -7,7 +7,7 @@ from autotune.measure.pauses import Pauses
 from autotune.measure.rhythm import Pause
 
 
-class Spells:
+class SettingTimeline:
     """The settings in their order, each with the work that the job had done when it came into force."""
 
     def __init__(self) -> None:

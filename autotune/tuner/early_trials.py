@@ -19,7 +19,7 @@ _KNOBS = dict.fromkeys(knobs_with(CoreClock)) | {name: cap.domain for name, cap 
 """In order of preference, with the energy domain of each cap."""
 
 
-class Opening(NamedTuple):
+class EarlyTrials(NamedTuple):
     """The windows that a tuning begins with."""
 
     baseline: Reading
@@ -28,7 +28,7 @@ class Opening(NamedTuple):
     """How many steps the job had made when the trials began."""
 
 
-def ladder(space: Space, baseline: Reading, *, clocks: bool) -> list[Setting]:
+def early_settings(space: Space, baseline: Reading, *, clocks: bool) -> list[Setting]:
     """List a few steps down on one knob of the part that does the work. Only a cap is known never to crash a job."""
     part = "gpu" if any(part_of(name) == "gpu" for name in space.knobs) else "cpu"
     for name, domain in _KNOBS.items():
@@ -43,8 +43,10 @@ def ladder(space: Space, baseline: Reading, *, clocks: bool) -> list[Setting]:
     return []
 
 
-def descend(runner: LiveRunner, settings: list[Setting], goal: Goal, is_ready: Callable[[], bool]) -> Opening:
-    """Go down the ladder from the baseline while that gains, and hold the best until the search is ready."""
+def try_early_settings(
+    runner: LiveRunner, settings: list[Setting], goal: Goal, is_ready: Callable[[], bool]
+) -> EarlyTrials:
+    """Try ever lower settings while that gains, and hold the best until the search is ready."""
     first_step = runner.observer.steps.count
     trials: list[tuple[Setting, Reading]] = []
     best: Setting = {}
@@ -60,4 +62,4 @@ def descend(runner: LiveRunner, settings: list[Setting], goal: Goal, is_ready: C
             best, lowest = setting, cost
     if not is_ready():
         runner.wait_under(best, is_ready)
-    return Opening(runner.start, trials, first_step)
+    return EarlyTrials(runner.start, trials, first_step)
