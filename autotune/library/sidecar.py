@@ -8,8 +8,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Annotated, Any
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
@@ -33,6 +34,9 @@ from autotune.tuner.available import AvailableSpace, available_space
 from autotune.tuner.early_trials import EarlyTrials, early_settings, try_early_settings
 from autotune.tuner.request import Request
 from autotune.tuner.session import Session, attach
+
+if TYPE_CHECKING:
+    from autotune.store.store import Store
 
 _SHORT_WINDOWS = Sizing(shortest_s=0.6, longest_s=1.5, time_error=0.008)  # every window here is part of the real run
 _SHORTEST_RUN_S = 20.0  # that repays trials which no model has chosen
@@ -75,11 +79,15 @@ def _require_knobs(available: AvailableSpace) -> None:
         raise MachineError(available.refusal or "There is no knob to turn. `autotune doctor` shows why.")
 
 
-def _load_search() -> None:
-    """Import Optuna and the store. That takes seconds, and far longer from a network file system."""
-    with suppress(Exception):  # the main thread imports them again, and reports
+def _load(url: str, exits: ExitStack, store: "Future[Store]") -> None:
+    """Import the search and open the store. That takes seconds, and far longer from a network file system."""
+    try:
         importlib.import_module("autotune.tuner.online")
-        importlib.import_module("autotune.tuner.storage")
+        from autotune.tuner.storage import open_store
+
+        store.set_result(exits.enter_context(open_store(url, _say)))
+    except Exception as error:
+        store.set_exception(error)
 
 
 def _saved_answer(session: Session) -> Recommendation | None:
@@ -92,7 +100,9 @@ def _saved_answer(session: Session) -> Recommendation | None:
     return None
 
 
-def _open(session: Session, options: _Options, is_loaded: Callable[[], bool]) -> EarlyTrials | None:
+def _use_the_wait(
+    session: Session, options: _Options, is_loaded: Callable[[], bool], *, clocks: bool
+) -> EarlyTrials | None:
     """Use the time until the search is loaded: hold a saved answer, or measure the baseline and try a few steps."""
     baseline = session.measure_baseline() if session.available.make_final else None
     _require_knobs(session.available)
@@ -100,8 +110,7 @@ def _open(session: Session, options: _Options, is_loaded: Callable[[], bool]) ->
         session.runner.wait_under(saved.setting, is_loaded)
         return None
     baseline = baseline or session.measure_baseline()
-    # Only the store knows which clocks have crashed this job before.
-    steps_down = early_settings(session.available.space, baseline, clocks=is_new(resolve(options.storage)))
+    steps_down = early_settings(session.available.space, baseline, clocks=clocks)
     if (options.total_steps or math.inf) * baseline.time_s < _SHORTEST_RUN_S:
         steps_down = []
     try:
@@ -126,20 +135,24 @@ def _tune(machine: Machine, job: AttachedJob, options: _Options) -> None:
     request = Request.of(Target(tuple(options.argv)), name=options.name, goal=goal, shapes=options.shapes)
     limits = Limits(math.inf, must_survive=True, sizing=_SHORT_WINDOWS)
     session = attach(machine, job, options.pid, options.frameworks, available, request, limits, _say)
-    loading = threading.Thread(target=_load_search, daemon=True)
-    loading.start()
+    url, exits = resolve(options.storage), ExitStack()
+    clocks_are_safe = is_new(url)  # only the store knows which clocks have crashed this job before
+    store: Future[Store] = Future()
+    threading.Thread(target=_load, args=(url, exits, store), daemon=True).start()
+    early = None
     try:
-        early = _open(session, options, lambda: not loading.is_alive())
+        early = _use_the_wait(session, options, store.done, clocks=clocks_are_safe)
     except BudgetExhaustedError:
         session.runner.hold({})
-    if session.runner.observer.ending:
+    if session.runner.observer.ending and not store.done():
         return
+    opened = store.result()
 
     from autotune.tuner.online import OnlineTuner
-    from autotune.tuner.storage import open_store
 
-    with open_store(options.storage, _say) as store:
-        OnlineTuner(session, store, options.total_steps, _publish).run(early)
+    with exits:
+        if not session.runner.observer.ending:
+            OnlineTuner(session, opened, options.total_steps, _publish).run(early)
 
 
 def main(descriptor: int) -> None:

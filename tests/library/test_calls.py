@@ -51,7 +51,7 @@ def test_the_training_outlives_its_helpers_with_one_warning(host, card, spawn, v
 @pytest.mark.parametrize("cause", ["sudo", "store"])
 def test_trouble_is_one_warning_or_with_strict_an_error(host, card, spawn, monkeypatch, cause):
     host.deny() if cause == "sudo" else monkeypatch.setenv("AUTOTUNE_STORAGE", "sqlite:////proc/nowhere/studies.db")
-    _, stderr = finished(spawn("-W", "error", JOB, "library", "--steps", 100))
+    _, stderr = finished(spawn("-W", "error", JOB, "library", "--steps", 400))
     assert stderr.count("autotune is not tuning") == 1 and cause in stderr
     strict = spawn(JOB, "library", "--strict")
     assert "MachineError" in strict.communicate(timeout=60)[1]
