@@ -21,7 +21,7 @@ from autotune.store.store import Store
 from autotune.surrogate.prior import Knowledge
 from autotune.tuner.history import TrialHistory
 from studies.common import markdown, publish
-from studies.simulated_node import KNOBS, ModelRig
+from studies.simulated_node import KNOBS, ModelRunner
 
 MODEL, STUDIES, TRIALS = MODELS["a100"], 1000, 100
 RANGES = {name: MODEL.ranges()[name] for name in KNOBS}
@@ -30,7 +30,7 @@ SPACE = Space.grid(RANGES, {name: default_axis(name, known) for name, known in R
 IDENTITY = Identity(workload="job", fingerprint="0", hardware=MODEL.hardware, energy_source="measured")
 
 
-def fill(path: str, runner: ModelRig) -> None:
+def fill(path: str, runner: ModelRunner) -> None:
     """The product writes one study; SQL multiplies it under other names."""
     history = TrialHistory(store := Store(path), IDENTITY, SPACE.start, baseline := runner.measure({}), Goal(), [])
     for n in range(TRIALS):
@@ -61,7 +61,7 @@ def seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def choices_ms(strategy: SearchStrategy, runner: ModelRig) -> str:
+def choices_ms(strategy: SearchStrategy, runner: ModelRunner) -> str:
     taken = []
     for setting in SPACE.settings[5::60]:
         strategy.tell(setting, observe(setting, runner.measure(setting), strategy.baseline))
@@ -70,7 +70,7 @@ def choices_ms(strategy: SearchStrategy, runner: ModelRig) -> str:
 
 
 def main() -> None:
-    runner, strategies = ModelRig(MODEL, Character(), 0), []
+    runner, strategies = ModelRunner(MODEL, Character(), 0), []
     with tempfile.TemporaryDirectory() as folder:
         fill(path := f"{folder}/studies.db", runner)
         baseline = replace(runner.measure({}), time_s=2)

@@ -26,7 +26,7 @@ JOBS = {
 }
 
 
-class ModelRig:
+class ModelRunner:
     def __init__(self, model: Model, job: Character, seed: int) -> None:
         self._model, self._job, self._rng = model, job, np.random.default_rng(seed)
 
@@ -58,7 +58,7 @@ def case(model: Model, job: Character) -> list[str]:
     for sampler in ("surrogate", "tpe"):
         regrets, trials = [], []
         for seed in range(10):
-            runner = ModelRig(model, job, seed)
+            runner = ModelRunner(model, job, seed)
             search = Search(runner, strategy_for(sampler, space, Goal(), runner.measure({}), Knowledge(), seed=seed))
             search.explore(TRIALS)
             regrets.append(edp(search.strategy.best()) / best - 1)
