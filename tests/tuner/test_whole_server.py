@@ -45,7 +45,7 @@ def test_a_preference_that_saves_power_is_found(store):
 
 def test_a_cap_that_is_never_reached_costs_no_trial(store):
     _, world = tune(store, Server())
-    assert all(setting.get("cpu_cap_w", 0) < 255 and setting.get("gpu_cap_w", 0) < 391 for setting in world.tried)
+    assert all(setting.get("cpu_cap_w", 0) < 255 for setting in world.tried)
 
 
 def test_a_staged_result_is_only_confirmed_the_next_time(store):

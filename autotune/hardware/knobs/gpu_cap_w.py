@@ -1,5 +1,6 @@
 """The power limit of each GPU."""
 
+import math
 import shlex
 from collections.abc import Sequence
 
@@ -60,7 +61,7 @@ SPEC = KnobSpec(
     name=NAME,
     unit="W",
     write_order=30,
-    effect=CoreCap("gpu", peak_over_mean=1.3),
+    effect=CoreCap("gpu", peak_over_mean=math.inf),  # a training's bursts meet a cap far above its mean
     discover=discover,
     command=command,
 )
