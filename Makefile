@@ -8,7 +8,7 @@ demo: $(INSTALLED)
 	$(BIN)/autotune run mlp_jax --objective edp --max-time 110s
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n 3
+	$(BIN)/pytest -n 3 --dist worksteal
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

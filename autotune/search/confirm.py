@@ -18,6 +18,8 @@ from autotune.search.runner import BudgetExhaustedError
 from autotune.surrogate.data import Observation
 
 SMALLEST_GAIN = 0.01
+CLEAR_GAIN_BELOW = 0.998
+"""Where an interval must end. One that only grazes 1 may come from the small errors that windows share."""
 NOTABLE_GAIN = 0.03
 """A question stays open while a gain of this size can be neither proved nor ruled out."""
 LOOKS = {4: 0.02, 8: 0.0125, 16: 0.01, 32: 0.0075}
@@ -150,7 +152,7 @@ def _judge(pairs: Sequence[Pair], versions: Sequence[Sequence[Pair]], goal: Goal
     finding: Finding = "open"
     if excess.low > 1:
         finding = "breaks limit"
-    elif change.objective.high < 1 and change.objective.ratio <= 1 - SMALLEST_GAIN:
+    elif change.objective.high < CLEAR_GAIN_BELOW and change.objective.ratio <= 1 - SMALLEST_GAIN:
         finding = "gain" if excess.high <= 1 else "open"
     elif change.objective.low > 1 - NOTABLE_GAIN:
         finding = "no gain"
@@ -177,7 +179,7 @@ def _is_worth_more(found: Confirmation, looks: Mapping[int, float]) -> bool:
         return False
     # The share of each interval that would be left at the last look. Student's factor shrinks too, most at first.
     left = math.sqrt(len(found.pairs) / max(looks)) * (0.65 if is_first else 0.9)
-    if objective.high < 1:
+    if objective.high < CLEAR_GAIN_BELOW:
         return bool(excess.ratio * (excess.high / excess.ratio) ** (left / 2) <= 1)
     widening = objective.high / objective.ratio
     may_prove = objective.ratio * widening ** (left - _STANDARD_ERROR) < 1

@@ -9,7 +9,7 @@ import numpy as np
 from autotune.hardware.knobs import Setting, part_of
 from autotune.measure.change import Change, Ratio
 from autotune.measure.reading import Reading
-from autotune.search.confirm import SMALLEST_GAIN, Confirmation, Pair, interval
+from autotune.search.confirm import CLEAR_GAIN_BELOW, SMALLEST_GAIN, Confirmation, Pair, interval
 from autotune.search.goal import Goal
 from autotune.search.strategy import SearchStrategy
 from autotune.search.surrogate_strategy import SurrogateStrategy
@@ -114,7 +114,7 @@ def _why_keep(
     if confirmation and confirmation.finding == "open":
         if confirmation.cut_short or not confirmation.change:
             return f"No gain was proved before {confirmation.cut_short}. {GO_ON}", False
-        if confirmation.change.objective.high < 1:
+        if confirmation.change.objective.high < CLEAR_GAIN_BELOW:
             needed = confirmation.change.time.high - 1
             return f"The gain is real, but may break the slowdown limit. A limit of {needed:.1%} would allow it.", False
         return f"The windows were too noisy to tell. {_LESS_NOISE}", False
