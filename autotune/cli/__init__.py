@@ -8,14 +8,27 @@ from typing import Annotated
 import typer
 
 import autotune
-from autotune.cli import analysis, budget, machine, measure, robustness, run, slurm, studies, sweeps, use
+from autotune.cli import (
+    analysis,
+    apply,
+    budget,
+    exec,
+    machine,
+    measure,
+    recommend,
+    robustness,
+    run,
+    slurm,
+    studies,
+    sweeps,
+)
 from autotune.cli.console import complain
 from autotune.errors import AutotuneError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 COMMANDS = (
     *(run.run, measure.measure, machine.doctor, machine.restore, machine.install_guard),
-    *(use.exec_, use.apply, use.recommend, slurm.slurm),
+    *(exec.exec_, apply.apply, recommend.recommend, slurm.slurm),
     *(robustness.robustness, robustness.techniques, robustness.failures),
     *(analysis.report, analysis.explain, analysis.compare, budget.budget, budget.calibrate),
     *(sweeps.sweep, sweeps.replay, sweeps.import_, sweeps.export, sweeps.counters),

@@ -42,7 +42,7 @@ def robustness(
     as_json: o.Json = False,
 ) -> None:
     """Check whether a setting holds across frameworks, or other variants of a job."""
-    from autotune.cli.use import recommendation_of
+    from autotune.cli.results import recommendation_of
     from autotune.job.target import Target
     from autotune.robustness import variants
     from autotune.robustness.check import check_setting

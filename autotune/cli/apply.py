@@ -1,0 +1,39 @@
+"""The command that sets a machine until it is restored: `autotune apply`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from autotune.cli import options as o
+from autotune.cli.console import result
+from autotune.cli.results import Which, recommendation_of
+from autotune.errors import InputError
+
+
+def apply(
+    which: Which = None,
+    setting: Annotated[
+        str | None, Option(metavar="KNOB=VALUE,...", help="Instead of a recommendation; only lowers.")
+    ] = None,
+    shared_cpu: o.SharedCpu = False,
+    storage: o.Storage = None,
+    as_json: o.Json = False,
+) -> None:
+    """Set a recommended setting until `autotune restore`."""
+    from autotune.hardware.knobs import describe
+    from autotune.tuner.hold import lock_for, typed_recommendation
+
+    with o.machine_of() as machine:
+        machine.shared_cpu |= shared_cpu
+        recommendation = (
+            recommendation_of(which, storage) if setting is None else typed_recommendation(setting, machine)
+        )
+        if "cpu_cores" in recommendation.setting:
+            raise InputError("cpu_cores belongs to one job, not to the machine. Use `autotune exec -- COMMAND`.")
+        lock_for(machine, recommendation)
+        machine.apply(recommendation.setting)
+        if machine.guard:
+            machine.guard.hold()
+    text = f"Set {describe(recommendation.setting)}. Undo it with `autotune restore`."
+    document = {"schema": 1, "setting": recommendation.setting}
+    result(text if recommendation.setting else "The recommendation is to change nothing.", document, as_json)

@@ -1,0 +1,40 @@
+"""The command that prints a result, or the commands that set it: `autotune recommend`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from autotune.cli import options as o
+from autotune.cli.console import result
+from autotune.cli.results import Which, recommendation_of
+from autotune.units import one_of
+
+
+def recommend(
+    which: Which = None,
+    form: Annotated[str, Option("--format", help="text, shell, slurm or json.")] = "text",
+    output: Annotated[Path | None, Option(help="Also save the recommendation here.")] = None,
+    storage: o.Storage = None,
+    as_json: o.Json = False,
+) -> None:
+    """Print a recommendation, or the commands that make it, with their undo."""
+    from autotune.hardware.commands import sbatch_lines, shell_commands
+
+    form, found = one_of(form, ("text", "shell", "slurm", "json"), "format"), recommendation_of(which, storage)
+    if output:
+        found.save(output)
+    if form in ("text", "json"):
+        return result(found, found.as_json(), as_json or form == "json")
+    about = f"{found.standing} for {found.workload} on {', '.join(found.hardware.values())} ({found.energy_source})"
+    if form == "slurm":
+        lines, undo = sbatch_lines(found.setting), ["Nothing: Slurm puts these back when the job ends."]
+    else:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()
+        gpus = found.gpus if found.gpus and len(visible) != len(found.gpus) else visible
+        lines, undo = shell_commands(found.setting, found.start, gpus)
+    text = "\n".join(
+        [f"# {' '.join(about.split())}", *lines, *(["# To undo:"] if undo else []), *(f"#   {line}" for line in undo)]
+    )
+    result(text, {**found.as_json(), "commands": lines, "undo": undo}, as_json)

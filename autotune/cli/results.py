@@ -1,0 +1,29 @@
+"""Finds the recommendation that a command is to use."""
+
+import os
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument
+
+from autotune.cli import options as o
+from autotune.errors import InputError
+
+if TYPE_CHECKING:
+    from autotune.store.recommendation import Recommendation
+
+Which = Annotated[str | None, Argument(metavar="[RECOMMENDATION]", help="A file or a study. [default: the latest]")]
+
+
+def recommendation_of(which: str | None, storage: str | None) -> "Recommendation":
+    """Load the recommendation in a file or a study; by default, the latest in the store."""
+    from autotune.hardware.sudo import drop_root
+    from autotune.store.recommendation import Recommendation
+
+    drop_root()
+    if which and (os.path.isfile(which) or which.endswith(".json")):
+        return Recommendation.load(which)
+    store = o.store_of(storage)
+    studies = [store.study(which)] if which else store.studies() or [store.latest()]
+    if not (results := [study.recommendation for study in studies if study.recommendation]):
+        raise InputError(f"{which or store.shown} has no recommendation. Make one with `autotune run`.")
+    return max(results, key=lambda each: each.origin.at)
