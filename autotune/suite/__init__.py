@@ -1,4 +1,4 @@
-"""The inputs and references of the bundled workloads, so that their JAX and TensorFlow scripts do the same work."""
+"""The inputs and references of the bundled workloads, so that their scripts do the same work in each framework."""
 
 from autotune.suite.kernels import Distance, Gemm, MonteCarlo, Spmv, Stencil, Triad
 from autotune.suite.trainings import Cnn, Mlp, Transformer

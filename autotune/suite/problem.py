@@ -11,9 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from autotune import probe
+
 Floats = NDArray[Any]
 CHECKED_ROWS = 8  # few, so that neither the reference nor the copy from the device disturbs the measurement
 _CHECK_EVERY_S = 1.0
+_DEEPEST_QUEUE = 32  # steps; PyTorch would queue many seconds of work on a GPU
 _TOLERANCE = 0.02  # GPUs multiply with shortened mantissas by default
 
 
@@ -64,11 +67,19 @@ class Problem(ABC):
         if time.monotonic() - self._checked_s >= _CHECK_EVERY_S:
             self._check()
 
+    def mark(self, tensor: Any) -> None:
+        """Marks the end of a PyTorch step, which has no compiled call to count, and watches its result."""
+        probe.step(tensor)
+        self.watch(tensor)
+        if self._done % _DEEPEST_QUEUE == 0:
+            tensor[:1].cpu()
+
     def summary(self) -> str:
         return f"{self._done} steps, checked; result: {np.abs(self._check()).mean():.6g}"
 
     def _check(self) -> Floats:
-        rows = np.asarray(self._latest[:CHECKED_ROWS])
+        first = self._latest[:CHECKED_ROWS]
+        rows = np.asarray(first.cpu() if getattr(first, "is_cuda", False) else first)
         if not np.isfinite(rows).all():
             raise SystemExit(f"NaN in the result of step {self._done}")
         if not self.is_right(rows):
