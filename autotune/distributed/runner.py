@@ -1,18 +1,26 @@
-"""Measures a training over several tasks as one workload. Task 0 searches, and every task measures its own part."""
+"""Measures a training over several tasks as one workload. Task 0 searches, and every task measures its own part.
 
-import itertools
+No task starts its job before task 0's first order. From then on, with `--to-completion`, no error ends a job: the
+task that meets it tells the others, and all of them let their jobs finish at the starting setting.
+"""
+
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import get_args
 
-from autotune.distributed.link import Link, M
+from autotune.distributed.link import Link
 from autotune.distributed.messages import HoldOrder, MeasureAnswer, MeasureOrder, Message, NoReading, StopOrder
-from autotune.errors import AutotuneError, JobError, MachineError
+from autotune.errors import JobError, MachineError
 from autotune.hardware.knobs import Setting, Value
 from autotune.measure.observer import Observer, StaleBaselineError
 from autotune.measure.reading import Reading
 from autotune.runners.live import Controls, Limits, LiveRunner
+from autotune.runners.machine import Machine
 from autotune.search.runner import BudgetExhaustedError
+
+Order = MeasureOrder | HoldOrder | StopOrder
 
 
 def combined(readings: Sequence[Reading]) -> Reading:
@@ -22,24 +30,30 @@ def combined(readings: Sequence[Reading]) -> Reading:
     return replace(slowest, watts=watts, counters=readings[0].counters, power_error=readings[0].power_error, regions={})
 
 
-def _await(link: Link, observer: Observer, *expected: type[M]) -> M:
-    """Wait for a message while watching the job, which also keeps the lease alive and checks the links."""
-    while (message := link.receive(*expected)) is None:
-        observer.look()
-        observer.forget()
-    return message
+def _idle(observer: Observer) -> None:
+    """Let a moment pass while watching the job, which also keeps the lease alive and listens to the other tasks."""
+    observer.look()
+    observer.forget()
 
 
-def _reading_in(answer: MeasureAnswer, rank: int) -> Reading:
-    """Return a follower's reading, or raise here what kept it from measuring."""
-    outcome = answer.outcome
-    if isinstance(outcome, Reading):
-        return outcome
-    if outcome.cause == "budget exhausted":
-        raise BudgetExhaustedError(outcome.text)
-    if outcome.cause == "stale baseline":
-        raise StaleBaselineError(outcome.text)
-    raise JobError(f"Task {rank}: {outcome.text}")
+def _has_failed(observer: Observer) -> bool:
+    return bool(observer.ending and observer.ending.status)
+
+
+def _finish_at_start(runner: LiveRunner, error: Exception) -> None:
+    """Put everything back for good, and let this task's job run to its end, whatever has failed."""
+    observer, machine, say = runner.observer, runner._controls, runner._say
+    assert isinstance(machine, Machine)
+    goes_on = "" if observer.ending else " The job goes on to its end, at the starting setting."
+    say(f"Tuning has failed: {error}{goes_on}")
+    try:
+        machine.release(quietly=True)
+    except Exception as trouble:
+        say(f"The settings could not be put back ({trouble}). Run `autotune restore` on this node.")
+    if observer.started_s is None:  # the other tasks' jobs are waiting for this one
+        observer.started_s = observer.clock.now()
+        observer.job.start()
+    observer.wait_for_end()
 
 
 class LeadingRunner(LiveRunner):
@@ -49,8 +63,12 @@ class LeadingRunner(LiveRunner):
         self, observer: Observer, controls: Controls, limits: Limits, say: Callable[[str], None], links: Sequence[Link]
     ) -> None:
         super().__init__(observer, controls, limits, say)
-        self._links, self._order_numbers = links, itertools.count()
-        observer.on_look.append(self._check_links)
+        self.orders = 0
+        """How many windows have been ordered. The first one starts the job on all tasks."""
+        self._links = links
+        self._outcomes: dict[int, Reading | NoReading] = {}
+        """The answers to the latest order, by rank."""
+        observer.on_look.append(self._listen)
 
     def baseline(self, under: Setting | None = None) -> Reading:
         """Measure the starting setting on all tasks."""
@@ -62,80 +80,131 @@ class LeadingRunner(LiveRunner):
         return self._measure_together(dict(setting), lambda: LiveRunner.measure(self, setting))
 
     def hold(self, setting: Setting) -> None:
-        """Let the job finish under a setting on all tasks."""
+        """Let the job finish under a setting on all tasks; after an error on any, under the starting one."""
         self._tell_all(HoldOrder(setting=dict(setting)))
-        self.observer.on_look.remove(self._check_links)
-        hold_while_linked(self, setting, self._links)
+        try:
+            super().hold(setting)
+        except Exception as error:
+            self.give_up(error)
 
     def stop(self) -> None:
         """End the tuning on all tasks."""
         self._tell_all(StopOrder())
         super().stop()
 
+    def give_up(self, error: Exception) -> None:
+        """Let the job finish at the starting setting on all tasks, and wait for those that can still be heard."""
+        self._tell_all(HoldOrder(setting={}))
+        _finish_at_start(self, error)
+        self._tell_all(StopOrder())
+        if _has_failed(self.observer):
+            return
+        # A launcher ends all tasks as soon as one exits with an error, as this one may be about to.
+        for link in self._links:
+            with suppress(MachineError):
+                while True:
+                    link.wait(MeasureAnswer)
+
     def _tell_all(self, order: Message) -> None:
         for link in self._links:
             link.send(order)
 
-    def _check_links(self) -> None:
+    def _listen(self) -> None:
+        """Take in the followers' answers. Raises if one has failed, or is lost."""
         for link in self._links:
+            while answer := link.receive(MeasureAnswer):
+                if isinstance(answer.outcome, NoReading) and answer.outcome.cause == "error":
+                    raise JobError(f"Task {link.rank}: {answer.outcome.text}")
+                if answer.number == self.orders:  # or else it is late, for a window that was given up here
+                    self._outcomes[link.rank] = answer.outcome
             link.check()
 
     def _measure_together(self, setting: dict[str, Value] | None, measure_here: Callable[[], Reading]) -> Reading:
-        number = next(self._order_numbers)
-        self._tell_all(MeasureOrder(number=number, setting=setting))
-        readings = [measure_here()]
-        for link in self._links:
-            answer = _await(link, self.observer, MeasureAnswer)
-            while answer.number != number:  # a late answer, for a window that was given up here
-                answer = _await(link, self.observer, MeasureAnswer)
-            readings.append(_reading_in(answer, link.rank))
-        return combined(readings)
+        self._listen()
+        self.orders += 1
+        self._outcomes = {}
+        self._tell_all(MeasureOrder(number=self.orders, setting=setting))
+        own = measure_here()
+        return combined([own, *(self._reading_of(link.rank) for link in self._links)])
+
+    def _reading_of(self, rank: int) -> Reading:
+        """Wait for a follower's reading, or raise here what kept it from measuring."""
+        while rank not in self._outcomes:
+            _idle(self.observer)
+        outcome = self._outcomes[rank]
+        if isinstance(outcome, Reading):
+            return outcome
+        raise (StaleBaselineError if outcome.cause == "stale baseline" else BudgetExhaustedError)(outcome.text)
 
 
-def hold_while_linked(runner: LiveRunner, setting: Setting, links: Sequence[Link]) -> None:
-    """Let the job finish under a setting. Once any task is lost, let it finish under the starting one."""
-
-    def check() -> None:
-        for link in links:
-            link.check()
-
-    runner.observer.on_look.append(check)
+@contextmanager
+def outlasting_errors(runner: LiveRunner) -> Iterator[None]:
+    """As task 0 of a job that must finish, let it finish on all tasks before an error of the block is raised."""
     try:
-        LiveRunner.hold(runner, setting)
-    except MachineError:
-        for link in links:
-            link.close()
-        runner.observer.on_look.remove(check)
-        LiveRunner.hold(runner, {})
-
-
-def _carry_out(order: MeasureOrder, runner: LiveRunner, leader: Link) -> None:
-    """Measure one window, and send the leader its reading or the reason that there is none."""
-
-    def answer(outcome: Reading | NoReading) -> None:
-        leader.send(MeasureAnswer(number=order.number, outcome=outcome))
-
-    try:
-        reading = runner.baseline() if order.setting is None else runner.measure(order.setting)
-    except BudgetExhaustedError as reason:
-        answer(NoReading(cause="budget exhausted", text=str(reason)))
-    except StaleBaselineError as change:
-        answer(NoReading(cause="stale baseline", text=str(change)))
-    except AutotuneError as error:
-        answer(NoReading(cause="error", text=str(error)))
+        yield
+    except Exception as error:
+        if isinstance(runner, LeadingRunner) and runner.limits.to_completion and runner.orders:
+            runner.give_up(error)
         raise
-    else:
-        answer(replace(reading, regions={}))
+
+
+class _NewOrder(Exception):
+    """Interrupts whatever a follower is doing, as task 0 has moved on."""
+
+    def __init__(self, order: Order) -> None:
+        self.order = order
 
 
 def follow(runner: LiveRunner, leader: Link) -> None:
-    """Carry out the orders of task 0. If that task is lost this raises, and the caller's clean-up restores."""
-    runner.observer.on_look.append(leader.check)
-    while True:
-        order: Message = _await(leader, runner.observer, MeasureOrder, HoldOrder, StopOrder)
-        if not isinstance(order, MeasureOrder):
-            break
-        _carry_out(order, runner, leader)
-    runner.observer.on_look.remove(leader.check)
-    if isinstance(order, HoldOrder):
-        hold_while_linked(runner, order.setting, [leader])
+    """Carry out the orders of task 0. An error is raised, and so ends the job, only without `--to-completion`."""
+    runner.limits = replace(runner.limits, deadline_s=math.inf)  # task 0 minds the time
+    first = leader.wait(MeasureOrder)
+    try:
+        _obey(first, runner, leader)
+    except Exception as error:
+        leader.send(MeasureAnswer(number=0, outcome=NoReading(cause="error", text=str(error))))
+        if not runner.limits.to_completion:
+            raise
+        _finish_at_start(runner, error)
+
+
+def _obey(order: Order, runner: LiveRunner, leader: Link) -> None:
+    """Carry out each order until the next one arrives."""
+    observer = runner.observer
+    held: Setting = {}
+
+    def listen() -> None:
+        if new := leader.receive(*get_args(Order)):
+            raise _NewOrder(new)
+        leader.check()
+
+    observer.on_look.append(listen)
+    while not isinstance(order, StopOrder):
+        try:
+            if isinstance(order, MeasureOrder):
+                leader.send(MeasureAnswer(number=order.number, outcome=_measure(order.setting, runner)))
+            else:
+                held = order.setting
+                runner.hold(held)
+                if _has_failed(observer):  # the launcher must learn of it now: the other jobs may wait for ever
+                    return
+            while True:
+                _idle(observer)
+        except _NewOrder as new:
+            order = new.order
+    observer.on_look.remove(listen)
+    if runner.limits.to_completion:
+        runner.hold(held)
+
+
+def _measure(setting: Setting | None, runner: LiveRunner) -> Reading | NoReading:
+    """Measure one window of a setting, or the baseline. Returns the reason if the search can go on without it."""
+    try:
+        reading = runner.baseline() if setting is None else runner.measure(setting)
+    except BudgetExhaustedError as reason:
+        if runner.observer.started_s is None:  # task 0 would wait for ever, as its job takes no step without this one
+            raise MachineError("Its meters failed as the job was to start. Run `autotune doctor` there.") from None
+        return NoReading(cause="budget exhausted", text=str(reason))
+    except StaleBaselineError as change:
+        return NoReading(cause="stale baseline", text=str(change))
+    return replace(reading, regions={})
