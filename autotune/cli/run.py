@@ -45,6 +45,7 @@ def run(
 ) -> None:
     """Find the best setting for a script, and prove it."""
     from autotune.library.script import FollowerResult, RunOptions, tune_script
+    from autotune.robustness.after_run import text_of
     from autotune.search.strategies import SAMPLERS
 
     budget_w = None if power_budget is None else quantity(power_budget, "W", "--power-budget")
@@ -61,6 +62,7 @@ def run(
         check_robustness=not no_robustness,
         variants=variant or [],
         probe_limits=probe_limits,
+        require_robust=require_robust,
         replicas=replicas,
         distributed=distributed,
         shared_cpu=shared_cpu,
@@ -73,7 +75,7 @@ def run(
     done = tune_script(options, say)
     if isinstance(done, FollowerResult):
         raise Exit(1 if done.job_failed else 0)
-    text = f"{done.recommendation}\nSaved as {done.saved}"
+    text = f"{text_of(done.recommendation)}\nSaved as {done.saved}"
     if done.recommendation.verdict == "change" and not simulate:
         text += f"\nUse it with:\n  autotune exec {shlex.quote(str(done.saved))} -- {done.target.typed}"
     result(text, done.recommendation.as_json(), as_json)

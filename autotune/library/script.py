@@ -7,18 +7,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from autotune.distributed import launcher
+from autotune.distributed.runner import outlasting_errors
 from autotune.distributed.tasks import Tasks, meeting
 from autotune.errors import InputError
 from autotune.hardware.sudo import drop_root
 from autotune.job.target import Target
-from autotune.robustness import variants
-from autotune.robustness.check import RobustnessCheck
+from autotune.robustness.after_run import CheckOptions, with_robustness
 from autotune.runners.live import Limits, LiveRunner
 from autotune.runners.machine import Machine, Say
 from autotune.runners.simulated import open_machine
 from autotune.search.goal import Goal
 from autotune.store.recommendation import Recommendation
-from autotune.store.records import now
 from autotune.tuner.available import AvailableSpace, available_space
 from autotune.tuner.power_budget import space_under
 from autotune.tuner.request import Request
@@ -44,6 +43,7 @@ class RunOptions:
     check_robustness: bool = True
     variants: Sequence[str] = ()
     probe_limits: bool = False
+    require_robust: bool = False
     replicas: bool = False
     distributed: bool = False
     shared_cpu: bool = False
@@ -99,7 +99,9 @@ def _lead(
     options: RunOptions, machine: Machine, target: Target, task: launcher.Task, tasks: Tasks | None, say: Say
 ) -> RunResult:
     """Search and confirm; then let the job finish, and check the result's robustness, as the options say."""
-    given_variants = variants.given(options.variants, options.progress)
+    check = CheckOptions.parse(
+        options.variants, options.progress, probe_limits=options.probe_limits, require_robust=options.require_robust
+    )
     available = _available_space(options, machine, tasks, say)
     request = Request.of(
         target,
@@ -112,25 +114,15 @@ def _lead(
     )
     with open_store(options.storage, say, many_nodes=options.replicas and task.count > 1) as store:
         make_runner = tasks.runner if tasks else LiveRunner
-        with launch(machine, target, available, request, options.limits, say, make_runner) as session:
+        with (
+            launch(machine, target, available, request, options.limits, say, make_runner) as session,
+            outlasting_errors(session.runner),
+        ):
             recommendation = tune_session(session, store)
             saved = _save(recommendation, options.output)
             job_failure = _let_finish(session.runner, recommendation, say) if options.to_completion else None
         if options.check_robustness and not (tasks or task.rank or options.power_budget_w):
-            say(f"The verdict is {recommendation.verdict}, saved as {saved}")
-            # A script that was to run once is not started again on another back end.
-            back_ends = None if options.to_completion else variants.keras_back_ends(target)
-            variant_set = given_variants or back_ends or variants.nearest_pair(recommendation.baseline)
-            goal = replace(options.goal, static_w=recommendation.static_power_w)
-            goal = replace(goal, static_source=recommendation.static_power_source)
-            unsearched = [name for name in session.available.space.knobs if name not in recommendation.searched]
-            available = replace(session.available, space=session.available.space.without(unsearched))
-            check = RobustnessCheck(machine, available, goal, store, options.limits, say)
-            robustness = check.run(variant_set, recommendation.setting, probe_limits=options.probe_limits)
-            # Dated anew, so that it stays the latest result after its variants' studies.
-            origin = recommendation.origin.model_copy(update={"at": now()})
-            recommendation = recommendation.model_copy(update={"robustness": robustness, "origin": origin})
-            store.update_recommendation(recommendation)
+            recommendation = with_robustness(recommendation, saved, session, target, store, check)
             _save(recommendation, options.output)
     return RunResult(recommendation, saved, target, job_failure)
 

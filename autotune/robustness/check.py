@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from autotune.errors import JobError
-from autotune.hardware.knobs import UNITS, Setting, Value
+from autotune.hardware.knobs import UNITS, Setting, Value, part_of
 from autotune.measure.observer import InvalidWindowError, StaleBaselineError
 from autotune.measure.window import Sizing
 from autotune.robustness.examination import LARGEST_LOSS, VariantCheck, VariantFindings
-from autotune.robustness.variants import Variant, VariantSet, nearest_pair
+from autotune.robustness.variants import Variant, VariantSet, frameworks_of, nearest_proxy
 from autotune.runners.live import Limits
 from autotune.runners.machine import Machine, Say
 from autotune.search.goal import Goal
@@ -26,6 +26,14 @@ from autotune.tuner.session import launch
 from autotune.tuner.tuning import Tuning
 
 _SHORT_WINDOWS = Sizing(shortest_s=0.6, longest_s=1.0)  # the rounds, not the windows, average the noise out
+_IDLE_BELOW = 0.01
+_GPU_UNUSED = "it leaves the GPU idle. Install its framework's build for the GPU."
+NOTHING_TO_TRY = "no setting can be tried here"
+
+
+def not_checked(reason: str) -> Robustness:
+    """Build the result of a check that was not made."""
+    return Robustness(result="inconclusive", reason=f"not checked, as {reason}")
 
 
 def _safe_range(space: Space, examined: Sequence[VariantFindings]) -> dict[str, list[Value]]:
@@ -92,8 +100,10 @@ class RobustnessCheck:
         """Check a setting. Each variant has its own process, and an equal share of the time that is left."""
         space = self._available.space
         if self._available.refusal or not space.knobs:
-            return Robustness(result="inconclusive", reason="not checked, as no setting can be tried here")
+            return not_checked(NOTHING_TO_TRY)
         self._available = replace(self._available, space=space.around(recommended or {}))
+        # The user's own variants are taken as they are. Ours tell nothing of a GPU's setting unless they run on it.
+        needs_gpu = variant_set.basis != "variants" and "gpu" in map(part_of, recommended or {})
         outcomes: dict[str, VariantFindings | str] = {}
         for position, variant in enumerate(variant_set.variants):
             share_s = (self._limits.deadline_s - time.monotonic()) / (len(variant_set.variants) - position)
@@ -104,12 +114,16 @@ class RobustnessCheck:
             self._say(
                 f"Robustness: {variant.name}" + (", a proxy for your job." if variant_set.basis == "proxy" else ".")
             )
-            outcomes[variant.name] = outcome = reason or self._examine(variant, recommended, share_s, probe_limits)
+            outcome = reason or self._examine(variant, recommended, share_s, probe_limits, needs_gpu)
+            outcomes[variant.name] = outcome
             recommended = outcome.recommended if isinstance(outcome, VariantFindings) else recommended
-        return judge(self._available.space, outcomes).model_copy(update={"basis": variant_set.basis})
+        usable = {name: outcome for name, outcome in outcomes.items() if outcome != _GPU_UNUSED}
+        return judge(self._available.space, usable if len(usable) > 1 else outcomes).model_copy(
+            update={"basis": variant_set.basis}
+        )
 
     def _examine(
-        self, variant: Variant, recommended: Setting | None, share_s: float, probe_limits: bool
+        self, variant: Variant, recommended: Setting | None, share_s: float, probe_limits: bool, needs_gpu: bool
     ) -> VariantFindings | str:
         """Examine one variant within its share of the time, or return why that could not be done."""
         limits = replace(self._limits, deadline_s=time.monotonic() + share_s)
@@ -118,7 +132,10 @@ class RobustnessCheck:
             with launch(self._machine, variant.target, self._available, request, limits, self._say) as session:
                 tuning = Tuning.begin(session, self._store)
                 if session.available.refusal:
-                    return "no setting can be tried here"
+                    return NOTHING_TO_TRY
+                if needs_gpu and tuning.baseline.counters.get("gpu_busy", 1) < _IDLE_BELOW:
+                    self._say(f"{variant.name} is left out: {_GPU_UNUSED}")
+                    return _GPU_UNUSED
                 if self._available.make_final:  # only now is it known which GPUs there are to set
                     self._available = replace(session.available, space=tuning.space.around(recommended or {}))
                 elif tuning.space != self._available.space:
@@ -152,12 +169,13 @@ def check_setting(
     space: str | None = None,
     probe_limits: bool = False,
 ) -> Robustness:
-    """Check a stored result, or else the first variant's best. Without variants, a bundled pair stands in."""
+    """Check a stored result, or else the first variant's best. Without variants, a bundled workload stands in."""
     if earlier and earlier.gpus and set(earlier.gpus) < machine.found.gpus.keys():
         machine.narrow(earlier.gpus)
     available = available_space(machine, goal, space, say, all_gpus=bool(earlier))
     if earlier and not available.refusal:
         lock_for(machine, earlier)
-    variant_set = variant_set or nearest_pair(earlier.baseline if earlier else None)
+    if not variant_set:
+        variant_set = nearest_proxy(earlier.baseline, frameworks_of(earlier)) if earlier else nearest_proxy(None)
     check = RobustnessCheck(machine, available, goal, store, limits, say)
     return check.run(variant_set, earlier.setting if earlier else None, probe_limits=probe_limits)

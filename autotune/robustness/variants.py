@@ -3,18 +3,21 @@
 import re
 import shlex
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import dropwhile
+from pathlib import Path
 from typing import Literal
 
-from autotune import suite
+from autotune import paths, suite
 from autotune.errors import InputError
 from autotune.job.target import Target, python
+from autotune.store.recommendation import Recommendation
 from autotune.store.records import Measured
 from autotune.surrogate.data import Situation
 from autotune.surrogate.physics import memory_pressure
 
-FRAMEWORKS = {"jax": "jax", "tf": "tensorflow"}
+FRAMEWORKS = {"jax": "jax", "tf": "tensorflow", "torch": "torch"}
 """By the suffix of a bundled workload's name."""
 _RIDGE = 10  # operations a byte at which compute and memory take as long
 _FIND = "import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))"
@@ -45,9 +48,9 @@ def lacking(framework: str, interpreter: str) -> str | None:
     return None
 
 
-def bundled_variant(name: str) -> Variant:
+def bundled_variant(name: str, arguments: Sequence[str] = ()) -> Variant:
     """Build the variant for one of the bundled workloads."""
-    return Variant(name, Target.parse([name]), lacking(FRAMEWORKS[name.rpartition("_")[2]], python()))
+    return Variant(name, Target.parse([name, *arguments]), lacking(FRAMEWORKS[name.rpartition("_")[2]], python()))
 
 
 def parse_variant(written: str, progress: str | None = None) -> Variant:
@@ -75,26 +78,55 @@ def given(written: Sequence[str], progress: str | None) -> VariantSet | None:
     return VariantSet("variants", variants) if variants else None
 
 
-def keras_back_ends(target: Target) -> VariantSet | None:
+def frameworks_of(recommendation: Recommendation) -> list[str]:
+    """List the frameworks that the job of a recommendation loaded. Under Keras, that is its back end alone."""
+    loaded = recommendation.origin.software.frameworks
+    used = [loaded["keras_backend"]] if "keras_backend" in loaded else loaded
+    return [name for name in FRAMEWORKS.values() if name in used]
+
+
+def _suffixes(own: Collection[str]) -> list[str]:
+    """List the frameworks' suffixes, with the job's own first."""
+    return sorted(FRAMEWORKS, key=lambda suffix: FRAMEWORKS[suffix] not in own)
+
+
+def _installed(variants: Sequence[Variant]) -> Sequence[Variant]:
+    """Leave out the frameworks that are not installed, as long as two remain to be compared."""
+    installed = [variant for variant in variants if not variant.missing]
+    return installed if len(installed) > 1 else variants
+
+
+def keras_back_ends(target: Target, own: Collection[str] = ()) -> VariantSet | None:
     """Build a variant for each back end, if the script imports Keras itself and no framework beside it."""
     source = target.script.read_text(errors="replace") if target.script else ""
     imported = set(re.findall(r"^\s*(?:import|from)\s+(\w+)", source, re.MULTILINE))
-    if "keras" not in imported or imported & {"tensorflow", "jax", "torch"}:
+    if "keras" not in imported or imported & {*FRAMEWORKS.values()}:
         return None
     interpreter = target.argv[0] if target.shown[0] == "python" else python()
-    return VariantSet(
-        "keras",
-        [
-            Variant(name, replace(target, env={"KERAS_BACKEND": name}), lacking(name, interpreter))
-            for name in FRAMEWORKS.values()
-        ],
-    )
+    names = [FRAMEWORKS[suffix] for suffix in _suffixes(own)]
+    each = [Variant(name, replace(target, env={"KERAS_BACKEND": name}), lacking(name, interpreter)) for name in names]
+    return VariantSet("keras", _installed(each))
 
 
-def nearest_pair(baseline: Measured | None) -> VariantSet:
-    """Pick the bundled pair whose load on the memory is nearest to the job's; without a counter, a plain training."""
+def _in_each_framework(workload: str, own: Collection[str], arguments: Sequence[str] = ()) -> VariantSet:
+    each = [bundled_variant(f"{workload}_{suffix}", arguments) for suffix in _suffixes(own)]
+    return VariantSet("proxy", _installed(each))
+
+
+def bundled_versions(target: Target) -> VariantSet | None:
+    """If the job is a bundled workload, build its version in each framework, with the same arguments."""
+    script = target.script
+    if not script or paths.bundled("workloads", ".py").get(script.stem) != script.absolute():
+        return None
+    workload, _, suffix = script.stem.rpartition("_")
+    arguments = list(dropwhile(lambda word: Path(word) != script, target.argv))[1:]
+    return _in_each_framework(workload, [FRAMEWORKS[suffix]], arguments)
+
+
+def nearest_proxy(baseline: Measured | None, own: Collection[str] = ()) -> VariantSet:
+    """Pick the bundled workload whose load on the memory is nearest to the job's; without a counter, a training."""
     situation = Situation({}, {}, 1, {}, baseline.counters if baseline else {})
     pressure = next((p for part in ("gpu", "cpu") if (p := memory_pressure(situation, part)) is not None), None)
     expected = {name.lower(): _RIDGE / (_RIDGE + getattr(suite, name).flops_per_byte) for name in suite.__all__}
     name = "mlp" if pressure is None else min(expected, key=lambda each: abs(expected[each] - pressure))
-    return VariantSet("proxy", [bundled_variant(f"{name}_{suffix}") for suffix in FRAMEWORKS])
+    return _in_each_framework(name, own)

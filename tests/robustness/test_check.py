@@ -4,7 +4,6 @@ from collections import Counter
 import pytest
 
 from autotune.errors import InputError
-from autotune.job.target import Target
 from autotune.robustness import variants
 from autotune.robustness.check import judge
 from autotune.robustness.examination import VariantCheck
@@ -12,7 +11,6 @@ from autotune.search.goal import Goal
 from autotune.search.loop import Search
 from autotune.search.runner import SettingFailedError
 from autotune.search.strategies import strategy_for
-from autotune.store.records import Measured
 from autotune.surrogate.prior import Knowledge
 from tests.fakes.virtual import SPACE, NoisyRunner, edp, typical
 
@@ -84,20 +82,3 @@ def test_a_variant_may_set_variables_and_quote_its_words():
 def test_bad_variants_are_refused(written):
     with pytest.raises(InputError):
         variants.given(written, None)
-
-
-@pytest.mark.parametrize(("source", "both"), [("import keras", True), ("import keras\nimport tensorflow as tf", False)])
-def test_only_a_pure_keras_script_runs_on_each_back_end(tmp_path, source, both):
-    (tmp_path / "t.py").write_text(source)
-    variant_set = variants.keras_back_ends(Target.parse(["t.py"]))
-    assert (
-        [v.target.env["KERAS_BACKEND"] for v in variant_set.variants] == ["jax", "tensorflow"]
-        if both
-        else variant_set is None
-    )
-
-
-@pytest.mark.parametrize(("counters", "name"), [({"mem_busy": 0.05}, "gemm"), ({"mem_busy": 1}, "spmv"), ({}, "mlp")])
-def test_the_proxy_is_the_nearest_pair(counters, name):
-    variant_set = variants.nearest_pair(Measured(time_s=1, watts={}, counters=counters))
-    assert [variant.name for variant in variant_set.variants] == [f"{name}_jax", f"{name}_tf"]
