@@ -10,6 +10,21 @@ from autotune.library.training import Tuner, tuning
 if TYPE_CHECKING:
     from autotune.store.recommendation import Recommendation
 
+_LOCAL_RANKS = (
+    "LOCAL_RANK",  # torchrun, Accelerate, DeepSpeed and Lightning's own launchers
+    "SLURM_LOCALID",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",  # MPICH and Intel MPI
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "JSM_NAMESPACE_LOCAL_RANK",  # jsrun
+)
+
+
+def _is_first_on_node() -> bool:
+    """Tell whether every launcher counts this process as its node's first. They nest, as torchrun does in srun."""
+    ranks = (os.environ.get(name, "") for name in _LOCAL_RANKS)
+    return not any(rank.isdecimal() and int(rank) > 0 for rank in ranks)
+
 
 class TuningHooks:
     """Opens and closes one `autotune.tuning` block from a framework's hooks."""
@@ -27,7 +42,7 @@ class TuningHooks:
 
     def _begin(self, total_steps: float | None, batch_shape: Sequence[int] | None) -> None:
         self._end()
-        if os.environ.get("LOCAL_RANK", "0") == "0":  # one tuner for a node's GPUs
+        if _is_first_on_node():  # one tuner for a node's GPUs
             known: dict[str, Any] = {
                 "total_steps": total_steps if total_steps and total_steps > 0 else None,
                 "batch_shape": batch_shape,

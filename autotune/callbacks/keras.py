@@ -1,10 +1,13 @@
 """The callback that tunes a Keras 3 training."""
 
+import threading
 from typing import Any
 
 import keras
 
 from autotune.callbacks._run import TuningHooks
+
+_one_at_a_time = threading.Lock()  # not an attribute, since callbacks get copied and pickled
 
 
 class TuningCallback(TuningHooks, keras.callbacks.Callback):  # type: ignore[misc]
@@ -21,13 +24,22 @@ class TuningCallback(TuningHooks, keras.callbacks.Callback):  # type: ignore[mis
         print(callback.recommendation)
     """
 
+    async_safe = True
+    """Lets Keras wait for each batch in a pool of threads and call us from there, while the training runs ahead."""
+
     def on_train_begin(self, logs: Any = None) -> None:
         steps, epochs = self.params.get("steps"), self.params.get("epochs") or 1
         calls = steps and steps * epochs / (self.model.steps_per_execution or 1)
         self._begin(calls, steps and [steps])  # Keras shows no batch, but the batches of an epoch follow its size
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._tuner.step(logs)
+        # Keras has fetched the logs, so some batch has just finished. Which one does not matter, as all count alike.
+        with _one_at_a_time:
+            self._tuner.step()
 
     def on_train_end(self, logs: Any = None) -> None:
         self._end()
+
+    def _end(self) -> None:
+        with _one_at_a_time:  # after a training that raised, the pool may still be calling
+            super()._end()
