@@ -65,7 +65,7 @@ def with_robustness(
 
 def text_of(recommendation: Recommendation) -> str:
     """Return a recommendation as text, without the check's own best setting, which would be a second one."""
-    return "\n".join(line for line in str(recommendation).splitlines() if not line.startswith("  best for all: "))
+    return "\n".join(line for line in str(recommendation).split("\n") if not line.startswith("  best for all: "))
 
 
 def _choose(
