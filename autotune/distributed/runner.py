@@ -30,14 +30,16 @@ def combined(readings: Sequence[Reading]) -> Reading:
     return replace(slowest, watts=watts, counters=readings[0].counters, power_error=readings[0].power_error, regions={})
 
 
+def _has_failed(observer: Observer) -> bool:
+    return bool(observer.ending and observer.ending.status)
+
+
 def _idle(observer: Observer) -> None:
     """Let a moment pass while watching the job, which also keeps the lease alive and listens to the other tasks."""
     observer.look()
     observer.forget()
-
-
-def _has_failed(observer: Observer) -> bool:
-    return bool(observer.ending and observer.ending.status)
+    if _has_failed(observer):  # the other tasks' jobs may wait for this one for ever
+        raise JobError(f"The job {observer.ending}. {observer.job.last_words}")
 
 
 def _finish_at_start(runner: LiveRunner, error: Exception) -> None:
@@ -186,8 +188,6 @@ def _obey(order: Order, runner: LiveRunner, leader: Link) -> None:
             else:
                 held = order.setting
                 runner.hold(held)
-                if _has_failed(observer):  # the launcher must learn of it now: the other jobs may wait for ever
-                    return
             while True:
                 _idle(observer)
         except _NewOrder as new:

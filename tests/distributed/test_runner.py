@@ -197,6 +197,21 @@ def test_a_task_whose_job_crashes_exits_without_waiting_for_the_others():
     assert cluster.errors() == [None] * 3
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_crash_between_windows_is_noticed_while_the_other_jobs_wait_for_it(rank):
+    cluster = Cluster()
+    for other in {0, 1, 2} - {rank}:
+        cluster.worlds[other].fate = lambda *_: "hang"
+    cluster.worlds[rank].fate = lambda _, step: "crash" if step == 500 else None  # long after its baseline
+    cluster.start(tune_and_hold)
+    cluster.tasks[rank].exception(timeout=30)
+    assert any("killed by signal 6" in line for line in cluster.said)
+    for world in cluster.worlds:
+        world.steps, world.fate = 0, lambda *_: None
+        world.start()
+    assert isinstance(cluster.errors()[0], JobError)
+
+
 def test_no_job_starts_if_a_task_fails_before_the_first_order():
     cluster = Cluster()
     cluster.start(lambda leader: 1 / 0)
