@@ -118,9 +118,8 @@ class RobustnessCheck:
             outcomes[variant.name] = outcome
             recommended = outcome.recommended if isinstance(outcome, VariantFindings) else recommended
         usable = {name: outcome for name, outcome in outcomes.items() if outcome != _GPU_UNUSED}
-        return judge(self._available.space, usable if len(usable) > 1 else outcomes).model_copy(
-            update={"basis": variant_set.basis}
-        )
+        found = judge(self._available.space, usable if len(usable) > 1 else outcomes)
+        return found.model_copy(update={"basis": variant_set.basis})
 
     def _examine(
         self, variant: Variant, recommended: Setting | None, share_s: float, probe_limits: bool, needs_gpu: bool
