@@ -38,7 +38,7 @@ def nvml_folder(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _fake_machine(nvml_folder, tmp_path, monkeypatch):
     for name in list(os.environ):
-        if name.startswith(("AUTOTUNE_", "SUDO_", "SLURM_", "CUDA_")) or name == "VIRTUAL_ENV":
+        if name.startswith(("AUTOTUNE_", "SUDO_", "SLURM_", "CUDA_", "ROCR_", "HIP_")) or name == "VIRTUAL_ENV":
             monkeypatch.delenv(name)
     (tmp_path / "sys").mkdir()
     monkeypatch.setenv("AUTOTUNE_SYSFS", str(tmp_path / "sys"))

@@ -1,6 +1,5 @@
 """The command that prints a result, or the commands that set it: `autotune recommend`."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -20,7 +19,8 @@ def recommend(
     as_json: o.Json = False,
 ) -> None:
     """Print a recommendation, or the commands that make it, with their undo."""
-    from autotune.hardware.commands import sbatch_lines, shell_commands
+    from autotune.hardware.commands import sbatch_lines
+    from autotune.tuner.printed import shell_script
 
     form, found = one_of(form, ("text", "shell", "slurm", "json"), "format"), recommendation_of(which, storage)
     if output:
@@ -28,13 +28,11 @@ def recommend(
     if form in ("text", "json"):
         return result(found, found.as_json(), as_json or form == "json")
     about = f"{found.standing} for {found.workload} on {', '.join(found.hardware.values())} ({found.energy_source})"
+    remarks: list[str] = []
     if form == "slurm":
-        lines, undo = sbatch_lines(found.setting), ["Nothing: Slurm puts these back when the job ends."]
+        lines, undo = sbatch_lines(found.setting, found.start), ["Nothing: Slurm puts these back when the job ends."]
     else:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()
-        gpus = found.gpus if found.gpus and len(visible) != len(found.gpus) else visible
-        lines, undo = shell_commands(found.setting, found.start, gpus)
-    text = "\n".join(
-        [f"# {' '.join(about.split())}", *lines, *(["# To undo:"] if undo else []), *(f"#   {line}" for line in undo)]
-    )
+        lines, undo, remarks = shell_script(found)
+    heading = [f"# {' '.join(line.split())}" for line in (about, *remarks)]
+    text = "\n".join([*heading, *lines, *(["# To undo:"] if undo else []), *(f"#   {line}" for line in undo)])
     result(text, {**found.as_json(), "commands": lines, "undo": undo}, as_json)

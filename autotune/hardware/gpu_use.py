@@ -1,10 +1,8 @@
 """Tells the GPUs that a job uses from those that are idle, or busy with other work."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 
-import pynvml
-
-from autotune.hardware.drivers import nvml
+from autotune.hardware.drivers import nvml, rocm
 from autotune.hardware.side_by_side import SideBySide
 
 CountersByGpu = Mapping[str, Mapping[str, float]]
@@ -43,16 +41,23 @@ def _busy_watts(gpu: nvml.Gpu) -> float | None:
 
 
 class Neighbours:
-    """Reads the load on the node's NVIDIA GPUs that are not the job's."""
+    """Reads the load on the node's GPUs that are not the job's."""
 
     def __init__(self, own: Container[str]) -> None:
-        try:
-            self._gpus = [gpu for gpu in nvml.all_gpus() if gpu and gpu.uuid not in own]
-        except pynvml.NVMLError:
-            self._gpus = []
-        self._readers = SideBySide()
+        self._gpus = [gpu for gpu in nvml.all_gpus() if gpu and gpu.uuid not in own]
+        self._own, self._readers = own, SideBySide()
 
     def read(self) -> tuple[int, float]:
-        """Return how many are busy now, and the watts that those draw together."""
+        """Return how many of NVIDIA's are busy now, and the watts that those draw together."""
         draws_w = [watts for watts in self._readers.map(_busy_watts, self._gpus) if watts is not None]
         return len(draws_w), sum(draws_w, 0.0)
+
+    def used_by(self, pids: Collection[int]) -> list[str]:
+        """Name those on which any of these processes computes."""
+
+        def is_used(gpu: nvml.Gpu) -> bool:
+            return any(pid in pids for pid in gpu.processes()) and _busy_watts(gpu) is not None
+
+        answers = zip(self._gpus, self._readers.map(is_used, self._gpus), strict=True)
+        of_amd = sorted(address for address in rocm.used_by(pids) if address not in self._own)
+        return [gpu.uuid for gpu, used in answers if used] + of_amd

@@ -23,7 +23,8 @@ class KnobSpec:
     """Adds a `Knob` for each device that has it, or the reason that none has. It runs after the drivers, and only
     reads. None for a knob that belongs to the job's processes, and so bypasses the guard."""
     command: Callable[[Value, Sequence[str]], str]
-    """Gives the shell command that sets a value. It is passed the UUIDs of the job's GPUs, or none for all."""
+    """Gives the shell command that sets a value. It may be printed on another machine than it is for.
+    It is passed the UUIDs or PCI addresses of the job's GPUs, or none for all of NVIDIA's."""
     reset_command: Callable[[Sequence[str]], str] | None = None
     """Gives the command that undoes `command`, where setting the starting value again would not."""
     moves: str | None = None

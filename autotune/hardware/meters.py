@@ -2,9 +2,19 @@
 
 import time
 from collections.abc import Callable
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TypeVar
 
 EnergySource = Literal["measured", "estimated", "simulated", "replayed"]
+T = TypeVar("T")
+_TRICKLE_W = 1e-6  # stands in for a rail that is switched off, so that its meter is seen to be alive
+
+
+def reading_of(read: Callable[[], T]) -> T | None:
+    """Ask a driver for a reading. Whatever it raises, the reading is merely missing."""
+    try:
+        return read()
+    except Exception:
+        return None
 
 
 class Meter(Protocol):
@@ -32,7 +42,7 @@ class CounterMeter:
         self._total_j = 0.0
 
     def read(self) -> float | None:
-        if not (now_j := self._read_j()):  # drivers under load answer with a spurious zero
+        if not (now_j := reading_of(self._read_j)):  # drivers under load answer with a spurious zero
             return None
         last_j, self._last_j = self._last_j, now_j
         rise_j = 0.0 if last_j is None else now_j - last_j
@@ -60,15 +70,22 @@ class CounterJumpedError(Exception):
 
 
 class PowerMeter:
-    """Integrates a power sensor where there is no energy counter."""
+    """Integrates a power sensor where there is no energy counter. Zero is a failure, unless it `may_read_zero`."""
 
     tick_s = 0.06  # NVML answers with zeros and errors when power is asked for more often than every 50 ms
 
     def __init__(
-        self, domain: str, method: str, read_w: Callable[[], float | None], now: Callable[[], float] = time.monotonic
+        self,
+        domain: str,
+        method: str,
+        read_w: Callable[[], float | None],
+        now: Callable[[], float] = time.monotonic,
+        *,
+        may_read_zero: bool = False,
     ) -> None:
         self.domain, self.method = domain, method
         self._read_w, self._now = read_w, now
+        self._least_w = _TRICKLE_W if may_read_zero else 0.0
         self._asked_s = -self.tick_s
         self._last: tuple[float, float] | None = None
         self._total_j = 0.0
@@ -76,7 +93,8 @@ class PowerMeter:
     def read(self) -> float | None:
         if (now_s := self._now()) - self._asked_s >= self.tick_s:
             self._asked_s = now_s
-            if not (power_w := self._read_w()):
+            power_w = reading_of(self._read_w)
+            if power_w is None or not (power_w := max(power_w, self._least_w)):
                 return None
             if self._last:
                 self._total_j += (now_s - self._last[0]) * (power_w + self._last[1]) / 2

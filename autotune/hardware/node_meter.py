@@ -60,8 +60,9 @@ class BackgroundMeter:
             try:
                 self._fetch()
                 pause_s = self._period_s
-            except MachineError as error:
-                self.trouble = str(error)
+            except Exception as error:
+                unforeseen = f"The node meter ({self.name}) failed ({type(error).__name__}). Give --static-power."
+                self.trouble = str(error) if isinstance(error, MachineError) else unforeseen
                 self._given_up = isinstance(error, LastingMeterError)
                 pause_s = min(2 * pause_s, _LONGEST_RETRY_S)
             time.sleep(pause_s)

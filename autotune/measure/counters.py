@@ -13,6 +13,7 @@ from autotune.hardware.cores import ProcessTree
 from autotune.hardware.drivers import sysfs
 from autotune.hardware.gpu_use import CountersByGpu
 from autotune.hardware.inventory import GpuGauge
+from autotune.hardware.meters import reading_of
 from autotune.hardware.side_by_side import SideBySide
 
 Gauge = Callable[[], Mapping[str, float]]
@@ -140,7 +141,7 @@ class CounterMeans:
             self._gpus[uuid].add(counters)
             also(counters)
         for gauge in self._other_gauges:
-            counters = gauge()
+            counters = reading_of(gauge) or {}
             self._others.add(counters)
             also(counters)
 

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from autotune import paths
 from autotune.errors import InputError, MachineError
-from autotune.hardware import cores, discovery, node
+from autotune.hardware import cores, discovery, node, slurm
 from autotune.hardware.drivers import pyrapl
 from autotune.hardware.gpu_use import CountersByGpu, Neighbours, used_by_job
 from autotune.hardware.guard.client import Guard, OutdatedGuardError
 from autotune.hardware.guard.leases import Undone
-from autotune.hardware.inventory import Inventory, Scope, slurm_job
+from autotune.hardware.inventory import Inventory, Scope
 from autotune.hardware.knobs import Range, Setting, part_of, read_only
 from autotune.hardware.meters import EnergySource
 from autotune.job.child import ChildJob, Job
@@ -30,13 +30,10 @@ from autotune.runners.system import System
 
 Say = Callable[[str], None]
 _PINNING_S = 0.1
+_STRAY_CHECK_S = 1.0
+_LONGEST_STRAY_CHECK_S = 30.0
 _READ_ONLY = "AUTOTUNE_READ_ONLY is set, so nothing may be changed. Unset it to tune."
 _SHARED = "other Slurm jobs share this CPU. Ask for the whole node (--exclusive), or give --shared-cpu."
-
-
-def _shares_node() -> bool:
-    given = os.environ.get("SLURM_CPUS_ON_NODE", "")
-    return bool(slurm_job()) and not (given.isdigit() and int(given) >= (os.cpu_count() or 1))
 
 
 def tell_of(undone: Undone, say: Say) -> None:
@@ -74,9 +71,15 @@ class Machine:
         """Whether several GPUs are in scope, and it is not yet decided which of them the job uses."""
         self.narrowed_to: Sequence[str] = ()
         """The UUIDs of the GPUs that are left, once any has been dropped."""
+        self.meters_whole_job = True
+        """False where other tasks meter some of the job's GPUs on this node."""
+        self._said: set[str] = set()
+        self._strays: set[str] = set()
         self._say, self._system, self._exits = say, system or System(), ExitStack()
         self._idle_cpus = len(self.cpus)
         self._neighbours: Neighbours | None = None
+        self._outsiders: Neighbours | None = None
+        """The GPUs outside the scope, without those that are dropped from it later."""
         self._tree: cores.ProcessTree | None = None
         self._setting: Setting = {}
         self._before_launch: list[CountersByGpu] = []
@@ -89,14 +92,13 @@ class Machine:
                     say(f"Repaired after an earlier run: {line}.")
                 tell_of(replace(repaired, warnings=[]), say)
             self._describe(self._discover(meter))
-            self._given_gpus = list(self.found.gpus)
             self.idle_counters = [gauge() for gauge in self.found.gauges]
             self.may_have_idle_gpus = len(self.found.gpus) > 1
             on_error.pop_all()
 
     def _discover(self, meter: str) -> Inventory:
         found = self._system.discover(self.scope)
-        self._neighbours = self._system.neighbours(found.gpus)
+        self._neighbours = self._outsiders = self._system.neighbours(found.gpus)
         if meter == "pyrapl":
             found.meters = [m for m in found.meters if part_of(m.domain) == "gpu"] + pyrapl.meters()
         return found
@@ -158,7 +160,44 @@ class Machine:
             f"The job uses {len(used)} of the {len(visible)} GPUs that it can see (GPU {numbers}), "
             "so the rest are neither changed nor counted."
         )
+        self._say_warnings()
         return True
+
+    def warnings(self) -> list[str]:
+        """Name each GPU that the job uses and that is not tuned, or not counted exactly."""
+        strays = (
+            f"The job computes on the GPU {gpu}, which its environment does not give it: that GPU's energy is not "
+            "counted, and no GPU is tuned. Choose its GPUs with *_VISIBLE_DEVICES before it starts, not in its code."
+            for gpu in sorted(self._strays)
+        )
+        return [*self.found.warnings(), *strays]
+
+    def _say_warnings(self) -> None:
+        for warning in self.warnings():
+            if warning not in self._said:
+                self._said.add(warning)
+                self._say(f"Warning: {warning}")
+
+    def job_has_strayed(self) -> bool:
+        """Tell whether the job has been seen on a GPU outside its scope, as when it sets the variables itself."""
+        if self._outsiders and self._tree:
+            self._strays.update(self._outsiders.used_by({process.pid for process in self._tree.members()}))
+            self._say_warnings()
+        return bool(self._strays)
+
+    def _look_for_strays(self, observer: Observer) -> None:
+        """Check `job_has_strayed` while a job runs, ever more rarely."""
+        pause_s = _STRAY_CHECK_S
+        due_s = observer.clock.now() + pause_s
+
+        def check() -> None:
+            nonlocal pause_s, due_s
+            if observer.clock.now() >= due_s:
+                pause_s = min(2 * pause_s, _LONGEST_STRAY_CHECK_S)
+                due_s = observer.clock.now() + pause_s
+                self.job_has_strayed()
+
+        observer.on_look.append(check)
 
     def _without_strangers(self, gpus: list[str]) -> list[str]:
         """Drop the GPUs that run only other people's processes. In a container, the driver's numbers tell nothing."""
@@ -197,8 +236,8 @@ class Machine:
         return {gauge.uuid: counters for gauge, counters in zip(self.found.gauges, self.idle_counters, strict=True)}
 
     def node_meter(self) -> node.NodeMeter | None:
-        """Find the meter of the whole node. It is of use only beside meters of the parts."""
-        return self._system.node_meter() if self.found.meters else None
+        """Find the meter of the whole node. It is of use only beside meters of all the job's parts."""
+        return self._system.node_meter() if self.found.meters and self.meters_whole_job else None
 
     def neighbours(self) -> tuple[int, float]:
         """Return how many of the node's other GPUs are busy now, and the watts that those draw together."""
@@ -208,27 +247,32 @@ class Machine:
         """Lock the devices of some knobs against other tunings. Returns the reason for each that cannot be set."""
         if not self.guard:
             return dict.fromkeys(knobs, _READ_ONLY)
-        names = [name for name in knobs if name != "cpu_cores"]
-        shared = [name for name in names if part_of(name) == "cpu" and not self.shared_cpu and _shares_node()]
+        names = [name for name in knobs if self._is_guarded(name)]
+        shared = [name for name in names if part_of(name) == "cpu" and not self.shared_cpu and slurm.shares_node()]
         return dict.fromkeys(shared, _SHARED) | self.guard.claim(name for name in names if name not in shared)
+
+    def _is_guarded(self, knob: str) -> bool:
+        """Tell whether a knob goes through this guard. A task that has only GPUs leaves the rest to another."""
+        return knob != "cpu_cores" and (self.scope.has_cpus or part_of(knob) == "gpu")
 
     def leave_devices_to_another_task(self) -> None:
         """Stop metering, as another task does that for this node. Our own CPU time still counts in an estimate."""
         self.found, self._idle_cpus = Inventory(), 0
-        self.may_have_idle_gpus, self._neighbours = False, None
+        self.may_have_idle_gpus, self._neighbours, self._outsiders = False, None, None
 
     def apply(self, setting: Setting) -> float:
         """Put a setting in force, and return the seconds that it needs to settle."""
         setting = {**self.underlay, **setting}
         changed = {name for name in {*setting, *self._setting} if setting.get(name) != self._setting.get(name)}
         if self.guard:
-            self.guard.set({name: value for name, value in setting.items() if name != "cpu_cores"})
+            self.guard.set({name: value for name, value in setting.items() if self._is_guarded(name)})
         if self._tree and ("cpu_cores" in changed or "cpu_cores" in setting):
             cores.pin(self._tree, self.cpus[: int(setting.get("cpu_cores", len(self.cpus)))])
         self._setting = setting
         if not changed:
             return 0.0
-        return max((knob.settle_s for knob in self.found.knobs if knob.name in changed), default=_PINNING_S)
+        settle_s = max((knob.settle_s for knob in self.found.knobs if knob.name in changed), default=_PINNING_S)
+        return settle_s + self.found.meter_lag_s
 
     def beat(self) -> str | None:
         """Renew the lease with the guard. Returns the reason if the setting is no longer in force."""
@@ -245,6 +289,7 @@ class Machine:
 
     def watch(self, job: Job, pid: int) -> Observer:
         """Build the observer of a job whose processes descend from `pid`."""
+        self._say_warnings()
         tree = self.pin_under(pid, job_is_child=isinstance(job, ChildJob))
         gauges: list[Gauge] = [*self.found.gauges, *self._system.process_gauges(tree, pid, len(self.cpus), self._exits)]
         meters = [cores.CpuTimeMeter(tree, self._idle_cpus)] if self.source == "estimated" else self.found.meters
@@ -254,9 +299,6 @@ class Machine:
         env = {name: value for name, value in os.environ.items() if name not in node.SECRET_VARIABLES}
         if tuning:
             env["AUTOTUNE_TUNING"] = "1"
-        names_own_gpus = self.found.driver and self.scope.gpus and self.scope == Scope.of_this_process()
-        if names_own_gpus and env.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
-            env["CUDA_VISIBLE_DEVICES"] = ",".join(self._given_gpus)  # CUDA and NVML may number the cards differently
         return env
 
     @contextmanager
@@ -269,7 +311,10 @@ class Machine:
         job = ChildJob(target, log, self._environment_of_job(tuning=tuning))
         self._say(f"The job's output goes to {log}")
         try:
-            yield self.watch(job, job.pid)
+            observer = self.watch(job, job.pid)
+            if not tuning:  # a tuning checks once, after its baseline
+                self._look_for_strays(observer)
+            yield observer
         finally:
             try:
                 self.apply({})

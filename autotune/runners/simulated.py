@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from autotune.hardware import simulated
-from autotune.hardware.inventory import Inventory
+from autotune.hardware.inventory import Inventory, Scope
 from autotune.hardware.knobs import Setting
 from autotune.measure.observer import Observer
 from autotune.measure.reading import Reading
@@ -20,7 +20,7 @@ class SimulatedMachine(Machine):
 
     def __init__(self, say: Say, name: str, system: System | None = None) -> None:
         self._model = simulated.model_named(name)
-        super().__init__(say, guarded=False, system=system)
+        super().__init__(say, guarded=False, scope=Scope(gpus=""), system=system)
         say(f"This is a simulated {self._model.name}: the job runs for real, and a model gives time and power.")
 
     def _discover(self, meter: str) -> Inventory:

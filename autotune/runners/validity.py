@@ -42,4 +42,6 @@ def _disturbance_of_gpu(now: Mapping[str, float], before: Mapping[str, float]) -
         return "another process is using the GPU"
     if now.get("gpu_thermal_throttled", 0) > before.get("gpu_thermal_throttled", 0) + 0.2:
         return "the GPU is throttled by heat"
+    if now.get("gpu_power_braked", 0) > before.get("gpu_power_braked", 0) + 0.2:
+        return "the GPU is slowed by the power brake, a signal from the server's power supply"
     return None

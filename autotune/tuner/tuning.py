@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import TypeVar
 
 from autotune.errors import JobError
-from autotune.hardware.commands import shell_commands
-from autotune.hardware.knobs import KnobRefusedError, describe
+from autotune.hardware.commands import shell_commands, shell_remarks
+from autotune.hardware.knobs import KnobRefusedError, describe, part_of
 from autotune.measure.observer import StaleBaselineError
 from autotune.runners.correction import PauseAndHeatCorrection
 from autotune.search.confirm import pairs_expected
@@ -62,6 +62,8 @@ class Tuning:
         """Without the knobs that proved not to be settable."""
         self._store, self._policy, self._early_trials = store, policy or Policy(), early.trials
         self._say_baseline()
+        if session.machine.job_has_strayed():
+            self.space = self.space.without(name for name in self.space.knobs if part_of(name) == "gpu")
         meters = sorted({meter.method for meter in session.machine.found.meters})
         self.history = TrialHistory(
             store,
@@ -134,6 +136,7 @@ class Tuning:
             outcome = replace(outcome, verdict="change", setting={**machine.underlay, **outcome.setting}, rejected=None)
         if not goal.static_source and session.static_power.trouble:
             outcome = outcome.noting(session.static_power.trouble)
+        outcome = outcome.noting(*machine.warnings())
         recommendation = Recommendation(
             **vars(outcome),
             coverage=session.runner.pauses().coverage(self.baseline),
@@ -174,14 +177,17 @@ class Tuning:
         why = f"Nothing could be tried: {refusal}"
         if not (setting := strategy.best()):
             return Outcome("advice", conclusive=False, notes=[why, "No setting is predicted to beat the start."])
-        apply, undo = shell_commands(setting, self.space.start, list(self.session.machine.found.gpus))
+        found = self.session.machine.found
+        apply, undo = shell_commands(setting, self.space.start, list(found.gpus), found)
         outcome = verdict.unproved_gain(setting, verdict.predicted(strategy, setting), strategy, self.goal)
-        outcome = outcome.noting(why, "An administrator can set it, and undo it, with:")
+        outcome = outcome.noting(why, *shell_remarks(setting, list(found.gpus)))
+        outcome = outcome.noting("An administrator can set it, and undo it, with:")
         return replace(outcome, verdict="advice", commands=[*apply, *(f"{line}  # undo" for line in undo)])
 
     def _search(self) -> Outcome:
         if not self.space.knobs:
-            return Outcome("keep", conclusive=True, notes=["There is no knob to turn. `autotune doctor` shows why."])
+            note = "There is no knob to turn. `autotune doctor` shows why."
+            return Outcome("keep", conclusive=not self.session.machine.warnings(), notes=[note])
         request, is_answered = self.session.request, self._is_answered()
         search = self.search(self.strategy(request.sampler, self.space))
         usual_trials = self._usual_trials(search.strategy)

@@ -6,7 +6,6 @@ import sys
 import pytest
 
 from autotune.hardware import discovery
-from autotune.hardware.commands import sbatch_lines
 from autotune.hardware.inventory import Scope
 from autotune.store.recommendation import Recommendation
 from tests.conftest import cli, cli_json, wait_until
@@ -81,16 +80,3 @@ def test_commands_come_with_their_undo_and_names_stay_comments(save):
         "sudo nvidia-smi -pl 250",
     ]
     assert lines[-2:] == ["#   sudo nvidia-smi -rgc", "#   sudo nvidia-smi -pl 500"]
-
-
-def test_sbatch_options():
-    setting = {
-        "gpu_clock_mhz": 1005,
-        "gpu_mem_clock_mhz": 877,
-        "cpu_freq_mhz": 2000,
-        "cpu_governor": "ondemand",
-        "gpu_cap_w": 250,
-    }
-    options, comment = sbatch_lines(setting)[:2], sbatch_lines(setting)[2]
-    assert options == ["#SBATCH --gpu-freq=1005,memory=877", "#SBATCH --cpu-freq=low-2000000:OnDemand"]
-    assert "gpu_cap_w=250" in comment

@@ -11,6 +11,7 @@ CARDS = {
     "A100-SXM4-80GB": (100, 500, 1410, [1593], 7),
     "H100 80GB HBM3": (200, 700, 1980, [2619, 1593], 9),
     "RTX 3090": (100, 375, 2100, [9751, 9501, 5001, 810, 405], 7),
+    "RTX 4080": (150, 400, 3165, [11501, 5001, 810, 405], 8),
     "Tesla T4": (60, 70, 1590, [5001, 405], 6),
     "Quadro P2000": (75, 75, 1721, [3504, 810, 405], 4),
 }
@@ -23,6 +24,7 @@ class Card(ctypes.Structure):
         ("memory_mhz", U32 * 6),
         *((name, U32) for name in ("architecture", "gpm", "reasons", "mig", "virtualization", "foreign_pid", "writes")),
         *((name, U32) for name in ("busy_percent", "ignores_lock")),
+        *((name, U32) for name in ("handle_error", "minor", "persistence", "seen_mhz", "module_w")),
         *((name, ctypes.c_double) for name in ("since_s", "joules", "earlier_w")),
     ]
 
@@ -60,7 +62,7 @@ class Host(ctypes.Structure):
         card.low_mw, card.high_mw, card.limit_mw = low_w * 1000, high_w * 1000, high_w * 1000
         card.memory_mhz[: len(memory_mhz)] = memory_mhz
         card.gpm, card.since_s, card.joules = card.architecture >= 9, time.monotonic() - 1, 1e5
-        card.busy_percent = busy_percent
+        card.busy_percent, card.minor, card.persistence = busy_percent, self.count, 1
         self.count += 1
         return card
 

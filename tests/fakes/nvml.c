@@ -1,6 +1,7 @@
 /* A stand-in for libnvidia-ml.so.1, loaded by the real pynvml. Its state is the file $FAKE_NVML, mapped into every
  * process; gpus.py mirrors the two structures. Any function fails with a chosen code when `failing` names it.
- * Every call takes `call_us`; with `one_at_a_time`, the calls of a process also queue for each other. */
+ * Every call takes `call_us`; with `one_at_a_time`, the calls of a process also queue for each other.
+ * $FAKE_NVML_CGROUP lists the cards that a process may open. Under the name libcuda.so.1, it also numbers them as CUDA. */
 #include <fcntl.h>
 #include <math.h>
 #include <pthread.h>
@@ -16,6 +17,7 @@ typedef struct {
     char uuid[64], name[64];
     u32 limit_mw, low_mw, high_mw, top_mhz, lock_mhz, memory_lock_mhz, memory_mhz[6];
     u32 architecture, gpm, reasons, mig, virtualization, foreign_pid, writes, busy_percent, ignores_lock;
+    u32 handle_error, minor, persistence, seen_mhz, module_w;
     double since_s, joules, earlier_w;
 } Card;
 typedef struct { u32 count, call_us, one_at_a_time; char failing[508]; Card cards[8]; } Host;
@@ -81,13 +83,20 @@ int nvmlShutdown(void) { return 0; }
 const char *nvmlErrorString(int code) { return "fake failure"; }
 int nvmlSystemGetDriverVersion(char *out, u32 size) { ENTER; strcpy(out, "590.48"); return 0; }
 int nvmlDeviceGetCount_v2(u32 *out) { ENTER; *out = host->count; return 0; }
-int nvmlDeviceGetHandleByIndex_v2(u32 i, Card **out) { ENTER; *out = host->cards + i; return i < host->count ? 0 : 2; }
+int nvmlDeviceGetHandleByIndex_v2(u32 i, Card **out) {
+    ENTER;
+    char *allowed = getenv("FAKE_NVML_CGROUP");
+    *out = host->cards + i;
+    return i >= host->count ? 2 : allowed && !strchr(allowed, '0' + i) ? 4 : (*out)->handle_error;
+}
 int nvmlDeviceGetUUID(Card *c, char *out, u32 size) { ENTER; strcpy(out, c->uuid); return 0; }
 int nvmlDeviceGetName(Card *c, char *out, u32 size) { ENTER; strcpy(out, c->name); return 0; }
 GETTER(Architecture, c->architecture)
 GETTER(VirtualizationMode, c->virtualization)
 GETTER(PowerManagementLimit, c->limit_mw)
 GETTER(EnforcedPowerLimit, c->limit_mw)
+GETTER(MinorNumber, c->minor)
+GETTER(PersistenceMode, c->persistence)
 GETTER(PowerUsage, watts(c) * 1e3)
 int nvmlDeviceGetMigMode(Card *c, u32 *mode, u32 *pending) { ENTER; *mode = *pending = c->mig; return 0; }
 int nvmlDeviceGetUtilizationRates(Card *c, u32 *out) { ENTER; out[0] = c->busy_percent, out[1] = 35; return 0; }
@@ -97,12 +106,13 @@ int nvmlDeviceGetPowerManagementLimitConstraints(Card *c, u32 *low, u32 *high) {
     ENTER; *low = c->low_mw, *high = c->high_mw; return 0;
 }
 int nvmlDeviceGetClockInfo(Card *c, u32 type, u32 *out) {
-    ENTER; *out = type == 2 ? c->memory_lock_mhz ?: c->memory_mhz[0] : lround(speed(c) * c->top_mhz); return 0;
+    ENTER; *out = type == 2 ? c->memory_lock_mhz ?: c->memory_mhz[0] : c->seen_mhz ?: lround(speed(c) * c->top_mhz); return 0;
 }
+int nvmlDeviceGetMaxClockInfo(Card *c, u32 type, u32 *out) { ENTER; *out = type == 2 ? c->memory_mhz[0] : c->top_mhz; return 0; }
 int nvmlDeviceGetTotalEnergyConsumption(Card *c, unsigned long long *out) {
     ENTER;
     double after_s = floor(now() * 10) / 10 - c->since_s; /* it advances ten times a second */
-    *out = 1e3 * (c->joules + after_s * (after_s < 0 ? c->earlier_w : watts(c)));
+    *out = 1e3 * (c->joules + after_s * (after_s < 0 ? c->earlier_w : watts(c)) + c->module_w * (c->since_s + after_s));
     return 0;
 }
 int nvmlDeviceGetFieldValues(Card *c, int count, u32 (*fields)[10]) {
@@ -125,7 +135,11 @@ int nvmlDeviceGetSupportedGraphicsClocks(Card *c, u32 memory_mhz, u32 *count, u3
 int nvmlDeviceGetComputeRunningProcesses_v3(Card *c, u32 *count, u32 *out) {
     ENTER; return fill(count, out, &c->foreign_pid, c->foreign_pid != 0);
 }
+int nvmlDeviceGetComputeRunningProcesses_v2(Card *c, u32 *count, u32 *out) {
+    ENTER; return fill(count, out, &c->foreign_pid, c->foreign_pid != 0);
+}
 
+int nvmlDeviceSetPersistenceMode(Card *c, u32 on) { return change(c, __func__, &c->persistence, on, 1); }
 int nvmlDeviceSetPowerManagementLimit(Card *c, u32 mw) {
     return change(c, __func__, &c->limit_mw, mw, c->low_mw <= mw && mw <= c->high_mw);
 }
@@ -133,6 +147,19 @@ int nvmlDeviceSetGpuLockedClocks(Card *c, u32 low, u32 high) { return change(c, 
 int nvmlDeviceResetGpuLockedClocks(Card *c) { return change(c, __func__, &c->lock_mhz, 0, 1); }
 int nvmlDeviceSetMemoryLockedClocks(Card *c, u32 low, u32 high) { return change(c, __func__, &c->memory_lock_mhz, high, 1); }
 int nvmlDeviceResetMemoryLockedClocks(Card *c) { return change(c, __func__, &c->memory_lock_mhz, 0, 1); }
+
+/* CUDA puts the fastest card first. This one takes only a single index in CUDA_VISIBLE_DEVICES. */
+static int faster(const void *a, const void *b) { return (*(Card **)b)->top_mhz - (*(Card **)a)->top_mhz; }
+int cuInit(u32 flags) { return nvmlInitWithFlags(0) ?: fault(__func__); }
+int cuDeviceGetCount(int *out) { *out = 1; return 0; }
+int cuDeviceGet(int *out, int index) { *out = atoi(getenv("CUDA_VISIBLE_DEVICES")); return 0; }
+int cuDeviceGetUuid(unsigned char *out, int device) {
+    Card *order[8];
+    for (u32 i = 0; i < host->count; i++) order[i] = host->cards + i;
+    qsort(order, host->count, sizeof *order, faster);
+    for (char *digits = order[device]->uuid + 4; *digits; digits += 2) sscanf(digits += *digits == '-', "%2hhx", out++);
+    return 0;
+}
 
 int nvmlGpmQueryDeviceSupport(Card *c, u32 *out) { ENTER; out[1] = c->gpm; return 0; }
 int nvmlGpmSampleAlloc(double **sample) { ENTER; *sample = calloc(1, sizeof **sample); return 0; }

@@ -53,6 +53,7 @@ def test_epyc_caps_through_the_device_on_older_kernels(tmp_path, monkeypatch):
     old = second.read()
     second.write(150)
     assert (caps_mw, second.range.values[-1]) == ([240_000, 150_000], 280)
+    assert second.commands(150) == tuple(f"sudo e_smi_tool --setpowerlimit 1 {mw}" for mw in (150_000, 240_000))
     second.restore(old)
     assert caps_mw == [240_000, 240_000]
 

@@ -4,6 +4,7 @@ import os
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -20,6 +21,8 @@ from autotune.runners.validity import disturbance, ignored_knob
 from autotune.store.recommendation import Recommendation
 from autotune.tuner.hold import holding
 from tests.conftest import wait_until
+from tests.fakes.amd import AmdGpus
+from tests.fakes.virtual import World, machine_in, tune_in
 
 SLEEPER = Target(("sleep", "60"))
 SETTING = {"gpu_cap_w": 200, "gpu_clock_mhz": 900}
@@ -125,7 +128,7 @@ def test_a_region_that_is_open_while_gpus_are_dropped_does_no_harm(host):
         assert list(observer.regions.totals["train"].joules) == ["gpu-1"]
 
 
-def test_a_job_that_is_launched_again_sees_the_same_gpus(host, monkeypatch):
+def test_the_jobs_environment_stays_as_the_user_gave_it(host, monkeypatch):
     cards = [host.add() for _ in range(3)]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,1")
     script = "import os; open('seen', 'w').write(os.environ['CUDA_VISIBLE_DEVICES'])"
@@ -134,7 +137,7 @@ def test_a_job_that_is_launched_again_sees_the_same_gpus(host, monkeypatch):
         with machine.launch(Target((sys.executable, "-c", script))) as observer:
             observer.start()
             seen = wait_until(lambda: Path("seen").exists() and Path("seen").read_text())
-    assert seen.split(",") == uuids(cards[2], cards[1])
+    assert seen == "2,1"
 
 
 def test_narrowing_after_a_setting_puts_the_dropped_gpu_back(host):
@@ -169,6 +172,38 @@ def test_neighbours_are_the_busy_gpus_that_are_not_the_jobs(host, monkeypatch):
         assert machine.neighbours() == (0, 0.0)
 
 
+def test_a_gpu_that_cannot_be_tuned_or_counted_is_named_once(card, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-1a2b")
+    said = []
+    with Machine(said.append, guarded=False) as machine:
+        for _ in range(2):
+            machine.watch(SimpleNamespace(), os.getpid())
+    assert len(said) == 1 and "MIG instance" in said[0]
+
+
+def test_a_job_that_computes_outside_its_scope_is_noticed(host, sysfs, monkeypatch):
+    _, other, idle = host.add(), host.add(), host.add(busy_percent=0)
+    amd, said = AmdGpus(sysfs), []
+    device = amd.add(0x10)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    with Machine(said.append, guarded=False) as machine:
+        machine.pin_under(os.getpid())
+        other.foreign_pid, idle.foreign_pid = 1, os.getpid()
+        assert not machine.job_has_strayed()
+        other.foreign_pid = os.getpid()
+        sysfs.put(amd.kfd / f"proc/{os.getpid()}/queues/0", gpuid=4128)
+        assert machine.job_has_strayed()
+    assert device.name in said[0] and uuids(other)[0] in said[1]
+
+
+def test_no_gpu_is_set_for_a_job_that_has_left_its_scope(store):
+    world = World()
+    machine = machine_in(world)
+    machine._outsiders = SimpleNamespace(used_by=lambda pids: ["GPU-other"])
+    result = tune_in(world, store, machine=machine)
+    assert not any(world.tried) and not result.conclusive and "GPU-other" in result.notes[-1]
+
+
 def recommendation_for(gpus):
     fields = {"setting": SETTING, "gpus": gpus, "hardware": discovery.hardware_of(discovery.discover(Scope("0")))}
     return Recommendation.untuned("job", "edp").model_copy(update=fields)
@@ -200,7 +235,10 @@ def reading_now():
     return Reading(1, {}, counters=counters.means())
 
 
-@pytest.mark.parametrize(("field", "value", "words"), [("reasons", 0x20, "heat"), ("foreign_pid", 99, "another")])
+@pytest.mark.parametrize(
+    ("field", "value", "words"),
+    [("reasons", 0x20, "heat"), ("reasons", 0x88, "power brake"), ("foreign_pid", 99, "another")],
+)
 def test_one_disturbed_gpu_of_eight_is_noticed(host, field, value, words):
     cards = [host.add() for _ in range(8)]
     setattr(cards[0], field, value)  # so from the start, which is no disturbance and must hide none

@@ -5,12 +5,14 @@ import struct
 from pathlib import Path
 
 from autotune.errors import MachineError
+from autotune.hardware import shell
 from autotune.hardware.device_knob import KnobRefusedError, require_writable
 from autotune.hardware.drivers import hwmon, sysfs
 from autotune.hardware.inventory import Inventory, Scope
 
 _MESSAGE = struct.Struct("IHH8IH2x")
 _IOCTL = 0xC02CF800
+_MONITOR = "amd_hsmp_hwmon"
 SET_CAP, GET_CAP, GET_MAX = 5, 6, 7
 
 
@@ -44,7 +46,13 @@ def call(socket: int, message: int, argument: int | None = None) -> int:
 def monitors() -> list[Path]:
     """List the hwmon folders by socket. They have no label, but register in the order of their sockets."""
     folders = sorted((sysfs.root() / "class/hwmon").glob("hwmon*"), key=lambda path: (len(path.name), path.name))
-    return [folder for folder in folders if sysfs.text(folder / "name") == "amd_hsmp_hwmon"]
+    return [folder for folder in folders if sysfs.text(folder / "name") == _MONITOR]
+
+
+def cap_command(cap_w: float) -> str:
+    """Return the shell command that sets the limit of every socket. It goes by name, as hwmon's numbers vary."""
+    write = shell.tee(round(cap_w * 1e6), "$h/power1_cap")
+    return f"for h in /sys/class/hwmon/hwmon*; do if grep -qs {_MONITOR} $h/name; then {write}; fi; done"
 
 
 def discover(scope: Scope, found: Inventory) -> None:

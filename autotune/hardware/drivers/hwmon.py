@@ -21,18 +21,22 @@ class Cap(sysfs.FileKnob):
         self._restore([round(float(value) * 1e6)])
 
 
-def cap_of(name: str, folder: Path) -> Cap | None:
+def cap_of(name: str, folder: Path, kind: type[Cap] = Cap) -> Cap | None:
     """Build the knob for a folder's limit, if it has one.
 
     Without a stated minimum, the lowest is 40% of the highest: below some such point, caps stop acting.
     """
     low_w, high_w, start_w = ((sysfs.number(folder / f"power1_cap{end}") or 0) / 1e6 for end in ("_min", "_max", ""))
-    return Cap(name, folder, low_w or math.ceil(0.4 * high_w), high_w, start_w) if high_w and start_w else None
+    return kind(name, folder, low_w or math.ceil(0.4 * high_w), high_w, start_w) if high_w and start_w else None
+
+
+def sensor_of(folder: Path) -> Path | None:
+    """Return the file of a folder's power sensor, if it has one that reads above zero."""
+    return next((file for file in (folder / "power1_input", folder / "power1_average") if sysfs.number(file)), None)
 
 
 def meter_of(domain: str, folder: Path) -> PowerMeter | None:
     """Build a meter from a folder's power sensor, if it has one."""
-    for file in (folder / "power1_input", folder / "power1_average"):
-        if sysfs.number(file):
-            return PowerMeter(domain, "hwmon power, integrated", lambda: (sysfs.number(file) or 0) / 1e6)  # noqa: B023
-    return None
+    if not (file := sensor_of(folder)):
+        return None
+    return PowerMeter(domain, "hwmon power, integrated", lambda: (sysfs.number(file) or 0) / 1e6)

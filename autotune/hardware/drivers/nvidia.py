@@ -1,10 +1,9 @@
 """Finds NVIDIA GPUs, with their meters and counters."""
 
+import re
 from functools import partial
 
-import pynvml
-
-from autotune.hardware.drivers import nvml
+from autotune.hardware.drivers import amdgpu, grace, nvml
 from autotune.hardware.drivers.nvidia_counters import GpuCounters
 from autotune.hardware.drivers.nvml import Gpu
 from autotune.hardware.inventory import UNSUPPORTED_BY_CARD, GpuGauge, Inventory, Scope
@@ -12,6 +11,7 @@ from autotune.hardware.meters import CounterMeter, Meter, PowerMeter, SlowMeter
 
 _INSTANT_POWER_FIELD = 186
 _VGPU = 2
+_SUPERCHIP = re.compile(r"\bG[HB]\d00\b")
 
 
 def _power_w(gpu: Gpu) -> float | None:
@@ -21,27 +21,26 @@ def _power_w(gpu: Gpu) -> float | None:
 
 
 def _meter(domain: str, gpu: Gpu) -> Meter | None:
-    if gpu.get("TotalEnergyConsumption") is not None:
+    beside_grace = _SUPERCHIP.search(gpu.model) or grace.sockets()  # there the counter may hold the CPU's joules too
+    if not beside_grace and gpu.get("TotalEnergyConsumption") is not None:
         return CounterMeter(domain, "NVML energy counter", lambda: (gpu.get("TotalEnergyConsumption") or 0) / 1e3, 0.1)
     return PowerMeter(domain, "NVML power, integrated", lambda: _power_w(gpu)) if _power_w(gpu) else None
 
 
-def _add_missing_gpu(found: Inventory, reason: str, remedy: str) -> None:
-    found.gpu_obstacle = reason, remedy
-    found.add_gap("gpu_energy", reason, remedy)
+def _why_none() -> tuple[str, str]:
+    failure = nvml.start()
+    if failure is None or amdgpu.cards():
+        remedy = "Name one in CUDA_VISIBLE_DEVICES or ROCR_VISIBLE_DEVICES; give a container or a Slurm job a GPU."
+        return "no GPU is visible to the job", remedy
+    remedy = "With an NVIDIA GPU, install its driver until nvidia-smi works; give a container `--gpus all`."
+    return f"NVML does not start ({failure})", remedy
 
 
 def discover(scope: Scope, found: Inventory) -> None:
     """Add the job's NVIDIA GPUs. One that is shared, by MIG or as a vGPU, is metered and not tuned."""
-    try:
-        gpus = nvml.visible(nvml.all_gpus(), scope.gpus)
-    except pynvml.NVMLError as error:
-        remedy = "With an NVIDIA GPU, install its driver until nvidia-smi works; give a container `--gpus all`."
-        _add_missing_gpu(found, f"NVML does not start ({error})", remedy)
-        return
+    gpus = nvml.visible(nvml.all_gpus(), scope.gpus)
     if not gpus:
-        reason = f"no whole GPU is visible (CUDA_VISIBLE_DEVICES={scope.gpus!r})"
-        _add_missing_gpu(found, reason, "Name the job's GPU in that variable. MIG instances share one board's power.")
+        found.gpu_obstacle = _why_none()
         return
     found.driver = nvml.ask("nvmlSystemGetDriverVersion")
     for position, gpu in enumerate(gpus):
@@ -55,10 +54,9 @@ def discover(scope: Scope, found: Inventory) -> None:
             found.second_meters.append(SlowMeter(PowerMeter(domain, "NVML power, integrated", partial(_power_w, gpu))))
         found.tenants[gpu.uuid] = gpu.processes
         if gpu.get("VirtualizationMode") == _VGPU:
-            found.notes.append(f"{gpu.uuid} is a vGPU: its host owns the settings, and it may have no energy reading.")
-        elif (gpu.get("MigMode") or [0])[0]:
-            found.notes.append(f"{gpu.uuid} is split by MIG: its power and its settings are those of every instance.")
-            found.gpu_obstacle = "MIG instances share them", "Tune on a whole GPU."
+            found.add_shared_gpu(gpu.uuid, "is a vGPU", "Tune on its host.")
+        elif gpu.is_split:
+            found.add_shared_gpu(gpu.uuid, "is split by MIG", "Tune on a whole GPU.")
         else:
             found.tunable_gpus.append(gpu)
     found.add_gap("gpu_energy", *UNSUPPORTED_BY_CARD)

@@ -6,7 +6,12 @@ import pynvml
 
 from autotune.hardware.drivers import nvml
 
-_REASONS = {"gpu_power_throttled": 0x4, "gpu_thermal_throttled": 0x8 | 0x20 | 0x40 | 0x80}
+_REASONS = {
+    "gpu_power_throttled": 0x4,
+    "gpu_thermal_throttled": 0x20 | 0x40,
+    "gpu_power_braked": 0x80,
+    "gpu_hardware_slowed": 0x8,  # it goes with 0x40 and 0x80, but a change of clock can also set it alone
+}
 _GPM_METRICS = {
     1: "gr_engine_active",
     2: "sm_active",
@@ -42,7 +47,7 @@ class GpuCounters:
                 counters[name] = mhz
         if celsius := self._gpu.get("Temperature", pynvml.NVML_TEMPERATURE_GPU):
             counters["gpu_temperature_c"] = celsius
-        if (processes := self._gpu.get("ComputeRunningProcesses")) is not None:
+        if (processes := self._gpu.running()) is not None:
             counters["gpu_processes"] = len(processes)
         reasons = self._gpu.get("CurrentClocksEventReasons")
         if reasons is None:  # its name in older drivers

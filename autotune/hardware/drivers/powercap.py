@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 
+from autotune.hardware import shell
 from autotune.hardware.device_knob import State
 from autotune.hardware.drivers import sysfs
 from autotune.hardware.inventory import Inventory, Scope
@@ -42,6 +43,10 @@ class Cap(sysfs.FileKnob):
 
     def _probe(self) -> None:
         sysfs.write(self._files[0], self.read()[0])  # only a write shows a BIOS lock
+
+    def commands(self, value: Value) -> tuple[str, str]:
+        """Return the commands that set and enable the limit, and that put both files back."""
+        return shell.file_commands(list(zip(self._files, (round(float(value) * 1e6), 1), strict=True)))
 
 
 class EnergyFile:
@@ -142,8 +147,9 @@ def add_caps(name: str, kind: str, scope: Scope, found: Inventory) -> None:
 
 def cap_command(kind: str, cap_w: float) -> str:
     """Return the shell command that sets and enables the limit of every "package" or "dram" zone."""
-    write = f"echo {round(cap_w * 1e6)} | sudo tee $z/constraint_0_power_limit_uw; echo 1 | sudo tee $z/enabled"
-    return f"for z in /sys/class/powercap/intel-rapl:*; do if grep -q ^{kind} $z/name; then {write}; fi; done"
+    write = f"{shell.tee(round(cap_w * 1e6), '$z/constraint_0_power_limit_uw')} && {shell.tee(1, '$z/enabled')}"
+    has_limit = f"grep -qs ^{kind} $z/name && grep -qs long_term $z/constraint_0_name"
+    return f"for z in /sys/class/powercap/intel-rapl:*; do if {has_limit}; then {write}; fi; done"
 
 
 def discover(scope: Scope, found: Inventory) -> None:

@@ -16,6 +16,14 @@ from autotune.hardware.values import Range, Value
 NAME = "cpu_cap_w"
 
 
+class HsmpMonitorCap(hwmon.Cap):
+    """The limit of one EPYC socket through hwmon."""
+
+    def commands(self, value: Value) -> tuple[str, str]:
+        """Return the commands that set the limit of every socket, and that put this one's back."""
+        return hsmp.cap_command(float(value)), hsmp.cap_command(float(self.range.start))
+
+
 class HsmpCap(Knob):
     """The limit of one EPYC socket through /dev/hsmp, for kernels that do not offer it in hwmon."""
 
@@ -39,13 +47,18 @@ class HsmpCap(Knob):
     def _probe(self) -> None:
         self._restore(self.read())
 
+    def commands(self, value: Value) -> tuple[str, str]:
+        """Return the commands of AMD's E-SMI tool that set the limit, and that put it back."""
+        tool = f"sudo e_smi_tool --setpowerlimit {self._socket}"
+        return f"{tool} {round(float(value) * 1e3)}", f"{tool} {round(float(self.range.start) * 1e3)}"
+
 
 def discover(scope: Scope, found: Inventory) -> None:
     """Add the limit of each of the job's sockets."""
     powercap.add_caps(NAME, "package", scope, found)
     monitors = hsmp.monitors()
     for socket, folder in enumerate(monitors):
-        if sysfs.has_package(scope.cpus, socket) and (cap := hwmon.cap_of(NAME, folder)):
+        if sysfs.has_package(scope.cpus, socket) and (cap := hwmon.cap_of(NAME, folder, HsmpMonitorCap)):
             found.add_knob(cap)
     if not monitors and hsmp.device().exists():
         with suppress(MachineError):  # the first socket that does not exist ends the list
@@ -56,8 +69,8 @@ def discover(scope: Scope, found: Inventory) -> None:
 
 
 def command(value: Value, gpus: Sequence[str]) -> str:
-    """Return the command that sets and enables the RAPL limit of every package."""
-    return powercap.cap_command("package", float(value))
+    """Return the command that sets the limit of every package, through whichever of RAPL and HSMP it finds."""
+    return f"{powercap.cap_command('package', float(value))}; {hsmp.cap_command(float(value))}"
 
 
 SPEC = KnobSpec(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from autotune.hardware import shell
 from autotune.hardware.drivers import cpufreq, sysfs
 from autotune.hardware.effects import MemoryClock
 from autotune.hardware.inventory import Inventory, Scope
@@ -18,6 +19,13 @@ class UncoreCeiling(cpufreq.Ceiling):
     name = NAME
     files = ("max_freq_khz", "min_freq_khz")
 
+    def commands(self, value: Value) -> tuple[str, str]:
+        """Return the commands that lower the ceiling, after a floor that is in its way, and that put both back."""
+        ceiling, floor = self._files
+        ceiling_khz = round(float(value) * 1e3)
+        in_the_way = [(floor, ceiling_khz)] if (sysfs.number(floor) or 0) > ceiling_khz else []
+        return shell.file_commands([*in_the_way, (ceiling, ceiling_khz)])
+
 
 def discover(scope: Scope, found: Inventory) -> None:
     """Add the ceiling of each die on the job's sockets."""
@@ -32,7 +40,7 @@ def discover(scope: Scope, found: Inventory) -> None:
 
 def command(value: Value, gpus: Sequence[str]) -> str:
     """Return the command that writes the ceiling of every die."""
-    return f"echo {round(float(value) * 1e3)} | sudo tee /sys/{_FOLDER}/package_*/max_freq_khz"
+    return shell.tee(round(float(value) * 1e3), f"/sys/{_FOLDER}/package_*/max_freq_khz")
 
 
 SPEC = KnobSpec(

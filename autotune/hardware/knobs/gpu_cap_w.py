@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Sequence
 
 from autotune.errors import MachineError
+from autotune.hardware import shell
 from autotune.hardware.device_knob import Knob, State
 from autotune.hardware.drivers import amdgpu, hwmon, nvml
 from autotune.hardware.effects import CoreCap
@@ -46,14 +47,19 @@ def discover(scope: Scope, found: Inventory) -> None:
         limits_mw, start_mw = gpu.get("PowerManagementLimitConstraints"), gpu.get("PowerManagementLimit")
         if limits_mw and start_mw:
             found.add_knob(NvidiaPowerLimit(gpu, limits_mw[0], limits_mw[1], start_mw))
-    found.add_gap(NAME, *found.gpu_obstacle)
     for card in found.tunable(amdgpu.Card):
         if cap := hwmon.cap_of(NAME, card.monitor):
             found.add_knob(cap)
+    found.add_gap(NAME, *found.gpu_obstacle)
 
 
 def command(value: Value, gpus: Sequence[str]) -> str:
-    """Return the nvidia-smi command that sets the limit."""
+    """Return the command that sets the limit. Some AMD GPUs have none: an APU, and the second die of an MI250."""
+    if amdgpu.are_named(gpus):
+        write = shell.tee(round(float(value) * 1e6), "$h/power1_cap")
+        return amdgpu.for_each(
+            gpus, f'for h in $d/hwmon/*; do if grep -qs "[1-9]" $h/power1_cap; then {write}; fi; done'
+        )
     return f"{nvml.smi_command(gpus)} -pl {shlex.quote(str(value))}"
 
 
