@@ -5,10 +5,12 @@ folder that the nodes share. Both ends of a connection prove that they know it. 
 """
 
 import json
+import math
 import os
 import queue
 import secrets
 import socket
+import struct
 import threading
 import time
 from collections import deque
@@ -26,10 +28,23 @@ from autotune.distributed.messages import Heartbeat, Message, parse_message
 from autotune.errors import MachineError
 from autotune.store.records import digest_of
 
-_MEETING_S = 120.0
+MEETING_S = 120.0
+"""The longest wait for another task to connect, or to take one step of setting up."""
 _SILENCE_S = 15.0
+_STALL_S = 5.0
 _LONGEST_MESSAGE = 1 << 20
 M = TypeVar("M", bound=Message)
+
+
+def _socket_of(connection: Connection) -> socket.socket:
+    return socket.socket(fileno=os.dup(connection.fileno()))
+
+
+def _limit_waits(connection: Connection, *, receiving_s: float) -> None:
+    """Make a write that stalls raise OSError, and a read too unless its limit is 0. Connection has no such option."""
+    with _socket_of(connection) as duplicate:
+        for option, limit_s in ((socket.SO_SNDTIMEO, _STALL_S), (socket.SO_RCVTIMEO, receiving_s)):
+            duplicate.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", *divmod(round(limit_s * 1e6), 10**6)))
 
 
 class Link:
@@ -39,6 +54,7 @@ class Link:
         self.rank = rank
         """The rank of the task at the other end."""
         self._connection, self._sending = connection, threading.Lock()
+        _limit_waits(connection, receiving_s=0)  # `check` minds the silence
         self._inbox: deque[Message] = deque()
         self._heard_s = time.monotonic()
         self._lost = self._unreadable = False
@@ -48,8 +64,11 @@ class Link:
 
     def send(self, message: Message) -> None:
         """Send a message. A lost task raises nothing here, but in `check`."""
-        with self._sending, suppress(OSError):
-            self._connection.send_bytes(message.model_dump_json().encode())
+        with self._sending:
+            try:
+                self._connection.send_bytes(message.model_dump_json().encode())
+            except OSError:
+                self.close()  # a part of the message may have gone, so nothing can follow it
 
     def receive(self, *expected: type[M]) -> M | None:
         """Return the next message, which must be of an expected type, or None if none has arrived."""
@@ -60,10 +79,12 @@ class Link:
             raise self._misunderstood()
         return message
 
-    def wait(self, expected: type[M]) -> M:
-        """Wait for the next message, which must be of the expected type."""
+    def wait(self, expected: type[M], deadline_s: float = math.inf) -> M:
+        """Wait for the next message, which must be of the expected type, while the other task is alive."""
         while (message := self.receive(expected)) is None:
             self.check()
+            if time.monotonic() > deadline_s:
+                raise MachineError(f"Task {self.rank} did not get ready in time. Its output says what holds it up.")
             time.sleep(0.01)
         return message
 
@@ -79,7 +100,7 @@ class Link:
     def close(self) -> None:
         """End the connection, which the other task sees as our loss."""
         self._closed.set()
-        with self._sending, suppress(OSError), socket.socket(fileno=os.dup(self._connection.fileno())) as duplicate:
+        with suppress(OSError), _socket_of(self._connection) as duplicate:
             duplicate.shutdown(socket.SHUT_RDWR)
 
     def _misunderstood(self) -> MachineError:
@@ -109,6 +130,7 @@ def _meeting_file(task: Task) -> Path:
 def _admit(peer: socket.socket, secret: bytes, admitted: "queue.SimpleQueue[Link]") -> None:
     connection = Connection(peer.detach())
     try:
+        _limit_waits(connection, receiving_s=_STALL_S)
         deliver_challenge(connection, secret)
         answer_challenge(connection, secret)
         admitted.put(Link(connection, int(connection.recv_bytes(16))))
@@ -116,12 +138,12 @@ def _admit(peer: socket.socket, secret: bytes, admitted: "queue.SimpleQueue[Link
         connection.close()
 
 
-def gather(task: Task) -> list[Link]:
+def gather(task: Task, deadline_s: float = math.inf) -> list[Link]:
     """As task 0, wait until all other tasks have connected. Return their links, by rank."""
     address = os.environ.get("AUTOTUNE_ADDRESS") or socket.gethostname()
     secret, file = secrets.token_hex(32), _meeting_file(task)
     admitted: queue.SimpleQueue[Link] = queue.SimpleQueue()
-    deadline_s = time.monotonic() + _MEETING_S
+    deadline_s = min(deadline_s, time.monotonic() + MEETING_S)
     try:
         with socket.create_server((address, 0)) as listener:
             listener.settimeout(0.05)
@@ -137,24 +159,27 @@ def gather(task: Task) -> list[Link]:
         ) from None
     finally:
         file.unlink(missing_ok=True)
-    if admitted.qsize() < task.count - 1:
-        raise MachineError(f"Only {admitted.qsize() + 1} of {task.count} tasks met. They must share AUTOTUNE_HOME.")
-    return sorted((admitted.get() for _ in range(task.count - 1)), key=lambda link: link.rank)
+    links = sorted((admitted.get() for _ in range(admitted.qsize())), key=lambda link: link.rank)
+    if len(links) < task.count - 1:
+        for link in links:
+            link.close()
+        raise MachineError(f"Only {len(links) + 1} of {task.count} tasks met in time. They must share AUTOTUNE_HOME.")
+    return links
 
 
-def join(task: Task) -> Link:
+def join(task: Task, deadline_s: float = math.inf) -> Link:
     """Connect to task 0, waiting until it listens."""
-    deadline_s = time.monotonic() + _MEETING_S
+    deadline_s = min(deadline_s, time.monotonic() + MEETING_S)
     while time.monotonic() < deadline_s:
         with suppress(OSError, EOFError, ValueError, AuthenticationError, AssertionError):  # not there yet, or stale
             address, port, secret = json.loads(_meeting_file(task).read_bytes())
-            peer = socket.create_connection((address, port), timeout=5)
+            peer = socket.create_connection((address, port), timeout=_STALL_S)
             peer.settimeout(None)
             connection = Connection(peer.detach())
-            if connection.poll(5):
-                answer_challenge(connection, secret.encode())
-                deliver_challenge(connection, secret.encode())
-                connection.send_bytes(str(task.rank).encode())
-                return Link(connection, 0)
+            _limit_waits(connection, receiving_s=_STALL_S)
+            answer_challenge(connection, secret.encode())
+            deliver_challenge(connection, secret.encode())
+            connection.send_bytes(str(task.rank).encode())
+            return Link(connection, 0)
         time.sleep(0.1)
     raise MachineError("Task 0 could not be reached. The tasks must share AUTOTUNE_HOME, and reach AUTOTUNE_ADDRESS.")

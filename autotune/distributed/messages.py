@@ -31,6 +31,8 @@ class Hello(Record):
     kind: Literal["hello"] = "hello"
     node: str
     scope: Scope
+    reachable: list[str] | None = None
+    """The GPUs that it can open, of which a control group may hide all but its own. None stands for all."""
 
 
 class Role(Record):
@@ -39,6 +41,8 @@ class Role(Record):
     kind: Literal["role"] = "role"
     scope: Scope | None
     """None if another task on its node does that."""
+    is_split: bool = False
+    """Whether several tasks on its node guard and meter devices."""
 
 
 class KnobsWanted(Record):
@@ -46,6 +50,8 @@ class KnobsWanted(Record):
 
     kind: Literal["knobs wanted"] = "knobs wanted"
     knobs: list[str]
+    is_estimated: bool = False
+    """Whether energy is estimated from CPU time. All tasks do as the leader, so that the two kinds are never added."""
 
 
 class KnobsAnswer(Record):
@@ -56,6 +62,7 @@ class KnobsAnswer(Record):
     start: dict[str, Value] = {}
     refused: dict[str, str] = {}
     """The reason, for each knob that cannot be set."""
+    warnings: list[str] = []
 
 
 class MeasureOrder(Record):

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from autotune import paths
+from autotune.hardware.commands import sbatch_lines
 from autotune.store.store import Store
 from tests.conftest import JOB, cli, cli_json, descendant, wait_until
 from tests.fakes.gpus import Host
@@ -56,23 +58,40 @@ def test_a_training_over_two_nodes_is_one_workload(slurm, cards, tmp_path):
     assert all(card.writes > 4 and card.state == UNTOUCHED for card in cards)
 
 
-def test_the_prolog_sets_and_the_epilog_restores_a_jobs_own_entries(slurm, card, tmp_path):
+def test_the_prolog_sets_and_the_epilog_restores_a_jobs_own_entries(slurm, card, sysfs):
+    ceiling = sysfs.policy() / "scaling_max_freq"
     fakes = " ".join(
         f"{name}={os.environ[name]}" for name in ("FAKE_NVML", "LD_LIBRARY_PATH", "AUTOTUNE_SYSFS", "AUTOTUNE_HOME")
     )
     for name in ("prolog", "epilog"):
-        machine = f"#!/bin/bash\nexport {fakes} CUDA_VISIBLE_DEVICES=0\n"
+        machine = f"#!/bin/bash\nexport {fakes} CUDA_VISIBLE_DEVICES=0 PYTHONPATH={paths.PACKAGE.parent}\n"
         slurm.set_script(name, machine + cli("slurm", name).stdout)
     job = subprocess.Popen(
-        ["srun", "-N1", "--comment=autotune:gpu_cap_w=250", "sleep", "100"], stderr=subprocess.DEVNULL
+        ["srun", "-N1", "--exclusive", "--comment=autotune:gpu_cap_w=250,cpu_freq_mhz=2000", "sleep", "100"],
+        stderr=subprocess.DEVNULL,
     )
     try:
-        wait_until(lambda: card.state == (250_000, 0, 0))
+        wait_until(lambda: card.state == (250_000, 0, 0) and ceiling.read_text() == "2000000\n")
         assert cli_json("restore", "--job", "999")["restored"] == []
     finally:
         subprocess.run(["scancel", "--signal=KILL", "--user=root"], check=True)
         job.wait()
     wait_until(lambda: card.state == UNTOUCHED)
+
+
+def test_slurm_takes_the_printed_options(slurm, tmp_path):
+    def submit(setting, *options):
+        lines = sbatch_lines(setting, {"cpu_governor": "powersave"})
+        script = "\n".join(["#!/bin/sh", *lines, "srun printenv SLURM_CPU_FREQ_REQ SLURM_GPU_FREQ SLURM_CPUS_PER_TASK"])
+        done = subprocess.run(["sbatch", "-o", "out", *options], input=script, capture_output=True, text=True)
+        assert done.returncode == 0 and "error" not in done.stderr, done.stderr
+
+    for governor in ("ondemand", "performance", "powersave", "schedutil"):
+        submit({"cpu_governor": governor}, "--test-only")
+        submit({"cpu_governor": governor, "cpu_freq_mhz": 1800.5}, "--test-only")
+    submit({"gpu_mem_clock_mhz": 877, "gpu_clock_mhz": 1005, "gpu_cap_w": 250, "cpu_freq_mhz": 2000, "cpu_cores": 1})
+    seen = wait_until(lambda: (tmp_path / "out").exists() and (tmp_path / "out").read_text())
+    assert seen.split() == ["100000-2000000:Performance", "1005,memory=877", "1"]
 
 
 def test_a_comment_cannot_raise_a_cap(card):
@@ -103,6 +122,20 @@ def test_all_nodes_restore_when_one_is_lost(cards, spawn, tmp_path, lost):
     tasks[lost].send_signal(signal.SIGKILL)
     assert f"Task {lost} was lost" in tasks[1 - lost].communicate(timeout=60)[1]
     wait_until(lambda: all(card.state == UNTOUCHED for card in cards))
+
+
+def test_tasks_that_each_see_only_their_own_gpu_tune_and_meter_them_all(host, sysfs, spawn):
+    cards, policy = [host.add(), host.add()], sysfs.policy()
+    sysfs.put(sysfs.root / "class/hwmon/hwmon0", name="amd_hsmp_hwmon", power1_input=150 * 10**6)
+    (space := sysfs.root.parent / "space.toml").write_text("gpu_cap_w = [300]\ncpu_freq_mhz = [2000]\n")
+    options = "--space", space, "--trials", "2", JOB, "--", "marked"
+    tasks = [task(spawn, n, *options, CUDA_VISIBLE_DEVICES="0", FAKE_NVML_CGROUP=str(n)) for n in (0, 1)]
+    wait_until(lambda: all(card.limit_mw == 300_000 for card in cards))
+    stdout, stderr = tasks[0].communicate(timeout=200)
+    assert [each.wait() for each in tasks] == [0, 0], stderr
+    watts = json.loads(stdout)["baseline"]["watts"]
+    assert watts == pytest.approx({"gpu-0@0": 500, "gpu-0@1": 500, "package-0@0": 150}, rel=0.05)
+    assert all(card.state == UNTOUCHED for card in cards) and (policy / "scaling_max_freq").read_text() == "2400000\n"
 
 
 def test_a_real_two_process_jax_job_on_one_node_counts_its_gpu_once(card, spawn, tmp_path):
