@@ -59,5 +59,5 @@ class Neighbours:
             return any(pid in pids for pid in gpu.processes()) and _busy_watts(gpu) is not None
 
         answers = zip(self._gpus, self._readers.map(is_used, self._gpus), strict=True)
-        of_amd = sorted(address for address in rocm.used_by(pids) if address not in self._own)
+        of_amd = [gpu for gpu, users in rocm.users().items() if gpu not in self._own and users.intersection(pids)]
         return [gpu.uuid for gpu, used in answers if used] + of_amd

@@ -94,13 +94,15 @@ class Machine:
             self._describe(self._discover(meter))
             self.idle_counters = [gauge() for gauge in self.found.gauges]
             self.may_have_idle_gpus = len(self.found.gpus) > 1
+            self._say_warnings()
             on_error.pop_all()
 
     def _discover(self, meter: str) -> Inventory:
         found = self._system.discover(self.scope)
         self._neighbours = self._outsiders = self._system.neighbours(found.gpus)
         if meter == "pyrapl":
-            found.meters = [m for m in found.meters if part_of(m.domain) == "gpu"] + pyrapl.meters()
+            others = {other.domain: other for other in pyrapl.meters()}  # of every socket, the job's or not
+            found.meters = [others.get(own.domain, own) for own in found.meters]
         return found
 
     def _describe(self, found: Inventory) -> None:
@@ -289,7 +291,6 @@ class Machine:
 
     def watch(self, job: Job, pid: int) -> Observer:
         """Build the observer of a job whose processes descend from `pid`."""
-        self._say_warnings()
         tree = self.pin_under(pid, job_is_child=isinstance(job, ChildJob))
         gauges: list[Gauge] = [*self.found.gauges, *self._system.process_gauges(tree, pid, len(self.cpus), self._exits)]
         meters = [cores.CpuTimeMeter(tree, self._idle_cpus)] if self.source == "estimated" else self.found.meters

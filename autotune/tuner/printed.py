@@ -23,10 +23,15 @@ def shell_script(recommendation: Recommendation) -> tuple[list[str], list[str], 
     return make, undo, shell_remarks(setting, gpus)
 
 
+def _is_for_amd(models: str, found: Inventory) -> bool:
+    """Tell the vendor from a GPU of the same model here, or else from the model's name."""
+    alike = [gpu for gpu, model in found.gpus.items() if model in models]
+    return amdgpu.are_named(alike) if alike else amdgpu.is_model(models)
+
+
 def _gpus_of(recommendation: Recommendation, found: Inventory) -> list[str]:
     """Choose the GPUs to name: those that the environment names, else those that the job used, else all."""
-    models = recommendation.hardware.get("gpu", "")
-    of_amd = amdgpu.is_model(models) or any(amdgpu.are_named([g]) and m in models for g, m in found.gpus.items())
+    of_amd = _is_for_amd(recommendation.hardware.get("gpu", ""), found)
     is_chosen = visible_gpus.are_chosen() and bool(visible_gpus.reachable())
     if is_chosen:
         named = [gpu for gpu in found.gpus if amdgpu.are_named([gpu]) == of_amd]

@@ -118,6 +118,12 @@ def test_variables_that_name_no_gpu_never_give_a_command_for_all(card, monkeypat
         shell_script(recommendation)
 
 
+@pytest.mark.parametrize(("models", "word"), [("8 x AMD Instinct MI250X", "power1_cap"), ("8 x H100", "nvidia-smi")])
+def test_on_a_login_node_the_model_tells_the_vendor(models, word):
+    (command,), _, _ = shell_script(recommendation_here({"gpu_cap_w": 450}, hardware={"gpu": models}))
+    assert word in command
+
+
 def test_cores_are_chosen_among_those_that_were_given(monkeypatch, run):
     given = sorted(os.sched_getaffinity(0), reverse=True)
     monkeypatch.setattr(cores, "given_cpus", lambda: given)

@@ -224,3 +224,9 @@ def test_finding_a_meter_imports_nothing_heavy():
     code = "import sys, autotune.hardware.node as node, autotune.measure.node; node.node_meter(); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"numpy", "scipy", "optuna", "ssl", "http.client"} & set(loaded)
+
+
+def test_an_unforeseen_failure_is_a_missing_reading_with_a_reason():
+    meter = background.BackgroundMeter("odd", 1.0, lambda: 1 / 0, 0.01)
+    assert await_reading(meter, 10) is None
+    assert "ZeroDivisionError" in meter.trouble

@@ -61,6 +61,11 @@ def test_power_is_integrated_where_the_counter_fails(host, card, code):
     assert [meter.method for meter in discover().meters] == ["NVML power, integrated"]
 
 
+def test_power_is_integrated_where_the_counter_reads_zero(card, monkeypatch):
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetTotalEnergyConsumption", lambda _: 0)
+    assert [meter.method for meter in discover().meters] == ["NVML power, integrated"]
+
+
 def test_a_card_without_any_sensor_has_no_meter_rather_than_zero(host, card):
     host.fail(GetTotalEnergyConsumption=3, GetPowerUsage=3, GetFieldValues=13)
     found = discover()

@@ -10,6 +10,7 @@ import pytest
 
 from autotune.errors import InputError
 from autotune.hardware import discovery
+from autotune.hardware.drivers import pyrapl
 from autotune.hardware.guard.client import Guard
 from autotune.hardware.inventory import Scope
 from autotune.job.listener import Event
@@ -176,8 +177,8 @@ def test_a_gpu_that_cannot_be_tuned_or_counted_is_named_once(card, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-1a2b")
     said = []
     with Machine(said.append, guarded=False) as machine:
-        for _ in range(2):
-            machine.watch(SimpleNamespace(), os.getpid())
+        machine.pin_under(os.getpid())
+        assert not machine.job_has_strayed()
     assert len(said) == 1 and "MIG instance" in said[0]
 
 
@@ -194,6 +195,30 @@ def test_a_job_that_computes_outside_its_scope_is_noticed(host, sysfs, monkeypat
         sysfs.put(amd.kfd / f"proc/{os.getpid()}/queues/0", gpuid=4128)
         assert machine.job_has_strayed()
     assert device.name in said[0] and uuids(other)[0] in said[1]
+
+
+def test_an_amd_gpu_that_is_busy_with_a_strangers_work_is_dropped(sysfs):
+    amd = AmdGpus(sysfs)
+    devices = [amd.add(bus) for bus in (0x10, 0x20)]
+    with Machine(print, guarded=False) as machine:
+        observer = machine.watch(SimpleNamespace(), os.getpid())
+        for device, pid, gpu_id in zip(devices, (1, os.getpid()), (4128, 4129), strict=True):
+            sysfs.put(device, gpu_busy_percent=90)
+            sysfs.put(amd.kfd / f"proc/{pid}/queues/0", gpuid=gpu_id)
+        observer.counters.poll()
+        machine.keep_to_busy_gpus(observer)
+        assert machine.narrowed_to == [devices[1].name]
+
+
+def test_pyrapl_meters_only_the_jobs_sockets(card, sysfs, monkeypatch):
+    for socket in (0, 1):
+        sysfs.policy(socket, package=socket)
+        sysfs.zone(str(socket), f"package-{socket}")
+    theirs = [SimpleNamespace(domain=f"package-{socket}") for socket in (0, 1)]
+    monkeypatch.setattr(pyrapl, "meters", lambda: theirs)
+    for cpus, expected in (([1], theirs[1:]), ([], [])):
+        with Machine(print, meter="pyrapl", guarded=False, scope=Scope(cpus=cpus)) as machine:
+            assert machine.found.meters[1:] == expected
 
 
 def test_no_gpu_is_set_for_a_job_that_has_left_its_scope(store):

@@ -57,6 +57,10 @@ class Card:
                 return True
         return sysfs.text(self.monitor / "in1_label") == "vddnb"
 
+    def processes(self) -> list[int]:
+        """List the processes that compute on it."""
+        return sorted(rocm.users().get(self.address, ()))
+
     def counters(self) -> dict[str, float]:
         """Read how busy it is."""
         shares = ((name, sysfs.number(self.device / f"{name}_percent")) for name in ("gpu_busy", "mem_busy"))
@@ -136,6 +140,7 @@ def discover(scope: Scope, found: Inventory) -> None:
         found.gpus[address] = sysfs.text(card.device / "product_name") or f"AMD GPU {card.chip}"
         devices = [sysfs.identity(folder) for folder in (card.device, card.monitor) if folder.exists()]
         found.gpu_of |= dict.fromkeys((*devices, domain), address)
+        found.tenants |= dict.fromkeys(devices, card.processes)
         found.gauges.append(GpuGauge(address, card.counters))
         _add_meter(card, domain, scope, found)
         if address in second_dies:

@@ -22,7 +22,7 @@ def _power_w(gpu: Gpu) -> float | None:
 
 def _meter(domain: str, gpu: Gpu) -> Meter | None:
     beside_grace = _SUPERCHIP.search(gpu.model) or grace.sockets()  # there the counter may hold the CPU's joules too
-    if not beside_grace and gpu.get("TotalEnergyConsumption") is not None:
+    if not beside_grace and gpu.get("TotalEnergyConsumption"):
         return CounterMeter(domain, "NVML energy counter", lambda: (gpu.get("TotalEnergyConsumption") or 0) / 1e3, 0.1)
     return PowerMeter(domain, "NVML power, integrated", lambda: _power_w(gpu)) if _power_w(gpu) else None
 

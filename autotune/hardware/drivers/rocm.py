@@ -5,7 +5,7 @@ ROCm numbers the nodes of the kernel's compute driver (KFD), and counts only tho
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
@@ -91,7 +91,12 @@ def visible(addresses: Sequence[str]) -> list[str] | None:
     return chosen
 
 
-def used_by(pids: Iterable[int]) -> set[str]:
-    """Return the PCI addresses of the GPUs on which these processes have queued work."""
-    used = {sysfs.number(file) for pid in pids for file in _kfd().glob(f"proc/{pid}/queues/*/gpuid")} - {None}
-    return {gpu.address for gpu in nodes() or [] if gpu.gpu_id in used} if used else set()
+def users() -> dict[str, set[int]]:
+    """Return the processes that have a queue on each GPU, by its PCI address."""
+    queues = list(_kfd().glob("proc/[0-9]*/queues/*/gpuid"))
+    addresses = {gpu.gpu_id: gpu.address for gpu in nodes() or []} if queues else {}
+    pids: dict[str, set[int]] = {}
+    for file in queues:
+        if address := addresses.get(sysfs.number(file)):
+            pids.setdefault(address, set()).add(int(file.parents[2].name))
+    return pids
