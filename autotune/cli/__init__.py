@@ -24,6 +24,7 @@ from autotune.cli import (
 )
 from autotune.cli.console import complain
 from autotune.errors import AutotuneError
+from autotune.hardware.sudo import drop_root
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 COMMANDS = (
@@ -36,6 +37,9 @@ COMMANDS = (
 for command in COMMANDS:
     app.command(command.__name__.rstrip("_").replace("_", "-"))(command)
 app.add_typer(studies.app, name="studies")
+ROOTS_OWN = ("restore", "install-guard")
+OPEN_THE_MACHINE = ("run", "exec", "apply", "measure", "doctor", "robustness", "techniques", "sweep", "calibrate")
+"""Under sudo these have root until the guard runs and the meters are open. Any other command never has it."""
 
 
 def _version(asked: bool) -> None:
@@ -46,11 +50,14 @@ def _version(asked: bool) -> None:
 
 @app.callback()
 def _top(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
     """Finds the power setting that gives a workload the lowest energy-delay product."""
+    if context.invoked_subcommand not in (*ROOTS_OWN, *OPEN_THE_MACHINE):
+        drop_root()
 
 
 def _exit_on_signal(number: int, _: object) -> None:

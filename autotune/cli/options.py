@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from autotune.cli.console import say
+from autotune.hardware.sudo import as_caller, drop_root
 from autotune.units import one_of, quantity
 
 if TYPE_CHECKING:
@@ -54,7 +55,8 @@ def goal_of(objective: str, max_slowdown: str | None, static_power: str | None =
     from autotune.search.goal import Goal
 
     limit = None if max_slowdown is None else quantity(max_slowdown, "%", "--max-slowdown")
-    static_w = config.static_power_w() if static_power is None else quantity(static_power, "W", "--static-power")
+    with as_caller():
+        static_w = config.static_power_w() if static_power is None else quantity(static_power, "W", "--static-power")
     return Goal(objective, limit, static_w or 0.0, None if static_w is None else "given")
 
 
@@ -64,21 +66,19 @@ def deadline_of(max_time: str | None) -> float:
 
 
 def machine_of(simulate: str | None = None, meter: str = "powercap", *, guarded: bool = True) -> "Machine":
-    """Open the machine. Under sudo, this is the last thing that happens as root."""
-    from autotune.hardware.sudo import drop_root
+    """Open the machine. Under sudo, this is the last thing that happens as root, whether or not it works."""
     from autotune.runners.simulated import open_machine
 
-    machine = open_machine(say, simulate, one_of(meter, METERS, "meter"), guarded=guarded)
-    drop_root()
-    return machine
+    try:
+        return open_machine(say, simulate, one_of(meter, METERS, "meter"), guarded=guarded)
+    finally:
+        drop_root()
 
 
 def store_of(url: str | None) -> "Store":
     """Open the store for a command that measures nothing."""
-    from autotune.hardware.sudo import drop_root
     from autotune.store.store import Store
 
-    drop_root()
     return Store(url)
 
 
