@@ -135,3 +135,41 @@ def test_elevation_is_opt_in_and_never_on_a_stand_in_for_sysfs(monkeypatch):
     assert install.chosen() == install.FOLDER
     monkeypatch.delenv("AUTOTUNE_ELEVATE")
     assert install.chosen() is None
+
+
+@pytest.fixture
+def install_in():
+    require("needs root and a system Python", "/usr/bin/python3", root=True)
+    return lambda folder: install.install(folder, Path("/usr/bin/python3").resolve(), ["nobody"])
+
+
+@pytest.mark.parametrize(
+    ("file", "is_installed"),
+    [("autotune/train.py", False), ("guard", False), ("pynvml.py", False), ("autotune/notes.txt", True)],
+)
+def test_an_install_deletes_no_file_that_is_not_its_own(install_in, tmp_path, file, is_installed):
+    if is_installed:
+        install_in(tmp_path / "x")
+    (own := tmp_path / "x" / file).parent.mkdir(parents=True, exist_ok=True)
+    own.write_text("mine")
+    before = sorted(tmp_path.rglob("*"))
+    with pytest.raises(MachineError, match="no part of an installed guard"):
+        install_in(tmp_path / "x")
+    assert (own.read_text(), sorted(tmp_path.rglob("*"))) == ("mine", before)
+
+
+def test_an_install_replaces_an_earlier_one_and_keeps_the_policy(install_in, tmp_path):
+    install_in(tmp_path / "x")
+    for name in ("autotune/gone.py", "policy.toml"):
+        (tmp_path / "x" / name).write_text("earlier")
+    install_in(tmp_path / "x")
+    assert not (tmp_path / "x/autotune/gone.py").exists()
+    assert (tmp_path / "x/policy.toml").read_text() == "earlier"
+
+
+def test_nothing_is_installed_in_a_users_folder(install_in, tmp_path):
+    (tmp_path / "theirs").mkdir()
+    os.chown(tmp_path / "theirs", 65534, 0)
+    with pytest.raises(MachineError, match="other than root"):
+        install_in(tmp_path / "theirs/x")
+    assert not list((tmp_path / "theirs").iterdir())

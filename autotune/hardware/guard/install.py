@@ -12,11 +12,12 @@ from autotune import paths
 from autotune.errors import MachineError
 
 FOLDER = Path("/usr/local/lib/autotune-guard")
+_ENTRY_POINT = "from autotune.hardware.guard.elevated import main"
 # sudo gives it no arguments and none of the caller's environment; -I ignores what is left, and -S every other package.
-_LAUNCHER = """#!{python} -ISB
+_LAUNCHER = f"""#!{{python}} -ISB
 import sys
-sys.path.insert(0, {folder!r})
-from autotune.hardware.guard.elevated import main
+sys.path.insert(0, {{folder!r}})
+{_ENTRY_POINT}
 main()
 """
 
@@ -57,10 +58,53 @@ def sudoers_line(folder: Path) -> str:
     return f'ALL ALL=(root) NOPASSWD: {folder / "guard"} ""'
 
 
-def install(folder: Path, python: Path, users: Sequence[str]) -> None:
-    """Copy the guard's code into a folder, replacing any there. A policy that exists is kept."""
+def _is_plain(path: Path) -> bool:
+    return path.is_file() and not path.is_symlink()
+
+
+def _first_stranger(folder: Path) -> Path | None:
+    """Find a file that an install would replace, and that no earlier install wrote."""
+    launcher, package, binding = (folder / name for name in ("guard", "autotune", "pynvml.py"))
+    present = [path for path in (package, launcher, binding) if os.path.lexists(path)]
+    if not (_is_plain(launcher) and _ENTRY_POINT.encode() in launcher.read_bytes()):
+        return next(iter(present), None)
+    paths_inside = (*present, *package.rglob("*"))
+    code = (path for path in paths_inside if path != launcher and (path.is_symlink() or not path.is_dir()))
+    return next((path for path in code if not _is_plain(path) or path.suffix not in (".py", ".pyc")), None)
+
+
+def _require_fit(folder: Path) -> None:
+    """Raise unless root can safely write in a folder, and nothing there would be lost."""
+    if stranger := _first_stranger(folder):
+        raise MachineError(f"{stranger} is no part of an installed guard. Move it, or choose another --folder.")
+    unsafe = [path for path in (folder, *folder.parents) if path.exists() and _open_to_others(path)]
+    if folder.exists() and folder.stat().st_mode & 0o022:
+        unsafe.append(folder)
+    if unsafe:
+        raise MachineError(f"{unsafe[0]} can be changed by a user other than root. Choose another --folder.")
+
+
+def _write_files(folder: Path, python: Path, users: Sequence[str]) -> None:
     import pynvml
 
+    for name in ("guard", "pynvml.py"):
+        (folder / name).unlink(missing_ok=True)  # the new ones are root's, whoever owned these
+    (folder / "guard").write_text(_LAUNCHER.format(python=python, folder=str(folder)))  # first: it marks an install
+    shutil.rmtree(folder / "autotune", ignore_errors=True)
+    shared = [paths.PACKAGE / f"{name}.py" for name in ("errors", "paths", "units")]
+    for source in (*paths.PACKAGE.glob("hardware/**/*.py"), *shared):
+        target = folder / "autotune" / source.relative_to(paths.PACKAGE)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, target)
+    (folder / "autotune/__init__.py").touch()
+    shutil.copyfile(pynvml.__file__, folder / "pynvml.py")
+    if not os.path.lexists(folder / "policy.toml"):
+        (folder / "policy.toml").write_text(f"users = {json.dumps(list(users))}\n")
+    (folder / "guard").chmod(0o755)
+
+
+def install(folder: Path, python: Path, users: Sequence[str]) -> None:
+    """Copy the guard's code into a folder. It replaces an earlier install and nothing else, and keeps the policy."""
     if os.geteuid():
         raise MachineError("Installing the guard needs root. Run it with sudo.")
     if (
@@ -70,18 +114,10 @@ def install(folder: Path, python: Path, users: Sequence[str]) -> None:
         raise MachineError(f"{python} is no Python from 3.11. Name one that only root can change with --python.")
     mask = os.umask(0o022)
     try:
-        shutil.rmtree(folder / "autotune", ignore_errors=True)
-        shared = [paths.PACKAGE / f"{name}.py" for name in ("errors", "paths", "units")]
-        for source in (*paths.PACKAGE.glob("hardware/**/*.py"), *shared):
-            target = folder / "autotune" / source.relative_to(paths.PACKAGE)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, target)
-        (folder / "autotune/__init__.py").touch()
-        shutil.copyfile(pynvml.__file__, folder / "pynvml.py")
-        if not (folder / "policy.toml").exists():
-            (folder / "policy.toml").write_text(f"users = {json.dumps(list(users))}\n")
-        (folder / "guard").write_text(_LAUNCHER.format(python=python, folder=str(folder)))
-        (folder / "guard").chmod(0o755)
+        _require_fit(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        _require_fit(folder)  # in a folder such as /tmp, someone else may have made it meanwhile
+        _write_files(folder, python, users)
     except OSError as error:
         raise MachineError(f"The guard cannot be installed in {folder} ({error}). Choose another --folder.") from None
     finally:
