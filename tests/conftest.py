@@ -4,6 +4,8 @@ import ctypes
 import json
 import os
 import re
+import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -15,6 +17,9 @@ import psutil
 import pytest
 from hypothesis import settings
 
+from autotune.hardware.guard.client import Guard
+from autotune.hardware.guard.record import state_folder
+from autotune.hardware.inventory import Scope
 from autotune.store.store import Store
 from tests.fakes.gpus import Host
 from tests.fakes.sysfs import Sysfs
@@ -47,6 +52,9 @@ def _fake_machine(nvml_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", str(nvml_folder), prepend=os.pathsep)
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     monkeypatch.chdir(tmp_path)
+    state = state_folder()  # that of this stand-in
+    yield
+    shutil.rmtree(state, ignore_errors=True)
 
 
 @pytest.fixture
@@ -67,6 +75,22 @@ def sysfs(tmp_path):
 @pytest.fixture
 def store():
     return Store()
+
+
+@pytest.fixture
+def guard_of():
+    """Starts guards that have claimed some knobs, and ends them."""
+    guards = []
+
+    def start(knobs=("gpu_cap_w", "gpu_clock_mhz"), scope=None, **options):
+        guards.append(guard := Guard())
+        guard.open(scope or Scope(), **options)
+        guard.claim(knobs)
+        return guard
+
+    yield start
+    for guard in guards:
+        guard.close()
 
 
 @pytest.fixture
@@ -116,6 +140,11 @@ def gone(pid):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def kill(process):
+    os.kill(process.pid, signal.SIGKILL)
+    wait_until(lambda: gone(process.pid))
 
 
 def descendant(pid, word):

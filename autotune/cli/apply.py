@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from autotune.cli import options as o
-from autotune.cli.console import result
+from autotune.cli.console import result, say
 from autotune.cli.results import Which, recommendation_of
 from autotune.errors import InputError
 
@@ -30,10 +30,10 @@ def apply(
         )
         if "cpu_cores" in recommendation.setting:
             raise InputError("cpu_cores belongs to one job, not to the machine. Use `autotune exec -- COMMAND`.")
-        lock_for(machine, recommendation)
+        recommendation = lock_for(machine, recommendation)
         machine.apply(recommendation.setting)
-        if machine.guard:
-            machine.guard.hold()
+        for warning in machine.guard.hold() if machine.guard else []:
+            say(warning)
     text = f"Set {describe(recommendation.setting)}. Undo it with `autotune restore`."
     document = {"schema": 1, "setting": recommendation.setting}
-    result(text if recommendation.setting else "The recommendation is to change nothing.", document, as_json)
+    result(text if recommendation.setting else "There is nothing to change.", document, as_json)

@@ -27,7 +27,7 @@ def _node_meter_text(found: "Diagnosis") -> str:
     return f"{meter.name}: {meter.power_w:.0f} W, averaged over {meter.interval_s:g} s"
 
 
-def _diagnosis_text(found: "Diagnosis", saved_as: Path) -> str:
+def _diagnosis_text(found: "Diagnosis", changed: list[str], saved_as: Path) -> str:
     machine = found.machine
     knobs = (
         (f"  {name}", known, f"now {known.start}", "refused" if found.refused.get(name) else "can be set")
@@ -35,6 +35,8 @@ def _diagnosis_text(found: "Diagnosis", saved_as: Path) -> str:
     )
     meters = ((f"  {domain}", method) for domain, method in found.meters.items())
     lines = [*(f"{part}: {model}" for part, model in machine.hardware.items()), *machine.found.notes]
+    if changed:
+        lines += ["", "Changed by autotune", *(f"  {line}" for line in changed)]
     lines += ["", "Knobs", table(knobs)]
     lines += ["", f"Meters ({machine.source})", table(meters)]
     lines += ["", "Node meter", f"  {_node_meter_text(found)}"]
@@ -63,12 +65,14 @@ def doctor(
 ) -> None:
     """Show what can be measured and set here, and the remedy for what cannot."""
     from autotune.analysis.diagnosis import diagnose
+    from autotune.hardware.guard.client import still_changed
 
     found = diagnose(o.machine_of(simulate, meter), say, test_under_load=self_test, job=words or [])
-    document = found.as_json(autotune.__version__)
+    changed = [] if simulate else [left.text for left in still_changed()]
+    document = found.as_json(autotune.__version__) | {"changed": changed}
     if self_test:
         write_file(output, json.dumps(document, indent=2))
-    result(_diagnosis_text(found, output), document, as_json)
+    result(_diagnosis_text(found, changed, output), document, as_json)
     if failed := [finding.name for finding in found.findings or [] if finding.result == "failed"]:
         raise MachineError(f"The self-test failed for {', '.join(failed)}. Attach {output} to a bug report.")
 
@@ -79,14 +83,10 @@ def restore(
 ) -> None:
     """Put back what `apply` set, or what a killed run left behind."""
     from autotune.hardware.discovery import require_linux
-    from autotune.hardware.guard.client import Guard
+    from autotune.hardware.guard import client
 
     require_linux()
-    guard = Guard()
-    try:
-        undone = guard.restore(job)
-    finally:
-        guard.close()
+    undone = client.restore(job)
     lines = [*undone.restored, *undone.warnings] or ([] if undone.failures else ["Nothing to restore."])
     result("\n".join(lines), {"schema": 1, **asdict(undone)}, as_json)
     if undone.failures:

@@ -9,7 +9,7 @@ from typing import Literal
 from autotune.errors import MachineError
 from autotune.hardware.drivers import pyrapl
 from autotune.hardware.effects import Cap
-from autotune.hardware.knobs import Range, Setting, Value, knobs_with
+from autotune.hardware.knobs import SPECS, Range, Setting, Value, knobs_with
 from autotune.hardware.meters import Meter
 from autotune.job.target import Target
 from autotune.measure.reading import Reading
@@ -68,6 +68,10 @@ def _telling_value(name: str, known: Range, baseline: Reading) -> Value:
     return known.nearest(wanted) if known.nearest(wanted) != known.start else known.values[0]
 
 
+def _conflicts(setting: Setting, start: Setting) -> bool:
+    return any((conflicts := SPECS[name].conflicts) and conflicts(setting, start) for name in setting)
+
+
 class _KnobJudge(SearchCallback):
     """Turns the trial of each knob into a finding: did it act, and was it restored?"""
 
@@ -111,7 +115,11 @@ def self_test(machine: Machine, load: Target, say: Say) -> list[Finding]:
         runner = LiveRunner(observer, machine, Limits(), say)
         baseline = runner.baseline()
         settings = [{n: _telling_value(n, machine.ranges[n], baseline)} for n in names if n not in refused]
-        strategy = ListStrategy(Space.grid(machine.ranges, {}), Goal(), baseline, settings)
+        space = Space.grid(machine.ranges, {})
+        for setting in [setting for setting in settings if _conflicts(setting, space.start)]:
+            settings.remove(setting)
+            refused |= dict.fromkeys(setting, "it cannot be changed alone, as the other knobs are set now")
+        strategy = ListStrategy(space, Goal(), baseline, settings)
         judge = _KnobJudge(machine, runner)
         search = Search(runner, strategy, judge)
         while not (strategy.is_done() or search.unfinished):

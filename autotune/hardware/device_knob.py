@@ -67,6 +67,10 @@ class Knob(ABC):
         require_writable()
         self._probe()
 
+    def has_landed(self) -> bool:
+        """Tell whether the last write shows in `read`. Some devices take a request at once, and apply it later."""
+        return True
+
     def own_part(self, state: State) -> State:
         """Return the part of a state that shows whether someone else has written this knob."""
         return state

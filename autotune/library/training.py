@@ -81,6 +81,8 @@ class Tuner:
             self._listener.join(_FAREWELL_S)
             self._process.kill()
             self._listener.join(_FAREWELL_S)
+            if self._listener.is_alive():
+                self._trouble.report("The guard has not ended, so its settings may remain. Run `autotune restore`.")
             self._channel = None
         if not error_type:
             self._trouble.raise_pending()
@@ -108,7 +110,7 @@ class Tuner:
         self._listener.start()
 
     def _listen(self) -> None:
-        """Pass on the sidecar's messages. The guard shares this pipe, so its end means that the settings are back."""
+        """Pass on the sidecar's messages. The guard shares this pipe, so at its end both have ended."""
         assert self._process.stdout
         other_lines: deque[str] = deque(maxlen=1)
         pinned = False
@@ -129,7 +131,17 @@ class Tuner:
                 with suppress(OSError):
                     os.sched_setaffinity(int(thread.name), self._cpus)
             how = "did not end in time" if self._leaving else f"ended with status {status}"
-            self._trouble.report(f"The tuner {how}; the old settings are back. {''.join(other_lines)}".strip())
+            self._trouble.report(f"The tuner {how}; {_check_settings()} {''.join(other_lines)}".strip())
+
+
+def _check_settings() -> str:
+    """Repair what a guard that died with its tuner has left, and say how things stand."""
+    from autotune.hardware.guard.client import recover
+
+    undone = recover()
+    if undone.failures:
+        return " ".join(["the old settings are NOT all back.", *undone.failures])
+    return " ".join(["the old settings are back.", *undone.warnings])
 
 
 def tuning(

@@ -1,5 +1,6 @@
 """Puts a stored recommendation in force on this machine."""
 
+import math
 import os
 import threading
 import time
@@ -8,11 +9,13 @@ from contextlib import contextmanager
 
 from autotune import probe
 from autotune.errors import AutotuneError, InputError, MachineError
-from autotune.hardware.knobs import parse_setting
+from autotune.hardware.guard.ceilings import is_above, slow_clocks
+from autotune.hardware.knobs import Setting, Value, parse_setting, part_of
 from autotune.job.listener import ProbeListener
 from autotune.measure.regions import Position
 from autotune.runners.lease import RENEWAL_S, Lease, is_given_up
 from autotune.runners.machine import Machine
+from autotune.runners.validity import CLOCKS_SEEN
 from autotune.space.space import default_axis
 from autotune.store.recommendation import Recommendation
 
@@ -23,42 +26,102 @@ def typed_recommendation(written: str, machine: Machine) -> Recommendation:
     """Read KNOB=VALUE,... as a job's comment gives it to a prolog. That runs as root, so it may only lower."""
     setting = parse_setting({name: value for name, _, value in (part.partition("=") for part in written.split(","))})
     for name in setting.keys() & machine.ranges.keys():
-        value, allowed = setting[name], default_axis(name, machine.ranges[name])
-        if not isinstance(value, str) and not float(allowed[0]) <= value <= float(allowed[-1]):
+        value, known = setting[name], machine.ranges[name]
+        if isinstance(value, str):
+            starts = (knob.range.start for knob in machine.found.knobs if knob.name == name)
+            is_allowed = not any(is_above(name, value, start) for start in starts)
+        else:
+            is_allowed = float(min(default_axis(name, known), default=math.inf)) <= value <= float(known.start)
+        if not is_allowed:
             raise InputError(f"{name}={value} is above its present value, or far below it. Choose one nearer.")
+    for clock in slow_clocks(machine.found):
+        if clock.knob in setting and (clock.is_idle or float(setting[clock.knob]) > clock.seen_mhz):
+            raise InputError(f"{clock.knob} is refused: {clock}, and setting it would lose that lock. Leave it out.")
     return Recommendation.untuned("", "").model_copy(update={"setting": setting, "hardware": machine.hardware})
 
 
-def lock_for(machine: Machine, recommendation: Recommendation) -> None:
+def _values(recommendation: Recommendation) -> list[tuple[str, Value]]:
+    settings = (recommendation.setting, *recommendation.regions.values())
+    return [item for setting in settings for item in setting.items()]
+
+
+def _check_hardware(machine: Machine, recommendation: Recommendation) -> list[str]:
+    """Raise unless a recommendation is for this hardware. A setting for the GPU alone gets a note on another CPU."""
+    theirs, ours, notes = recommendation.hardware, machine.hardware, []
+    is_for_gpu = "gpu" in theirs and all(part_of(name) == "gpu" for name, _ in _values(recommendation))
+    for part in sorted(theirs.keys() | ours.keys(), reverse=True):
+        if theirs.get(part) == ours.get(part):
+            continue
+        difference = f"its {part} is {theirs.get(part, 'absent')}, and here it is {ours.get(part, 'absent')}"
+        if part == "cpu" and is_for_gpu:
+            notes.append(
+                f"The recommendation is for another CPU: {difference}. It sets only the GPU; the gain may differ."
+            )
+            continue
+        remedy = "Tune on this machine"
+        if part == "gpu" and recommendation.gpus:
+            remedy += ", or name the job's GPUs in CUDA_VISIBLE_DEVICES"
+        raise InputError(f"The recommendation is for other hardware: {difference}. {remedy}.")
+    return notes
+
+
+def _raising_values(machine: Machine, recommendation: Recommendation) -> dict[tuple[str, Value], str]:
+    """Find the values that would lift a limit which this machine has and the tuned one had not, with a note on each."""
+    seen_then = recommendation.baseline.counters if recommendation.baseline else {}
+    locked = {
+        clock.knob: clock
+        for clock in slow_clocks(machine.found)
+        if clock.is_idle and seen_then.get(CLOCKS_SEEN.get(clock.knob, "")) != clock.seen_mhz
+    }
+    notes = {}
+    for name, value in _values(recommendation):
+        starts = [knob.range.start for knob in machine.found.knobs if knob.name == name]
+        was_named = name in recommendation.start and is_above(name, value, recommendation.start[name])
+        if name in locked:
+            notes[name, value] = f"{name}={value} is left out: {locked[name]}."
+        elif starts and not was_named and all(is_above(name, value, start) for start in starts):
+            notes[name, value] = f"{name}={value} is left out: it is limited to {machine.ranges[name].start} here."
+    return notes
+
+
+def _notes_on_lower_devices(machine: Machine, setting: Setting) -> Iterator[str]:
+    for name, value in setting.items():
+        are_lower = [is_above(name, value, knob.range.start) for knob in machine.found.knobs if knob.name == name]
+        if any(are_lower) and not all(are_lower):
+            yield f"{name} is below {value} already on {sum(are_lower)} of {len(are_lower)} devices, and stays so."
+
+
+def lock_for(machine: Machine, recommendation: Recommendation) -> Recommendation:
     """Lock the knobs of a recommendation, on the GPUs that its job used if they are among the machine's.
 
-    Raises unless the whole setting is meant for this hardware and can be set.
+    Raises unless the whole setting is meant for this hardware and can be set. Returns the recommendation to put in
+    force, which is without any value that would raise a limit unasked. The machine's user is told of each difference.
     """
     if recommendation.gpus and set(recommendation.gpus) < machine.found.gpus.keys():
         machine.narrow(recommendation.gpus)
-    theirs, ours = recommendation.hardware, machine.hardware
-    for part in sorted(theirs.keys() | ours.keys(), reverse=True):
-        if theirs.get(part) != ours.get(part):
-            difference = f"its {part} is {theirs.get(part, 'absent')}, and here it is {ours.get(part, 'absent')}"
-            remedy = "Tune on this machine"
-            if part == "gpu" and recommendation.gpus:
-                remedy += ", or name the job's GPUs in CUDA_VISIBLE_DEVICES"
-            raise InputError(f"The recommendation is for other hardware: {difference}. {remedy}.")
-    values = [
-        item for setting in (recommendation.setting, *recommendation.regions.values()) for item in setting.items()
-    ]
-    for name, value in values:
+    notes = _check_hardware(machine, recommendation)
+    for name, value in _values(recommendation):
         if name not in machine.ranges:
             raise MachineError(f"{name} is not available: {machine.missing.get(name, 'see `autotune doctor`.')}")
         machine.ranges[name].check(name, value)
-    for name, reason in machine.claim(dict(values)).items():
+    for name, reason in machine.claim(dict(_values(recommendation))).items():
         raise MachineError(f"{name} cannot be set: {reason}")
+    raising = _raising_values(machine, recommendation)
+
+    def lowering(setting: Setting) -> dict[str, Value]:
+        return {name: value for name, value in setting.items() if (name, value) not in raising}
+
+    setting = lowering(recommendation.setting)
+    regions = {region: lowering(own) for region, own in recommendation.regions.items()}
+    for note in (*notes, *raising.values(), *_notes_on_lower_devices(machine, setting)):
+        machine._say(note)
+    return recommendation.model_copy(update={"setting": setting, "regions": regions})
 
 
 @contextmanager
 def holding(machine: Machine, recommendation: Recommendation, on_loss: Callable[[object], None]) -> Iterator[None]:
     """Keep a recommendation in force for the block, from a thread. `cpu_cores` applies to this process's family."""
-    lock_for(machine, recommendation)
+    recommendation = lock_for(machine, recommendation)
     machine.pin_under(os.getpid())
     lease, leaving, listener, position = Lease(machine), threading.Event(), ProbeListener(), Position()
     lease.set(recommendation.setting)

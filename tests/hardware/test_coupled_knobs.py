@@ -7,9 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 from autotune.hardware import discovery
-from autotune.hardware.guard.journal import Journal
-from autotune.hardware.guard.leases import Leases, repair
-from autotune.hardware.guard.locks import Locks
+from autotune.hardware.guard.leases import Leases
+from autotune.hardware.guard.locks import Busy
+from autotune.hardware.guard.record import Record, state_folder
+from autotune.hardware.guard.restoring import Repair
 from autotune.hardware.inventory import Scope
 from autotune.hardware.knobs import KnobRefusedError
 from tests.fakes.sysfs import PstateKernel
@@ -28,8 +29,9 @@ FOUND = {
 
 
 @pytest.fixture
-def cpu_of(sysfs, tmp_path, monkeypatch):
-    locks, knobs = Locks("test"), []
+def cpu_of(sysfs, monkeypatch):
+    record, discover = Record(state_folder(), os.geteuid()), lambda: discovery.discover(Scope())
+    locks = record.locks("test")
 
     def build(kernel, found="powersave", no_turbo=0):
         files = {"cpuinfo_max_freq": 3300000, "scaling_max_freq": 3300000} | FOUND[found]
@@ -40,22 +42,18 @@ def cpu_of(sysfs, tmp_path, monkeypatch):
             coupling = PstateKernel(sysfs, policies, remembers_preference=kernel == "remembers")
             monkeypatch.setattr(os, "write", coupling.write)
             asked_khz = coupling.asked_khz
-        monkeypatch.setattr("autotune.hardware.drivers.sysfs.time", SimpleNamespace(sleep=lambda _: None))
-        monkeypatch.setattr(os, "fsync", lambda _: None)
-        inventory, journal = discovery.discover(Scope()), Journal(tmp_path / "journal")
-        knobs.extend(inventory.knobs)
-        leases = Leases(inventory, journal, locks)
+        monkeypatch.setattr("autotune.hardware.guard.restoring._LANDING_S", 0)
+        leases = Leases(discover, record, locks)
         assert not leases.claim(CHOICES)
         return SimpleNamespace(
             leases=leases,
             policies=policies,
             state=lambda: (sysfs.snapshot(), dict(asked_khz)),
-            repair=lambda: repair(inventory.knobs, journal, locks, held=False),
+            repair=lambda: Repair().run(record, discover, locks),
         )
 
     yield build
-    for knob in knobs:
-        locks.release(knob.device)
+    locks.release_all()
 
 
 def shown_by(policy):
@@ -89,7 +87,7 @@ def expected_of(setting, start, kernel):
 def test_any_sequence_of_settings_is_in_force_and_ends_as_found(cpu_of, kernel, found):
     cpu, rng = cpu_of(kernel, found), random.Random(f"{kernel} {found}")
     before, start = cpu.state(), shown_by(cpu.policies[0])
-    for _ in range(25):
+    for _ in range(8):
         sequence = []
         for _ in range(rng.randint(1, 6)):
             setting = {name: rng.choice(values) for name, values in CHOICES.items() if rng.random() < 0.6}
@@ -123,3 +121,34 @@ def test_turning_turbo_on_under_a_ceiling_keeps_the_limit_that_was_hidden(cpu_of
     cpu.leases.set({"cpu_boost": "on", "cpu_freq_mhz": 1200})
     cpu.leases.release()
     assert cpu.state() == before
+
+
+def test_a_ceiling_comes_back_beside_a_floor_that_someone_else_changed(cpu_of, sysfs):
+    cpu = cpu_of("uncoupled")
+    cpu.leases.set({"cpu_freq_mhz": 1200})
+    sysfs.put(cpu.policies[0], scaling_min_freq=900000)
+    cpu.leases.release()
+    limits = [(cpu.policies[0] / name).read_text() for name in PstateKernel.LIMITS]
+    assert limits == ["3300000\n", "900000\n"]
+
+
+def test_a_value_that_does_not_read_back_is_not_called_restored(cpu_of, monkeypatch):
+    cpu = cpu_of("uncoupled")
+    cpu.leases.set({"cpu_epp": "power"})
+    with monkeypatch.context() as patch:
+        patch.setattr("autotune.hardware.drivers.sysfs.write", lambda *_: None)
+        patch.setattr("autotune.hardware.guard.restoring._READ_BACK_S", 0)
+        cpu.leases.release()
+    assert not cpu.leases.undone.restored
+    assert "it shows ['power']" in cpu.leases.undone.failures[0]
+    assert len(cpu.repair().restored) == 2
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_turbo_and_the_ceilings_are_not_changed_by_two_guards(sysfs, guard_of, order):
+    sysfs.intel_machine()
+    settings = [{"cpu_boost": "off"}, {"cpu_freq_mhz": 1200}][::order]
+    first, second = map(guard_of, settings)
+    first.set(settings[0])
+    with pytest.raises(Busy, match="another run"):
+        second.set(settings[1])

@@ -2,10 +2,13 @@ import builtins
 import errno
 import logging
 import os
+import shlex
+import subprocess
 
 import pytest
 
 from autotune.hardware import discovery
+from autotune.hardware.commands import shell_commands
 from autotune.hardware.drivers import pyrapl
 from autotune.hardware.inventory import Scope
 from autotune.hardware.knobs import KnobRefusedError
@@ -134,3 +137,35 @@ def test_only_the_jobs_online_cores_and_sockets_are_used(sysfs):
     (sysfs.cpus / "cpufreq/policy0/scaling_governor").unlink()  # reading an offline policy fails
     found = discover(cpus=[0, 1])
     assert {knob.device.partition("@")[0] for knob in found.knobs} == {"policy1", "intel-rapl:0"}
+
+
+def test_the_preference_is_offered_while_the_performance_governor_hides_its_values(sysfs):
+    hidden = dict.fromkeys(("scaling_governor", "energy_performance_preference"), "performance")
+    sysfs.active_policy(energy_performance_available_preferences="performance", **hidden)
+    assert len(discover().ranges()["cpu_epp"].values) == 4
+
+
+@pytest.mark.parametrize("old", [["default"], [128]])
+def test_a_preference_that_is_not_listed_can_be_restored_from_the_journal(sysfs, old):
+    sysfs.active_policy()
+    assert next(knob for knob in discover().knobs if knob.name == "cpu_epp").accepts(old)
+
+
+@pytest.mark.parametrize("switch", ["intel_pstate/no_turbo", "cpufreq/boost", "cpufreq/policy*/boost"])
+def test_printed_commands_do_what_the_guard_does_and_undo_it(sysfs, guard_of, switch):
+    for number in range(2):
+        sysfs.active_policy(number, **{"boost": 1} if "*" in switch else {})
+    if "*" not in switch:
+        folder, name = switch.split("/")
+        sysfs.put(sysfs.cpus / folder, **{name: int(name == "boost")})
+    setting = {"cpu_boost": "off", "cpu_governor": "performance", "cpu_epp": "performance", "cpu_freq_mhz": 1500}
+    before, start = sysfs.snapshot(), {name: known.start for name, known in discover().ranges().items()}
+    guard = guard_of(setting)
+    guard.set(setting)
+    expected = sysfs.snapshot()
+    guard.close()
+    for commands, state in zip(shell_commands(setting, start, []), (expected, before), strict=True):
+        script = "\n".join(['sudo() { "$@"; }', *commands]).replace(" /sys/", f" {shlex.quote(str(sysfs.root))}/")
+        assert script.count(" /sys") == 0
+        subprocess.run(["sh", "-ec", script], check=True, capture_output=True)
+        assert sysfs.snapshot() == state

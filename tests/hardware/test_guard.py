@@ -1,37 +1,21 @@
 import json
 import os
 import signal
+import subprocess
+from unittest.mock import Mock
 
 import pytest
 
 from autotune.errors import InputError, MachineError
-from autotune.hardware.guard.client import Guard, journal_folder
+from autotune.hardware.guard import client
+from autotune.hardware.guard.client import journal_folder
 from autotune.hardware.guard.locks import Busy
+from autotune.hardware.guard.pipe import GuardPipe
 from autotune.hardware.inventory import Scope
 from autotune.hardware.knobs import KnobRefusedError
-from tests.conftest import cli, gone, wait_until
+from tests.conftest import cli, gone, kill, wait_until
 
 SETTING = {"gpu_cap_w": 200, "gpu_clock_mhz": 900}
-
-
-@pytest.fixture
-def guard_of():
-    guards = []
-
-    def start(knobs=SETTING, scope=None, **options):
-        guards.append(guard := Guard())
-        guard.open(scope or Scope(), **options)
-        guard.claim(knobs)
-        return guard
-
-    yield start
-    for guard in guards:
-        guard.close()
-
-
-def kill(guard):
-    os.kill(guard.pid, signal.SIGKILL)
-    wait_until(lambda: gone(guard.pid))
 
 
 def edit_journal(**changes):
@@ -121,7 +105,6 @@ def test_one_failed_restore_stops_no_other_and_stays_in_the_journal(host, card, 
 
 def test_nothing_is_written_without_a_journal(card, guard_of):
     guard = guard_of()
-    journal_folder().parent.mkdir()
     journal_folder().write_text("a file in the folder's place")
     with pytest.raises(MachineError, match="journal"):
         guard.set(SETTING)
@@ -153,12 +136,73 @@ def test_restore_leaves_a_living_tuner_alone(card, guard_of):
     assert card.state == (200_000, 900, 0)
 
 
-@pytest.mark.parametrize("change", [{"boot_id": "earlier"}, {"host": "another"}, {"knob": "../../x"}, {"old": "x"}])
-def test_a_stale_or_malformed_journal_is_not_replayed(card, guard_of, change):
+@pytest.mark.parametrize(
+    ("change", "is_damage"),
+    [({"boot_id": "earlier"}, False), ({"knob": "../../x"}, True), ({"old": "x"}, True), ({"written": 1}, True)],
+)
+def test_a_stale_or_malformed_journal_is_not_replayed(card, guard_of, change, is_damage):
     guard = guard_of()
     guard.set(SETTING)
     kill(guard)
     edit_journal(**change)
     writes = card.writes
-    cli("restore")
+    assert bool(client.restore().failures) == is_damage
     assert card.writes == writes
+
+
+def test_a_stopped_guard_is_woken(card, guard_of):
+    guard = guard_of()
+    guard.set(SETTING)
+    os.kill(guard.pid, signal.SIGSTOP)
+    assert not guard.close().failures
+    assert card.state == (500_000, 0, 0)
+
+
+@pytest.mark.parametrize("is_roots", [False, True])
+def test_a_guard_that_stays_silent_is_replaced_or_else_named(card, guard_of, monkeypatch, is_roots):
+    def send_signal(process, number):
+        if is_roots or number == signal.SIGCONT:
+            raise PermissionError
+        os.kill(process.pid, number)
+
+    guard = guard_of()
+    guard.set(SETTING)
+    os.kill(guard.pid, signal.SIGSTOP)
+    monkeypatch.setattr(subprocess.Popen, "send_signal", send_signal)
+    with monkeypatch.context() as patch, pytest.raises(MachineError, match="stopped answering"):
+        patch.setattr(client, "PATIENCE_S", 0.1)
+        guard.beat()
+    if is_roots:
+        monkeypatch.setattr("autotune.hardware.guard.pipe._EXIT_S", 0.01)
+        command = guard.close().failures[0].split("`")[1]
+        assert card.state == (200_000, 900, 0)
+        subprocess.run(["bash", "-c", command.removeprefix("sudo ")], check=True)
+        wait_until(lambda: gone(guard.pid))
+    else:
+        assert not guard.close().failures
+    assert card.state == (500_000, 0, 0)
+
+
+def test_the_answer_to_an_interrupted_request_is_not_taken_for_the_next(card, guard_of, monkeypatch):
+    guard = guard_of()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(GuardPipe, "receive", Mock(side_effect=KeyboardInterrupt))
+        guard.set(SETTING)
+    assert guard.beat() is None
+    assert card.state == (200_000, 900, 0)
+
+
+def test_an_elevated_guard_of_an_earlier_version_is_understood_or_named(tmp_path, monkeypatch):
+    answers = [{"error": "Refused", "args": ["No.", "gpu_cap_w"]}, {}, {"error": "InputError", "args": ["What?"]}]
+    script = "".join(f"read _; echo '{json.dumps(answer)}'\n" for answer in answers)
+    (tmp_path / "sudo").write_text(f"#!/bin/sh\n{script}")
+    (tmp_path / "sudo").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(client.install, "chosen", lambda: tmp_path)
+    guard = client.Guard()
+    with pytest.raises(KnobRefusedError, match=r"^No\.$"):
+        guard.set(SETTING)
+    assert guard.hold() == []
+    with pytest.raises(client.OutdatedGuardError, match="install-guard"):
+        guard.open(Scope())
+    guard.close()

@@ -1,5 +1,6 @@
 """Finds the kernel's cpufreq policies, and writes frequency ceilings."""
 
+import shlex
 from pathlib import Path
 
 from autotune.hardware.device_knob import State
@@ -7,6 +8,7 @@ from autotune.hardware.drivers import sysfs
 from autotune.hardware.inventory import Scope
 from autotune.hardware.values import Range, Value, tidy
 
+POLICIES = "/sys/devices/system/cpu/cpufreq/policy*"
 PREFERENCE = "energy_performance_preference"
 NO_POLICY = (
     "the kernel has no cpufreq policy, as in a virtual machine or when the BIOS owns frequency scaling",
@@ -40,11 +42,17 @@ class Ceiling(sysfs.FileKnob):
         return max(unmoved, now)
 
     def _restore(self, state: State) -> None:
-        # Old kernels refuse a floor above the ceiling, even for a moment.
+        # Old kernels refuse a floor above the ceiling, even for a moment. With turbo off, the ceiling that shows need
+        # not be the one that was asked for, so it is written in any case.
         if int(state[0]) >= int(self.read()[0]):
-            self._put(self._files, state)
+            self._put(self._files, state, always=self._files[0])
         else:
             self._put(self._files[::-1], state[::-1])
+
+
+def write_command(file: str, value: Value) -> str:
+    """Return the shell command that writes a value to one file of every policy."""
+    return f"echo {shlex.quote(str(value))} | sudo tee {POLICIES}/{file}"
 
 
 def policies(scope: Scope) -> list[Path]:

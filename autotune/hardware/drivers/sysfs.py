@@ -2,7 +2,6 @@
 
 import errno
 import os
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -28,7 +27,8 @@ def root() -> Path:
 def text(path: Path) -> str | None:
     """Return a file's first line, or None if it cannot be read."""
     try:
-        return path.read_text().partition("\n")[0].strip()
+        with open(path, "rb", buffering=0) as file:
+            return file.readall().decode().partition("\n")[0].strip()
     except (OSError, ValueError):
         return None
 
@@ -84,9 +84,15 @@ class FileKnob(Knob):
     def __init__(self, folder: Path, *names: str) -> None:
         self.device = identity(folder)
         self._files = [folder / name for name in names]
+        self._awaited: dict[Path, str] = {}
+        """For each file whose last write has not shown yet, what it held before."""
 
     def read(self) -> State:
         return [self._read_file(path) for path in self._files]
+
+    def has_landed(self) -> bool:
+        self._awaited = {path: before for path, before in self._awaited.items() if text(path) == before}
+        return not self._awaited
 
     def _restore(self, state: State) -> None:
         self._put(self._files, state)
@@ -99,13 +105,12 @@ class FileKnob(Knob):
             raise MachineError(f"{path.name} of {path.parent.name} cannot be read. Is the device offline?")
         return int(content) if content.isdigit() else content
 
-    def _put(self, paths: Sequence[Path], values: Sequence[int | str]) -> None:
+    def _put(self, paths: Sequence[Path], values: Sequence[int | str], *, always: Path | None = None) -> None:
+        """Write each file that shows another value or may be about to, and `always` that one file."""
         for path, value in zip(paths, values, strict=True):
-            if str(before := self._read_file(path)) == str(value):
-                continue
-            write(path, value)
-            # The kernel applies some requests later; the guard must not journal the stale value as ours.
-            for _ in range(20):
-                if text(path) != str(before):
-                    break
-                time.sleep(0.005)
+            before = str(self._read_file(path))
+            if before != str(value):
+                write(path, value)
+                self._awaited[path] = before
+            elif self._awaited.pop(path, None) or path == always:
+                write(path, value)

@@ -1,29 +1,34 @@
 """Starts the guard, and sends it the tuner's requests."""
 
 import getpass
-import json
 import os
-import subprocess
 import threading
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from autotune import paths
 from autotune.errors import InputError, MachineError
+from autotune.hardware import discovery
 from autotune.hardware.guard import install
-from autotune.hardware.guard.journal import ROOT_STATE
-from autotune.hardware.guard.leases import Undone
+from autotune.hardware.guard.leftovers import Leftover, leftovers
 from autotune.hardware.guard.locks import Busy
+from autotune.hardware.guard.pipe import GuardPipe
+from autotune.hardware.guard.record import Record, state_folder
+from autotune.hardware.guard.restoring import Undone
 from autotune.hardware.inventory import Scope, slurm_job
 from autotune.hardware.knobs import KnobRefusedError, Setting, read_only, require_writable
 from autotune.hardware.sudo import caller
 
 LEASE_S = 10.0
-_GOODBYE = b"\n"  # closing the pipe is not enough when a forked child still holds it
+PATIENCE_S = 20.0
+"""How long the guard may take over an answer."""
+_FIRST_ANSWER = 3  # times as long: a driver that has unloaded takes seconds for each GPU
 _ERRORS = {error.__name__: error for error in (InputError, KnobRefusedError, Busy)}
+_ERRORS["Refused"] = KnobRefusedError  # its name in an elevated guard of release 0.1.0
+_REINSTALL = "ask an administrator to run `autotune install-guard` again."
 LAPSED = "the lease lapsed while the tuner stood still"
 
 
@@ -32,31 +37,40 @@ class OutdatedGuardError(MachineError):
 
 
 def journal_folder() -> Path:
-    """Return the folder of the journal. Root has its own, so as never to replay what a user could write."""
-    return ROOT_STATE / "journal" if caller() or install.chosen() else paths.home() / "journal"
+    """Return the folder in which this account's guards keep their journal."""
+    return state_folder() / "journal"
+
+
+def _journal_in_home() -> Path | None:
+    """Return where release 0.1.0 kept the journal. A guard with more rights than the user never replays that."""
+    return None if caller() or install.chosen() else paths.home() / "journal"
+
+
+def _record() -> Record:
+    return Record(state_folder(), os.geteuid(), _journal_in_home())
 
 
 class Guard:
-    """Starts a guard, in a session of its own so that the terminal's signals do not reach it."""
+    """A running guard."""
 
     def __init__(self) -> None:
         require_writable()
-        command = paths.module_command("autotune.hardware.guard.server", str(journal_folder()))
+        in_home = _journal_in_home()
+        command = paths.module_command("autotune.hardware.guard.server", *([str(in_home)] if in_home else []))
         if folder := install.chosen():
             command = ["sudo", "--non-interactive", str(folder / "guard")]
         try:
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
-            )
+            self._pipe = GuardPipe(command, may_kill=not folder)
         except OSError as error:
             raise MachineError(
                 f"The guard cannot be started ({error}). Install sudo, or unset AUTOTUNE_ELEVATE."
             ) from None
         self._pipe_lock = threading.Lock()
+        self._unanswered = 0
         self._final_report: Undone | None = None
         self.bounds: dict[str, list[float]] = {}
         """The lowest and highest value that the policy allows for each knob, known after `claim`."""
-        self.pid = self._process.pid
+        self.pid = self._pipe.pid
 
     def open(self, scope: Scope, lease_s: float = LEASE_S) -> Undone:
         """Name the devices that the guard may change. Returns what it repaired after guards that were killed."""
@@ -65,8 +79,12 @@ class Guard:
         except (KeyError, OSError):
             user = f"uid {os.getuid()}"
         holder = f"autotune (pid {os.getpid()}, user {user})"
-        job = slurm_job()
-        return Undone(**self._ask(op="open", scope=asdict(scope), holder=holder, lease_s=lease_s, job=job))
+        try:
+            return Undone(**self._ask(op="open", scope=asdict(scope), holder=holder, lease_s=lease_s, job=slurm_job()))
+        except InputError as error:
+            if not install.chosen():
+                raise
+            raise OutdatedGuardError(f"{error} It is of another version: {_REINSTALL}") from None
 
     def restore(self, job: str | None = None) -> Undone:
         """Undo what the journal holds, or only the entries of one Slurm job. Used in place of `open`."""
@@ -79,7 +97,7 @@ class Guard:
         except InputError:
             raise OutdatedGuardError(
                 "The installed guard is too old to leave idle GPUs alone. Name the job's GPUs in CUDA_VISIBLE_DEVICES, "
-                "or ask an administrator to run `autotune install-guard` again."
+                f"or {_REINSTALL}"
             ) from None
 
     def claim(self, knobs: Iterable[str]) -> dict[str, str]:
@@ -99,56 +117,100 @@ class Guard:
             return f"{', '.join(answer['changed'])} was changed by someone else"
         return LAPSED if answer["lapsed"] else None
 
-    def hold(self) -> None:
-        """Leave the present setting in force after the guard ends."""
-        self._ask(op="hold")
+    def hold(self) -> list[str]:
+        """Leave the present setting in force after the guard ends. Returns warnings of where it may not last."""
+        return list(self._ask(op="hold").get("warnings", []))
 
     def close(self) -> Undone:
         """End the guard, and wait until everything is back. If it was killed, a new one repairs from the journal."""
-        if not self._final_report:
-            with suppress(OSError, ValueError):
-                for line in self._process.communicate(_GOODBYE)[0].splitlines():
-                    self._parse_answer(line)
-        self._process.wait()
-        if not self._final_report:
-            self._final_report = repair_leftovers()
-            self._final_report.warnings.append("The guard was killed. If a setting is left, run `autotune restore`.")
+        has_ended = self._end()
+        if self._final_report:
+            return self._final_report
+        if has_ended:
+            self._final_report = recover()
+            self._final_report.warnings.append("The guard was killed.")
+        else:
+            self._final_report = Undone(
+                failures=[
+                    "The guard does not answer, so its settings may still be in force. It restores them once it runs: "
+                    f"`sudo kill -CONT -- -{self.pid}`. Or kill it, and run `sudo autotune restore`."
+                ]
+            )
         return self._final_report
 
-    def _parse_answer(self, line: bytes) -> dict[str, Any]:
-        answer: dict[str, Any] = json.loads(line)
-        if "closed" in answer:
+    def _end(self) -> bool:
+        """Ask the guard to end, take its report if it makes one, and tell whether it has ended."""
+        with self._pipe_lock:
+            self._pipe.send(None)
+            while not self._final_report and self._receive(PATIENCE_S) is not None:
+                pass
+            return self._pipe.close()
+
+    def _receive(self, patience_s: float) -> dict[str, Any] | None:
+        answer = self._pipe.receive(patience_s)
+        if answer and "closed" in answer:
             self._final_report = Undone(**answer["closed"])
+            return None
         return answer
 
     def _ask(self, **request: object) -> dict[str, Any]:
-        assert self._process.stdin and self._process.stdout
+        patience_s = PATIENCE_S * (_FIRST_ANSWER if request["op"] in ("open", "restore") else 1)
         with self._pipe_lock:
-            try:
-                self._process.stdin.write(json.dumps(request).encode() + b"\n")
-                self._process.stdin.flush()
-                answer = self._parse_answer(self._process.stdout.readline())
-            except (OSError, ValueError):
-                answer = {"closed": None}
-        if "closed" in answer:
-            remedy = (
-                "Check the sudoers line that `autotune doctor` shows" if install.chosen() else "Run `autotune restore`"
-            )
-            raise MachineError(f"The guard has ended unexpectedly. {remedy}, then try again.")
+            self._pipe.send(request)
+            self._unanswered += 1  # after Ctrl-C, the answer to an earlier request may come first
+            while self._unanswered:
+                if (answer := self._receive(patience_s)) is None:
+                    raise MachineError(self._loss())
+                self._unanswered -= 1
+        assert answer is not None
         if "error" in answer:
             raise _ERRORS.get(answer["error"], MachineError)(*answer["args"])
         return answer
 
+    def _loss(self) -> str:
+        if self._pipe.is_silent:
+            return "The guard has stopped answering. A driver may hang: check the devices, then try again."
+        remedy = "Check the sudoers line that `autotune doctor` shows" if install.chosen() else "Run `autotune restore`"
+        return f"The guard has ended unexpectedly. {remedy}, then try again."
+
+
+def still_changed(job: str | None = None) -> list[Leftover]:
+    """List what is on record as changed on this host, by anyone; or only by one Slurm job."""
+    return leftovers(_record(), partial(discovery.discover, Scope()), job)
+
 
 def repair_leftovers() -> Undone:
-    """Undo what killed guards left behind.
-
-    Every command that touches the machine starts here. It costs nothing while the journal is empty.
-    """
-    if read_only() or not any(journal_folder().glob("*.json")):
+    """Undo what this account's killed guards left behind, as each guard does first. An empty journal costs nothing."""
+    record = _record()
+    journals = [journal for uid, journal in record.of_others() if not uid] if install.chosen() else record.own()
+    if read_only() or all(journal.is_empty() for journal in journals):
         return Undone()
     guard = Guard()
     try:
         return guard.open(Scope(gpus="", cpus=[]))
     finally:
-        guard._process.communicate(_GOODBYE)
+        guard._end()
+
+
+def recover() -> Undone:
+    """Repair after a guard that was killed. Whatever is left without a guard after that is among the failures."""
+    try:
+        undone = repair_leftovers()
+    except MachineError as error:
+        undone = Undone(warnings=[str(error)])
+    undone.failures += [left.text for left in still_changed() if not left.is_held and not left.is_guarded]
+    return undone
+
+
+def restore(job: str | None = None) -> Undone:
+    """Undo all that this account can, or only one Slurm job's entries. What others must undo is a failure."""
+    guard = Guard()
+    try:
+        undone = guard.restore(job)
+    finally:
+        guard._end()
+    for left in still_changed(job):
+        if left.uid != os.geteuid():
+            could_be_forged = job and left.uid  # a failing epilog drains the node, which no user may cause at will
+            (undone.warnings if left.is_guarded or could_be_forged else undone.failures).append(left.text)
+    return undone

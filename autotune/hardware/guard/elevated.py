@@ -9,15 +9,14 @@ from pathlib import Path
 from autotune import paths
 from autotune.errors import MachineError
 from autotune.hardware.guard import install, server
-from autotune.hardware.guard.journal import ROOT_STATE, Journal
 from autotune.hardware.guard.policy import Policy
+from autotune.hardware.guard.record import Record, state_folder
 
 
 def main() -> None:
     """Check the install and the policy, and then serve requests."""
     folder, uid = paths.PACKAGE.parent, os.environ.get("SUDO_UID", "")
     os.environ.clear()
-    os.umask(0o022)
     os.chdir("/")
     try:
         if sys.argv[1:] or not uid.isdigit():
@@ -32,6 +31,6 @@ def main() -> None:
     fakes = dict(policy.fakes)
     if library := fakes.pop("library", None):
         ctypes.CDLL(library)
-    state = Path(fakes.pop("state", ROOT_STATE))
+    state = fakes.pop("state", None)
     os.environ.update(fakes)
-    server.serve(server.Server(Journal(state / "journal"), policy, state / "locks"))
+    server.serve(server.Server(Record(Path(state or state_folder()), uid=0), policy))

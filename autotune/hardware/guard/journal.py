@@ -1,27 +1,45 @@
 """Keeps old values on disk: one file for each changed knob of a device, written before the change."""
 
+import functools
+import itertools
 import json
+import os
 import re
 import socket
-from dataclasses import asdict, dataclass, field
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from autotune.errors import MachineError
+from autotune.hardware.guard.persistence import PersistenceMode
 from autotune.hardware.knobs import UNITS, State
-from autotune.paths import write_atomically
 
 FORMAT = 1
-ROOT_STATE = Path("/run/autotune")
+WRITE_ORDER = (PersistenceMode.name, *UNITS)
+"""All that an entry may name. Restoring goes in reverse."""
+# Other users' journals are read too, and may hold anything.
+_MOST_FILES, _LARGEST_FILE = 20_000, 4096
 
 
+@functools.cache
 def boot_id() -> str:
     """Return the kernel's id of this boot."""
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
+def file_name(text: str) -> str:
+    """Return a name for a file about a device or a host."""
+    return re.sub(r"[^\w@.-]", "_", text)
+
+
 @dataclass(frozen=True)
 class Entry:
-    """What is needed to undo the change of one knob of one device."""
+    """What is needed to undo the change of one knob of one device.
+
+    An elevated guard of an earlier version shares root's journal, and passes over an entry with any other field.
+    """
 
     device: str
     knob: str
@@ -36,47 +54,105 @@ class Entry:
     format: int = FORMAT
 
 
+def _read(path: Path) -> bytes:
+    file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        return os.read(file, _LARGEST_FILE)
+    finally:
+        os.close(file)
+
+
+def _overwrite(path: str, content: bytes) -> None:
+    """Replace a small file's content in one write, which no kill cuts short.
+
+    Renaming a new file over it, or truncating it, would make ext4 go to the disk for each of a thousand entries.
+    """
+    file = os.open(path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        os.write(file, content.ljust(os.fstat(file).st_size))
+    finally:
+        os.close(file)
+
+
 def _parse(path: Path) -> Entry | None:
     try:
-        entry = Entry(**json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError):
+        entry = Entry(**json.loads(_read(path)))
+    except (OSError, ValueError, TypeError, RecursionError):
         return None
-    well_formed = isinstance(entry.device, str) and isinstance(entry.old, list) and entry.knob in list(UNITS)
-    return entry if well_formed and entry.format == FORMAT else None
+    has_names = isinstance(entry.device, str) and entry.knob in WRITE_ORDER
+    has_states = isinstance(entry.old, list) and isinstance(entry.written, list | None)
+    return entry if has_names and has_states and entry.format == FORMAT else None
+
+
+def _is_of_this_boot(path: Path) -> bool:
+    with suppress(OSError):
+        return time.time() - path.lstat().st_mtime < time.clock_gettime(time.CLOCK_BOOTTIME)
+    return False
 
 
 class Journal:
     """A folder of entries, which outlives the guard that wrote them."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, *, is_local: bool = False) -> None:
+        """Other hosts may share a folder that is not local. In one that is, another host name is a container's."""
+        self.folder, self._is_local = folder, is_local
 
-    def _path(self, entry: Entry) -> Path:
-        return self._folder / re.sub(r"[^\w@.-]", "_", f"{entry.host}.{entry.device}.{entry.knob}.json")
+    def _path(self, entry: Entry) -> str:
+        return os.path.join(self.folder, file_name(f"{entry.host}.{entry.device}.{entry.knob}.json"))
 
     def put(self, entry: Entry) -> None:
-        """Write an entry, replacing the one for the same knob and device."""
+        """Write an entry, replacing the one for the same knob and device. A crash of the host voids it, so no fsync."""
+        path, content = self._path(entry), json.dumps(vars(entry)).encode()
         try:
-            write_atomically(self._path(entry), json.dumps(asdict(entry)))
+            if os.path.lexists(path):
+                _overwrite(path, content)
+            else:
+                os.makedirs(self.folder, exist_ok=True)
+                with open(f"{path}.draft", "wb") as draft:
+                    draft.write(content)
+                os.rename(f"{path}.draft", path)
         except OSError as error:
-            remedy = "Free some space, or point AUTOTUNE_HOME at a writable folder."
-            raise MachineError(f"The journal in {self._folder} cannot be written ({error}). {remedy}") from error
+            raise MachineError(f"The journal in {self.folder} cannot be written ({error}). Make room there.") from error
 
     def drop(self, entry: Entry) -> None:
-        """Delete an entry."""
-        self._path(entry).unlink(missing_ok=True)
+        """Delete an entry. One that cannot be deleted is only restored a second time."""
+        with suppress(OSError):
+            os.unlink(self._path(entry))
+
+    def _files(self) -> Iterator[Path]:
+        with suppress(OSError), os.scandir(self.folder) as listing:
+            names = (file.name for file in itertools.islice(listing, _MOST_FILES))
+            yield from (self.folder / name for name in names if name.endswith(".json"))
+
+    def _of_this_host(self) -> list[Entry]:
+        found = filter(None, map(_parse, self._files()))
+        return [entry for entry in found if self._is_local or entry.host == socket.gethostname()]
+
+    def is_empty(self) -> bool:
+        """Tell whether there is no file to read."""
+        return not any(self._files())
 
     def entries(self) -> list[Entry]:
-        """List this host's entries in the order of restoring. Those that a reboot has undone are deleted."""
-        found = (_parse(path) for path in self._folder.glob("*.json"))
-        current = []
-        for entry in (entry for entry in found if entry and entry.host == socket.gethostname()):
-            if entry.boot_id == boot_id():
-                current.append(entry)
-            else:
-                self.drop(entry)
-        return sorted(current, key=lambda entry: -list(UNITS).index(entry.knob))
+        """List the entries that this host has made since it started."""
+        return [entry for entry in self._of_this_host() if entry.boot_id == boot_id()]
 
-    def unreadable(self) -> list[Path]:
-        """List the files that hold no entry that this version can read."""
-        return [path for path in self._folder.glob("*.json") if not _parse(path) and path.exists()]
+    def prune(self) -> None:
+        """Delete the entries that a reboot has undone."""
+        for entry in self._of_this_host():
+            if entry.boot_id != boot_id():
+                self.drop(entry)
+
+    def damaged(self) -> list[Path]:
+        """List the files that this host has written since it started, and that this version cannot read."""
+        own = "" if self._is_local else file_name(f"{socket.gethostname()}.")
+        return [
+            path for path in self._files() if path.name.startswith(own) and not _parse(path) and _is_of_this_boot(path)
+        ]
+
+
+def damage_report(path: Path) -> str:
+    """Say what a damaged entry means, and what to do about it."""
+    return (
+        f"The journal entry {path} is damaged, or from a newer autotune, so the old value of the knob that it is named "
+        "after is not known. Check that knob, set it by hand if need be, and delete the file."
+    )

@@ -1,13 +1,17 @@
-"""Changes and restores knobs: journal before writing, restore each on its own, leave what others changed."""
+"""Changes knobs for as long as their guard lives: lock the device, journal the old value, and only then write."""
 
-from collections.abc import Container, Iterable
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Container, Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from autotune.errors import InputError, MachineError
-from autotune.hardware.guard.journal import Entry, Journal
+from autotune.hardware.guard.ceilings import Ceilings, slow_clocks
+from autotune.hardware.guard.journal import Entry, damage_report, file_name
 from autotune.hardware.guard.locks import Busy, Locks
+from autotune.hardware.guard.persistence import persistence_modes
+from autotune.hardware.guard.record import Record, still_set
+from autotune.hardware.guard.restoring import Undone as Undone
+from autotune.hardware.guard.restoring import await_writes, by_name, is_in_force, knobs_by_key, undo
 from autotune.hardware.inventory import Inventory
 from autotune.hardware.knobs import MOVES, UNITS, Knob, KnobRefusedError, Setting, State, Value
 
@@ -15,108 +19,104 @@ if TYPE_CHECKING:
     from autotune.hardware.guard.policy import Policy
 
 
-@dataclass
-class Undone:
-    """What a restore did, in sentences."""
-
-    restored: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    failures: list[str] = field(default_factory=list)
-
-
-def undo(knob: Knob, entry: Entry, journal: Journal, undone: Undone) -> None:
-    """Restore one knob, and report it in `undone`. If that fails, the entry stays for `autotune restore`."""
-    what = f"{entry.knob} of {entry.device}"
-    try:
-        # Part by part, since a guard may have been killed halfway through a restore.
-        parts = zip(knob.own_part(knob.read()), entry.written or [], entry.old, strict=False)
-        if any(now not in (written, old) for now, written, old in parts):
-            undone.warnings.append(f"{what} was changed by someone else, and is left as they set it.")
-        else:
-            knob.restore(entry.old)
-            undone.restored.append(f"{what} " + ("restored" if knob.readable else "reset (a lock cannot be read back)"))
-    except Exception as error:  # whatever it is, the other knobs must still come back
-        undone.failures.append(f"{what} COULD NOT BE RESTORED: {error} Then run `autotune restore`.")
-    else:
-        with suppress(OSError):
-            journal.drop(entry)
-
-
-def repair(knobs: Iterable[Knob], journal: Journal, locks: Locks, *, held: bool, job: str | None = None) -> Undone:
-    """Undo what dead guards left behind and, with `held`, what `autotune apply` set."""
-    undone = Undone(
-        warnings=[f"{path} is no journal entry that this version can read." for path in journal.unreadable()]
-    )
-    by_key = {(knob.device, knob.name): knob for knob in knobs}
-    for seen in journal.entries():
-        if (seen.held and not held) or job not in (None, seen.job):
-            continue
-        if not (knob := by_key.get((seen.device, seen.knob))):
-            undone.warnings.append(f"{seen.knob} of {seen.device} is in the journal, but the device is not visible.")
-            continue
-        try:
-            locks.take(seen.device)
-        except Busy as busy:  # its guard is alive
-            if held:
-                undone.warnings.append(str(busy))
-            continue
-        if seen in journal.entries():  # its guard may have finished since we looked
-            if knob.accepts(seen.old):
-                undo(knob, seen, journal, undone)
-            else:
-                undone.failures.append(f"The journal's value for {seen.knob} of {seen.device} is invalid: {seen.old}.")
-        locks.release(seen.device)
-    return undone
-
-
 class Leases:
     """The knobs that one guard has locked and changed, with what it needs to put them back."""
 
     def __init__(
-        self, found: Inventory, journal: Journal, locks: Locks, job: str | None = None, policy: "Policy | None" = None
+        self,
+        discover: Callable[[], Inventory],
+        record: Record,
+        locks: Locks,
+        job: str | None = None,
+        policy: "Policy | None" = None,
     ) -> None:
-        self._found, self._policy = found, policy
-        self._knobs = sorted(found.knobs, key=lambda knob: list(UNITS).index(knob.name))
-        self._ranges = found.ranges()
-        self._journal, self._locks, self._job = journal, locks, job
+        self._found = found = discover()
+        self._record, self._locks, self._job, self._policy = record, locks, job, policy
+        self._ranges, self._ceilings = found.ranges(), Ceilings(found.knobs, discover)
+        self._partners = _partners_across_devices(found.knobs)
+        self._persistence_modes = persistence_modes(found)
+        self._locked_clocks = [clock for clock in slow_clocks(found) if clock.is_idle] if policy else []
         self._claimed: set[str] = set()
+        self._setting: Setting = {}
         self._entries: dict[Knob, Entry] = {}
         self._values: dict[Knob, Value] = {}
         self.undone = Undone()
 
+    def _knobs(self, names: Container[str]) -> list[Knob]:
+        return [knob for knob in self._found.knobs if knob.name in names]
+
     def narrow(self, gpus: Container[str]) -> None:
         """Give up every other GPU for good: its knobs go back, and its locks are freed."""
-        self._found = self._found.with_gpus(gpus)
-        kept = set(self._found.knobs)
-        dropped = [knob for knob in self._knobs if knob not in kept]
-        for knob in reversed(dropped):
-            if knob in self._entries:
-                self._undo(knob)
+        narrowed = self._found.with_gpus(gpus)
+        dropped = set(self._found.knobs) - set(narrowed.knobs)
+        self._undo(dropped)
         for knob in dropped:
             self._locks.release(knob.device)
-        self._knobs = [knob for knob in self._knobs if knob in kept]
-        self._ranges = self._found.ranges()
+        self._found, self._ranges = narrowed, narrowed.ranges()
         self._claimed &= self._ranges.keys()
 
     def claim(self, names: Iterable[str]) -> dict[str, str]:
-        """Lock the devices of these knobs. Returns the reason for each knob that cannot be set."""
-        knobs = [knob for knob in self._knobs if knob.name in set(names)]
-        refused = {k.name: why for k in knobs if self._policy and (why := self._policy.refusal(k, self._found))}
-        knobs = [knob for knob in knobs if knob.name not in refused]
-        for knob in knobs:
-            self._locks.take(knob.device)
+        """Lock the devices of these knobs. Returns the reason for each knob that cannot be set.
+
+        A device stays locked only for a knob that can be set, so a run that can only advise holds nothing.
+        """
+        wanted = set(names) & self._ranges.keys()
+        try:
+            refused = {knob.name: why for knob in self._knobs(wanted) if (why := self._refusal(knob))}
+            knobs = self._knobs(wanted - refused.keys())
+            for knob in knobs:
+                self._locks.take(knob.device)
+            self._require_no_own_entry(knobs)
+            refused |= _probed(knobs)
+            self._require_no_entry_of_others(self._knobs(wanted - refused.keys()))
+            self._claimed |= wanted - refused.keys()
+            return refused
+        finally:
+            needed = {knob.device for knob in self._knobs(self._claimed)}
+            for device in {knob.device for knob in self._knobs(wanted)} - needed:
+                self._locks.release(device)
+
+    def _refusal(self, knob: Knob) -> str | None:
+        for clock in self._locked_clocks:
+            if (clock.device, clock.knob) == (knob.device, knob.name):
+                return f"{clock}. Ask an administrator."
+        return self._policy.refusal(knob, self._found) if self._policy else None
+
+    def _is_in_the_way(self, knobs: list[Knob]) -> Callable[[Entry], bool]:
+        """Make the test for an entry of another guard's under which we would save a wrong old value."""
         devices = {knob.device for knob in knobs}
-        if left := [e for e in self._journal.entries() if e.device in devices and e not in self._entries.values()]:
-            by = "`autotune apply`" if left[0].held else "an earlier run"
-            raise Busy(f"{left[0].knob} of {left[0].device} is still set by {by}. Run `autotune restore` first.")
-        for knob in knobs:
-            try:
-                if knob.name not in refused:
-                    knob.probe()
-            except KnobRefusedError as refusal:
-                refused[knob.name] = str(refusal)
-        self._claimed |= {knob.name for knob in knobs} - set(refused)
-        return refused
+        partners = {self._partners.get(knob.name) for knob in knobs}
+        ours = {(knob.device, knob.name) for knob in self._entries}
+        return lambda entry: (
+            (entry.device in devices or entry.knob in partners) and (entry.device, entry.knob) not in ours
+        )
+
+    def _require_no_own_entry(self, knobs: list[Knob]) -> None:
+        """Raise Busy if this account's journals have an entry in the way, or one that cannot be read."""
+        for journal in self._record.own():
+            for entry in filter(self._is_in_the_way(knobs), journal.entries()):
+                raise Busy(still_set(entry, self._record.uid))
+            for path in journal.damaged():
+                if any(f".{file_name(knob.device)}." in path.name for knob in knobs):
+                    raise Busy(damage_report(path))
+
+    def _require_no_entry_of_others(self, knobs: list[Knob]) -> None:
+        """Likewise. Only its owner can clear such an entry, so one that is no longer in force does not count."""
+        by_key = knobs_by_key(self._found)
+        for uid, journal in self._record.of_others():
+            for entry in filter(self._is_in_the_way(knobs), journal.entries()):
+                if (knob := by_key.get((entry.device, entry.knob))) and is_in_force(knob, entry):
+                    raise Busy(still_set(entry, uid))
+
+    def bounds(self) -> dict[str, tuple[float, float]]:
+        """Return the lowest and highest value that the policy allows for each numeric knob."""
+        bounds: dict[str, tuple[float, float]] = {}
+        for knob in self._found.knobs:
+            if self._policy and UNITS[knob.name] is not None:
+                low, high = self._policy.bounds(knob.name, self._ceilings.found[knob])
+                other_low, other_high = bounds.get(knob.name, (low, high))
+                bounds[knob.name] = max(low, other_low), max(high, other_high)
+        return bounds
 
     def set(self, setting: Setting) -> None:
         """Apply all of a setting or none of it. Knobs that it leaves out go back to how they were found."""
@@ -124,103 +124,142 @@ class Leases:
             if name not in self._claimed:
                 raise InputError(f"{name} cannot be set on this machine. `autotune doctor` shows what can.")
             self._ranges[name].check(name, value)
-        wanted = {knob: knob.range.nearest(setting[knob.name]) for knob in self._knobs if knob.name in setting}
-        for knob, value in wanted.items():
-            self._check_policy(knob, value)
         if self.changed_outside():
             self.release()
         try:
-            self.release(keep=setting.keys() - self._pairs_to_redo(wanted))
-            if self.undone.failures:  # a further write would journal our own value as the old one
-                raise MachineError(self.undone.failures[0])
-            unmoved = {knob: knob.read() for knob in wanted if knob.name in MOVES.values()}
-            for knob, value in wanted.items():
-                self._write(knob, value, unmoved.get(knob))
+            self._change_to(setting)
         except Exception:
             self.release()
             raise
 
-    def _pairs_to_redo(self, wanted: dict[Knob, Value]) -> list[str]:
-        """Names the coupled knobs that must go back before they are written again.
+    def _change_to(self, setting: Setting) -> None:
+        kept = setting.keys() - self._pairs_to_redo(setting)
+        self._undo(knob for knob in self._entries if knob.name not in kept)
+        knobs = self._knobs([name for name in setting if name not in kept or setting[name] != self._setting.get(name)])
+        untouched = [knob for knob in knobs if knob not in self._entries]
+        if unlocked := [knob for knob in untouched if knob.name in self._partners]:
+            self._require_no_own_entry(unlocked)
+            self._require_no_entry_of_others(unlocked)
+        self._ceilings.refresh(untouched)
+        targets: dict[Knob, Value] = {}
+        for group in by_name(knobs):
+            targets |= self._ceilings.share_out(group, setting[group[0].name])
+        for knob, value in targets.items():
+            self._check_policy(knob, value)
+        self._undo(knob for knob in knobs if knob not in targets)
+        if self.undone.failures:  # a further write would journal our own value as the old one
+            raise MachineError(self.undone.failures[0])
+        self._write(targets)
+        self._setting = setting
+
+    def _pairs_to_redo(self, setting: Setting) -> list[str]:
+        """Name the coupled knobs that must go back before they are written again.
 
         Changed in place, one of a pair would save our own value of the other as the old one, or undo it unseen.
         """
-        involved = {knob.name for knob in (*wanted, *self._values)}
-        changing = {knob.name for knob in self._knobs if wanted.get(knob) != self._values.get(knob)}
+        involved = {*setting, *self._setting}
+        changing = {name for name in involved if setting.get(name) != self._setting.get(name)}
         pairs = (pair for pair in MOVES.items() if pair[0] in involved and changing.intersection(pair))
         return [name for pair in pairs for name in pair]
 
-    def bounds(self) -> dict[str, tuple[float, float]]:
-        """Return the lowest and highest value that the policy allows for each numeric knob."""
-        bounds: dict[str, tuple[float, float]] = {}
-        for knob in self._knobs:
-            if self._policy and UNITS[knob.name] is not None:
-                low, high = self._policy.bounds(knob)
-                other_low, other_high = bounds.get(knob.name, (low, high))
-                bounds[knob.name] = max(low, other_low), max(high, other_high)
-        return bounds
-
     def _check_policy(self, knob: Knob, value: Value) -> None:
-        if self._policy and (why := self._policy.refusal(knob, self._found)):
-            raise KnobRefusedError(why, knob.name)
-        if self._policy and not isinstance(value, str):
-            low, high = self._policy.bounds(knob)
-            if not low <= value <= high:
-                raise KnobRefusedError(
-                    f"The site's policy keeps {knob.name} from {low:g} to {high:g}. Stay within that.", knob.name
-                )
+        if self._policy:
+            why = self._refusal(knob) or self._policy.objection(knob.name, value, self._ceilings.found[knob])
+            if why:
+                raise KnobRefusedError(why, knob.name)
 
-    def _write(self, knob: Knob, value: Value, unmoved: State | None) -> None:
-        if self._values.get(knob) == value:
-            return
+    def _write(self, targets: dict[Knob, Value]) -> None:
+        """Write one knob on all its devices, wait for them together, and then go on to the next knob."""
+        unmoved = {knob: knob.read() for knob in targets if knob.name in MOVES.values()}
+        for knobs in by_name(knob for knob, value in targets.items() if self._values.get(knob) != value):
+            for knob in knobs:
+                self._write_one(knob, targets[knob], unmoved.get(knob))
+            late = set(await_writes(knobs))
+            for knob in knobs:
+                if knob not in late:  # what it shows may be stale, and our own value would then pass for another's
+                    self._entries[knob] = replace(self._entries[knob], written=knob.read())
+                    self._record.journal.put(self._entries[knob])
+
+    def _write_one(self, knob: Knob, value: Value, unmoved: State | None) -> None:
         first = knob not in self._entries
         if first:
             shown = knob.read()
             entry = Entry(knob.device, knob.name, knob.state_to_save(unmoved or shown, shown), job=self._job)
         else:
             entry = replace(self._entries[knob], written=None)
-        self._journal.put(entry)
+        self._record.journal.put(entry)
         self._entries[knob] = entry
         try:
             knob.write(value)
         except KnobRefusedError as refusal:
             if first and knob.read() == shown:  # nothing to undo, and trying would be refused too
-                self._journal.drop(self._entries.pop(knob))
+                self._record.journal.drop(self._entries.pop(knob))
             raise KnobRefusedError(str(refusal), knob.name) from refusal
         self._values[knob] = value
-        self._entries[knob] = replace(entry, written=knob.read())
-        self._journal.put(self._entries[knob])
 
-    def _undo(self, knob: Knob) -> None:
-        self._values.pop(knob, None)
-        undo(knob, self._entries.pop(knob), self._journal, self.undone)
+    def _undo(self, knobs: Iterable[Knob]) -> None:
+        changes = {knob: self._entries.pop(knob) for knob in list(knobs) if knob in self._entries}
+        for knob in changes:
+            self._values.pop(knob, None)
+        undo(changes, self._record.journal, self.undone)
+        self.undone.restored = list(dict.fromkeys(self.undone.restored))  # each trial would repeat them
 
     def changed_outside(self) -> list[str]:
         """Name the knobs that no longer show what we wrote."""
-        return sorted(
-            {
-                knob.name
-                for knob, entry in self._entries.items()
-                if knob.own_part(knob.read()) != knob.own_part(entry.written or [])
-            }
-        )
+        changed = set()
+        for knob, entry in self._entries.items():
+            if entry.written is None:  # it was late, and has had time by now
+                self._entries[knob] = replace(entry, written=knob.read())
+            elif knob.own_part(knob.read()) != knob.own_part(entry.written):
+                changed.add(knob.name)
+        return sorted(changed)
 
-    def hold(self) -> None:
-        """Make the present setting outlive this guard."""
+    def hold(self) -> list[str]:
+        """Make the present setting outlive this guard. Returns a warning for each GPU on which it may not last."""
+        warnings, changed = [], {knob.device for knob in self._entries}
+        for mode in self._persistence_modes:
+            if mode.device in changed and mode.is_off():
+                try:
+                    self._write({mode: "on"})
+                except MachineError as error:
+                    warnings.append(
+                        f"{mode.device} is not in persistence mode, so it forgets this setting whenever no program "
+                        f"has it open. Turning the mode on failed: {error} Or use `autotune exec`."
+                    )
         for entry in self._entries.values():
-            self._journal.put(replace(entry, held=True))
-        self._entries.clear()
+            self._record.journal.put(replace(entry, held=True))
+        self._entries, self._values, self._setting = {}, {}, {}
+        self._claimed.clear()  # a further write would journal the held value as the old one
+        return warnings
 
-    def release(self, keep: Container[str] = ()) -> None:
-        """Restore every changed knob but those in `keep`.
-
-        It goes in the reverse order of writing, so that each knob is restored in the state in which it was saved.
-        """
-        for knob in reversed(self._knobs):
-            if knob in self._entries and knob.name not in keep:
-                self._undo(knob)
+    def release(self) -> None:
+        """Restore every changed knob."""
+        self._setting = {}
+        self._undo(self._entries)
 
     @property
     def active(self) -> bool:
         """Whether any knob is changed."""
         return bool(self._entries)
+
+
+def _probed(knobs: Iterable[Knob]) -> dict[str, str]:
+    """Return the reason for each knob that some device does not let us set."""
+    refused: dict[str, str] = {}
+    for knob in knobs:
+        try:
+            if knob.name not in refused:
+                knob.probe()
+        except KnobRefusedError as refusal:
+            refused[knob.name] = str(refusal)
+    return refused
+
+
+def _partners_across_devices(knobs: list[Knob]) -> dict[str, str]:
+    """Pair up, both ways, the coupled knobs that no lock holds together: one turbo switch moves every ceiling."""
+    partners: dict[str, str] = {}
+    for mover, moved in MOVES.items():
+        movers, others = ({knob.device for knob in knobs if knob.name == name} for name in (mover, moved))
+        if movers - others:
+            partners |= {mover: moved, moved: mover}
+    return partners

@@ -1,79 +1,108 @@
 """One lock for each device, seen by every user of the host, and gone with its holder."""
 
+import functools
 import os
-import re
-from contextlib import ExitStack, suppress
+import stat
+from contextlib import suppress
 from pathlib import Path
 
 from autotune.errors import MachineError
+from autotune.hardware.guard.journal import file_name
 
 
 class Busy(MachineError):
     """Another tuner has the device."""
 
 
-def _folder() -> Path:
-    folder = Path("/run/lock" if os.access("/run/lock", os.W_OK) or Path("/run/lock/autotune").is_dir() else "/tmp")
-    with suppress(FileExistsError):
-        (folder / "autotune").mkdir()
-        (folder / "autotune").chmod(0o1777)
-    return folder / "autotune"
+@functools.cache
+def _shared_folder() -> Path:
+    is_usable = os.access("/run/lock", os.W_OK) or os.path.isdir("/run/lock/autotune")
+    folder = Path("/run/lock/autotune" if is_usable else "/tmp/autotune")
+    with suppress(OSError):
+        folder.mkdir()
+        folder.chmod(0o1777)
+    return folder
 
 
-def _open(path: Path, name: str) -> int:
-    """Open a lock file. Anyone may write in the folder, so links and files with a second name are refused."""
+def _open(path: Path, name: str, mode: int) -> int:
+    """Open a lock file. Anyone may write in the shared folder, so only a plain file with one name will do."""
     folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
         try:
-            file = os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, dir_fd=folder)
-            os.fchmod(file, 0o666 if path == _folder() else 0o600)
+            file = os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+            os.fchmod(file, mode)
         except FileExistsError:
             file = os.open(name, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
     finally:
         os.close(folder)
-    if os.fstat(file).st_nlink != 1:
+    status = os.fstat(file)
+    if status.st_nlink != 1 or not stat.S_ISREG(status.st_mode):
         os.close(file)
-        raise OSError(f"{name} is a hard link")
+        raise OSError(f"{name} is no plain file")
     return file
 
 
-def _lock(folder: Path, device: str, holder: str) -> int:
+def _lock(folder: Path, device: str, holder: str, mode: int) -> int:
     import fcntl  # Windows has none
 
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        file = _open(folder, re.sub(r"[^\w@.-]", "_", device) + ".lock")
-    except OSError as error:
-        raise MachineError(f"{device} cannot be locked ({error}). Check the folder {folder}.") from error
+    file = _open(folder, f"{file_name(device)}.lock", mode)
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        other = "".join(filter(str.isprintable, os.read(file, 300).decode(errors="replace")))
+        other = "".join(filter(str.isprintable, os.read(file, 300).decode(errors="replace"))).strip()
         os.close(file)
         raise Busy(f"{device} is in use by {other or 'another tuner'}. Wait for it to end, or stop it.") from None
     with suppress(OSError):  # on a full disk the lock still holds; it only names nobody
-        os.ftruncate(file, 0)
-        os.write(file, holder.encode())
+        os.write(file, holder.encode().ljust(300))
     return file
 
 
+def in_use(device: str) -> str | None:
+    """Say who has locked a device, if anyone has."""
+    try:
+        os.close(_lock(_shared_folder(), device, "autotune", 0o666))
+    except Busy as busy:
+        return str(busy)
+    except OSError:
+        pass
+    return None
+
+
 class Locks:
-    """The device locks that one guard holds."""
+    """The device locks that one guard holds.
 
-    def __init__(self, holder: str, private: Path | None = None) -> None:
-        """An elevated guard also locks in a `private` folder, where no user can take a lock away."""
-        self._holder, self._private = holder, private
-        self._held: dict[str, ExitStack] = {}
+    Each is two files. One is in the account's own folder, where no other user can take it, or take it away. The other
+    is in a folder that all share. Whoever made that folder can spoil it, so one that cannot be used is done without.
+    """
 
-    def take(self, device: str) -> None:
-        """Lock a device. Raises Busy, naming the holder, if another guard has it."""
-        if device not in self._held:
-            with ExitStack() as files:
-                for folder in filter(None, (self._private, _folder())):
-                    files.callback(os.close, _lock(folder, device, self._holder))
-                self._held[device] = files.pop_all()
+    def __init__(self, holder: str, own_folder: Path) -> None:
+        self._holder, self._own_folder = holder, own_folder
+        self._held: dict[str, list[int]] = {}
+
+    def take(self, device: str, *, shared: bool = True) -> None:
+        """Lock a device against this account's guards and, if `shared`, all others. Raises Busy, naming the holder."""
+        if device in self._held:
+            return
+        try:
+            if not os.path.isdir(self._own_folder):
+                self._own_folder.mkdir(parents=True, exist_ok=True)
+            self._held[device] = [_lock(self._own_folder, device, self._holder, 0o600)]
+        except OSError as error:
+            raise MachineError(f"{device} cannot be locked ({error}). Check the folder {self._own_folder}.") from error
+        if shared:
+            try:
+                with suppress(OSError):
+                    self._held[device].append(_lock(_shared_folder(), device, self._holder, 0o666))
+            except Busy:
+                self.release(device)
+                raise
 
     def release(self, device: str) -> None:
         """Unlock a device, if we hold it."""
-        if device in self._held:
-            self._held.pop(device).close()
+        for file in self._held.pop(device, []):
+            os.close(file)
+
+    def release_all(self) -> None:
+        """Unlock every device."""
+        for device in list(self._held):
+            self.release(device)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from autotune.errors import InputError, MachineError
+from autotune.hardware.guard.ceilings import is_above
 from autotune.hardware.inventory import Inventory
 from autotune.hardware.knobs import SPECS, UNITS, Knob, Value, parse_setting
 from autotune.units import one_of
@@ -57,8 +58,17 @@ class Policy:
                 return f"another user is using {knob.device}. Wait for their job, or choose another GPU."
         return None
 
-    def bounds(self, knob: Knob) -> tuple[float, float]:
-        """Return the lowest and highest value allowed. By default, the knob's own floor and what was found."""
-        start = float(knob.range.start)
-        floor = SPECS[knob.name].policy_floor_share * start
-        return float(self.floors.get(knob.name, floor)), float(self.ceilings.get(knob.name, start))
+    def bounds(self, name: str, found: Value) -> tuple[float, float]:
+        """Return the lowest and highest number allowed. By default, the knob's own floor and what was found."""
+        floor = SPECS[name].policy_floor_share * float(found)
+        return float(self.floors.get(name, floor)), float(self.ceilings.get(name, found))
+
+    def objection(self, name: str, value: Value, found: Value) -> str | None:
+        """Return the reason that a device which was found at one value may not get another, or None if it may."""
+        if isinstance(value, str):
+            ceiling = self.ceilings.get(name, found)
+            return f"The site's policy keeps {name} {ceiling}. Leave it so." if is_above(name, value, ceiling) else None
+        low, high = self.bounds(name, found)
+        if low <= value <= high:
+            return None
+        return f"The site's policy keeps {name} from {low:g} to {high:g}. Stay within that."

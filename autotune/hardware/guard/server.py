@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import select
 import signal
 import sys
@@ -9,15 +10,17 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from autotune.errors import AutotuneError, InputError
 from autotune.hardware import discovery
-from autotune.hardware.guard.journal import Journal
-from autotune.hardware.guard.leases import Leases, Undone, repair
+from autotune.hardware.guard.leases import Leases
 from autotune.hardware.guard.locks import Locks
 from autotune.hardware.guard.policy import Policy
+from autotune.hardware.guard.record import Record, state_folder
+from autotune.hardware.guard.restoring import Repair, Undone
 from autotune.hardware.inventory import Scope
 from autotune.hardware.knobs import KnobRefusedError, parse_setting
 
@@ -29,8 +32,8 @@ _POLL_S = 0.2
 class Server:
     """Carries out the requests of one tuner."""
 
-    def __init__(self, journal: Journal, policy: Policy | None = None, locks: Path | None = None) -> None:
-        self._journal, self._policy, self._private_locks = journal, policy, locks
+    def __init__(self, record: Record, policy: Policy | None = None) -> None:
+        self._record, self._policy = record, policy
         self._may_hold = not policy or policy.hold
         self._leases: Leases | None = None
         self._lapsed = False
@@ -41,22 +44,15 @@ class Server:
         match request, self._leases:
             case {"op": "open", "holder": str(holder), "scope": dict(scope), "lease_s": int() | float()}, None:
                 self.lease_s = min(_LONGEST_LEASE_S, request["lease_s"])
-                locks = Locks(
-                    holder[:200] + (f", uid {self._policy.uid} by sudo" if self._policy else ""), self._private_locks
-                )
-                undone = self._repair(locks, held=False)
-                self._leases = Leases(
-                    discovery.discover(Scope(**scope)),
-                    self._journal,
-                    locks,
-                    str(request["job"])[:20] if request.get("job") else None,
-                    self._policy,
-                )
+                discover = partial(discovery.discover, Scope(**scope))
+                undone = self._repair(Repair(), holder)
+                job = str(request["job"])[:20] if request.get("job") else None
+                self._leases = Leases(discover, self._record, self._locks(holder), job, self._policy)
                 return asdict(undone)
             case {"op": "restore", "job": str() | None as job}, None:
-                return asdict(
-                    self._repair(Locks("autotune restore", self._private_locks), held=self._may_hold, job=job)
-                )
+                # Only root's own epilog can say that a job has ended, and so take a knob from a living guard.
+                repair = Repair(asked=True, held=self._may_hold, job=job, has_job_ended=bool(job and not self._policy))
+                return asdict(self._repair(repair, "autotune restore"))
             case {"op": "narrow", "gpus": list(gpus)}, Leases() as leases:
                 leases.narrow(gpus)
                 return {}
@@ -73,13 +69,15 @@ class Server:
                     raise KnobRefusedError(
                         "The site's policy lets no setting outlast its command. Use `autotune exec`."
                     )
-                leases.hold()
-                return {}
+                return {"warnings": leases.hold()}
         raise InputError("The guard does not know this request. It takes named knobs and values, and nothing else.")
 
-    def _repair(self, locks: Locks, *, held: bool, job: str | None = None) -> Undone:
-        knobs = discovery.discover(Scope()).knobs if self._journal.entries() else []
-        return repair(knobs, self._journal, locks, held=held, job=job)
+    def _locks(self, holder: str) -> Locks:
+        caller = f", uid {self._policy.uid} by sudo" if self._policy else ""
+        return self._record.locks(f"{holder[:200]}{caller}, whose guard is pid {os.getpid()}")
+
+    def _repair(self, repair: Repair, holder: str) -> Undone:
+        return repair.run(self._record, partial(discovery.discover, Scope()), self._locks(holder))
 
     def lapse(self) -> None:
         """Put every knob back, because the tuner has stopped renewing its lease."""
@@ -131,6 +129,9 @@ def _send(answer: dict[str, Any]) -> bool:
 
 def serve(server: Server) -> None:
     """Answer requests until they end, and then restore everything."""
+    os.umask(0o022)  # every account reads the journal
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each CPU takes two locks
     try:
         for line in _requests(server):
             try:
@@ -148,4 +149,4 @@ def serve(server: Server) -> None:
 
 
 if __name__ == "__main__":
-    serve(Server(Journal(Path(sys.argv[1]))))
+    serve(Server(Record(state_folder(), os.geteuid(), *map(Path, sys.argv[1:]))))

@@ -45,8 +45,14 @@ def discover(scope: Scope, found: Inventory) -> None:
 
 
 def command(value: Value, gpus: Sequence[str]) -> str:
-    """Return the cpupower command that turns turbo on or off."""
-    return f"sudo cpupower set --turbo-boost {1 if value == 'on' else 0}"
+    """Return the command that turns turbo on or off, by whichever switch the machine that runs it has."""
+    boost, no_turbo = (1, 0) if value == "on" else (0, 1)
+    return (
+        f"(cd /sys/devices/system/cpu && if [ -e cpufreq/policy0/boost ]; "
+        f"then echo {boost} | sudo tee cpufreq/policy*/boost; "
+        f"elif [ -e intel_pstate/no_turbo ]; then echo {no_turbo} | sudo tee intel_pstate/no_turbo; "
+        f"else echo {boost} | sudo tee cpufreq/boost; fi)"
+    )
 
 
 SPEC = KnobSpec(

@@ -1,16 +1,14 @@
 """The CPU's energy-performance preference (EPP), a hint to a processor that chooses its own frequency."""
 
 import errno
-import shlex
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from autotune.errors import MachineError
-from autotune.hardware.device_knob import KnobRefusedError
+from autotune.hardware.device_knob import KnobRefusedError, State
 from autotune.hardware.drivers import cpufreq, sysfs
-from autotune.hardware.effects import (
-    Preference,
-)
+from autotune.hardware.effects import Preference
 from autotune.hardware.inventory import Inventory, Scope
 from autotune.hardware.knob_spec import KnobSpec
 from autotune.hardware.values import Range, Setting, Value
@@ -26,8 +24,13 @@ class EnergyPreference(sysfs.FileKnob):
 
     def __init__(self, policy: Path, start: str) -> None:
         super().__init__(policy, cpufreq.PREFERENCE)
-        offered = (sysfs.text(policy / "energy_performance_available_preferences") or " ".join(_PREFERENCES)).split()
+        listed = (sysfs.text(policy / "energy_performance_available_preferences") or "").split()
+        offered = listed if len(listed) > 1 else _PREFERENCES  # under the performance governor, AMD lists only one
         self.range = Range(tuple(sorted({*offered} - {"default"} | {start})), start)  # Intel may show a number
+
+    def accepts(self, state: State) -> bool:
+        """Take any word or number: the old one need not be among those that are listed now."""
+        return len(state) == 1 and bool(re.fullmatch(r"\w+", str(state[0])))
 
     def _write(self, value: Value) -> None:
         try:
@@ -56,7 +59,7 @@ def discover(scope: Scope, found: Inventory) -> None:
 
 def command(value: Value, gpus: Sequence[str]) -> str:
     """Return the command that writes the preference of every policy."""
-    return f"echo {shlex.quote(str(value))} | sudo tee /sys/devices/system/cpu/cpufreq/policy*/{cpufreq.PREFERENCE}"
+    return cpufreq.write_command(cpufreq.PREFERENCE, value)
 
 
 SPEC = KnobSpec(

@@ -1,6 +1,5 @@
 """The highest frequency that the CPU's cores may run at."""
 
-import shlex
 from collections.abc import Sequence
 
 from autotune.hardware.drivers import cpufreq, sysfs
@@ -31,8 +30,8 @@ def discover(scope: Scope, found: Inventory) -> None:
 
 
 def command(value: Value, gpus: Sequence[str]) -> str:
-    """Return the cpupower command that sets the ceiling."""
-    return f"sudo cpupower frequency-set --max {shlex.quote(str(value))}MHz"
+    """Return the command that writes the ceiling of every policy."""
+    return cpufreq.write_command("scaling_max_freq", round(float(value) * 1e3))
 
 
 SPEC = KnobSpec(

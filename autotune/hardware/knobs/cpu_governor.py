@@ -1,7 +1,6 @@
 """The cpufreq governor, which decides how the CPU's frequency follows its load."""
 
 import re
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -45,8 +44,8 @@ def discover(scope: Scope, found: Inventory) -> None:
 
 
 def command(value: Value, gpus: Sequence[str]) -> str:
-    """Return the cpupower command that chooses the governor."""
-    return f"sudo cpupower frequency-set --governor {shlex.quote(str(value))}"
+    """Return the command that chooses the governor of every policy."""
+    return cpufreq.write_command("scaling_governor", value)
 
 
 SPEC = KnobSpec(

@@ -1,0 +1,101 @@
+"""The host's record of what is changed: one journal for each account, in places that every other account knows.
+
+A guard reads them all, so that it never saves another's change as the old value. It replays only its own account's.
+"""
+
+import os
+import stat
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+from autotune.hardware.drivers import sysfs
+from autotune.hardware.guard.journal import Entry, Journal
+from autotune.hardware.guard.locks import Locks
+
+ROOT_STATE = Path("/run/autotune")
+_OPEN_FOLDERS = (Path("/var/tmp"), Path("/tmp"))  # for other accounts, and for a root that cannot write in /run
+
+
+def _owner(folder: Path) -> int | None:
+    """Return who owns a folder, if it is no link and nobody else can write in it."""
+    with suppress(OSError):
+        status = folder.lstat()
+        if stat.S_ISDIR(status.st_mode) and not status.st_mode & 0o022:
+            return status.st_uid
+    return None
+
+
+def _for_this_machine(place: Path) -> Path:
+    """Return the folder in a place that holds this machine's state. A stand-in for /sys is another machine."""
+    root = sysfs.root().resolve()
+    if "AUTOTUNE_SYSFS" not in os.environ or os.path.ismount(root):
+        return place
+    inode = root.stat().st_ino if os.path.exists(root) else 0
+    return place / "stand-ins" / f"{zlib.crc32(bytes(root)):08x}.{inode}"
+
+
+def state_folder() -> Path:
+    """Return this account's folder for its journal and locks. It does not depend on the home folder."""
+    uid = os.geteuid()
+    places = [folder / f"autotune-{uid}" for folder in _OPEN_FOLDERS]
+    for place in places if uid else [ROOT_STATE, *places]:
+        with suppress(OSError):
+            place.mkdir()
+            place.chmod(0o755)
+        if _owner(place) == uid and os.access(place, os.W_OK):
+            return _for_this_machine(place)
+    return _for_this_machine(ROOT_STATE)  # nobody else can write there; if we cannot either, the guard will say so
+
+
+def every_journal() -> list[tuple[int, Path]]:
+    """List the journal folders of this host, each with the account that owns it."""
+    places = [ROOT_STATE, *(place for folder in _OPEN_FOLDERS for place in folder.glob("autotune-[0-9]*"))]
+    folders = [(_owner(place), _for_this_machine(place) / "journal") for place in places]
+    folders.append((0, ROOT_STATE / "journal"))  # release 0.1.0 wrote here for a stand-in too
+    return [(uid, folder) for uid, folder in dict.fromkeys(folders) if uid is not None and _owner(folder) == uid]
+
+
+class Record:
+    """The record as one account sees it."""
+
+    def __init__(self, state: Path, uid: int, in_home: Path | None = None) -> None:
+        """`in_home` is where release 0.1.0 kept this account's journal. What it left there is restored too."""
+        self.journal = Journal(state / "journal", is_local=True)
+        """Where new entries go."""
+        self.uid, self._state, self._in_home = uid, state, in_home
+
+    def locks(self, holder: str) -> Locks:
+        """Make a set of device locks for a guard of this account."""
+        return Locks(holder, self._state / "locks")
+
+    def own(self) -> list[Journal]:
+        """List this account's journals, with the one that has the latest changes first."""
+        local = dict.fromkeys([self.journal.folder, *(folder for uid, folder in every_journal() if uid == self.uid)])
+        earlier = [Journal(self._in_home)] if self._in_home and self._in_home not in local else []
+        return [*(Journal(folder, is_local=True) for folder in local), *earlier]
+
+    def of_others(self) -> list[tuple[int, Journal]]:
+        """List the other accounts' journals, each with its owner."""
+        return [(uid, Journal(folder, is_local=True)) for uid, folder in every_journal() if uid != self.uid]
+
+
+def restore_command(uid: int) -> str:
+    """Return the command with which the user can restore an account's entries."""
+    import pwd  # Windows has none
+
+    if uid == os.geteuid():
+        return "autotune restore"
+    if not uid:
+        return "sudo autotune restore"
+    try:
+        return f"sudo -u {pwd.getpwuid(uid).pw_name} autotune restore"
+    except KeyError:
+        return f"sudo -u '#{uid}' autotune restore"
+
+
+def still_set(entry: Entry, uid: int, others: int = 0) -> str:
+    """Say that an entry, and those of some other devices, are in force, and how to restore them."""
+    devices = entry.device + (f" and {others} more" if others else "")
+    maker = "`autotune apply`" if entry.held else "another run"
+    return f"{entry.knob} of {devices} is still set by {maker}. Run `{restore_command(uid)}`."

@@ -1,0 +1,223 @@
+"""Puts journalled values back: each knob on its own, read back, and never over what someone else has written."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from autotune.errors import MachineError
+from autotune.hardware.guard.journal import WRITE_ORDER, Entry, Journal, damage_report
+from autotune.hardware.guard.locks import Busy, Locks
+from autotune.hardware.guard.persistence import persistence_modes
+from autotune.hardware.guard.record import Record
+from autotune.hardware.inventory import Inventory
+from autotune.hardware.knobs import MOVES, Knob, State
+
+_POLL_S = 0.005
+_LANDING_S = 0.1  # the kernel applies some requests later; those that it clamps never show
+_READ_BACK_S = 1.0
+_LOCK_WAIT_S = 2.0
+
+KnobsByKey = Mapping[tuple[str, str], Knob]
+
+
+@dataclass
+class Undone:
+    """What a restore did, in sentences."""
+
+    restored: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+
+
+def knobs_by_key(found: Inventory) -> KnobsByKey:
+    """Return all that an entry may name on a machine, by device and name."""
+    return {(knob.device, knob.name): knob for knob in (*found.knobs, *persistence_modes(found))}
+
+
+def by_name(knobs: Iterable[Knob]) -> list[list[Knob]]:
+    """Group knobs by name, in the order of writing."""
+    ordered = sorted(knobs, key=lambda knob: WRITE_ORDER.index(knob.name))
+    return [list(group) for _, group in itertools.groupby(ordered, lambda knob: knob.name)]
+
+
+def _polls(limit_s: float) -> Iterator[None]:
+    """Yield at once, and then after each short sleep until the time is up."""
+    deadline_s = time.monotonic() + limit_s
+    yield
+    while time.monotonic() < deadline_s:
+        time.sleep(_POLL_S)
+        yield
+
+
+def await_writes(knobs: list[Knob]) -> list[Knob]:
+    """Wait for the last writes to show, on all these devices together. Returns those on which they have not."""
+    for _ in _polls(_LANDING_S):
+        if not (knobs := [knob for knob in knobs if not knob.has_landed()]):
+            break
+    return knobs
+
+
+def state_to_restore(knob: Knob, entry: Entry) -> State | None:
+    """Return the entry's old state, with any part that someone else has written left as they set it.
+
+    Returns None if they have written the first part, which is the knob's value. A guard may have been killed halfway
+    through a restore, so a part that is old again is ours too.
+    """
+    state = list(entry.old)
+    parts = zip(knob.own_part(knob.read()), entry.written or [], entry.old, strict=False)
+    for position, (now, written, old) in enumerate(parts):
+        if now not in (written, old):
+            if position == 0:
+                return None
+            state[position] = now
+    return state
+
+
+def is_in_force(knob: Knob, entry: Entry) -> bool:
+    """Tell whether a device may still hold an entry's change."""
+    with suppress(MachineError):
+        return not knob.readable or state_to_restore(knob, entry) not in (None, knob.read())
+    return True
+
+
+class _Restore:
+    """One pass over some changed knobs."""
+
+    def __init__(self, changes: Mapping[Knob, Entry], journal: Journal, undone: Undone) -> None:
+        self._changes, self._journal, self._undone = changes, journal, undone
+        self._moved = {MOVES.get(knob.name) for knob in changes}
+        self._unconfirmed: dict[Knob, State] = {}
+
+    def run(self) -> None:
+        for knobs in reversed(by_name(self._changes)):
+            self._each(knobs, self._write)
+            await_writes([knob for knob in knobs if knob in self._unconfirmed])
+            self._each(list(self._unconfirmed), self._confirm)  # a ceiling may show only once turbo is back
+        for _ in _polls(_READ_BACK_S):
+            self._each(list(self._unconfirmed), self._confirm)
+            if not self._unconfirmed:
+                break
+        self._each(list(self._unconfirmed), self._give_up)
+
+    def _each(self, knobs: Iterable[Knob], act: Callable[[Knob], None]) -> None:
+        for knob in knobs:
+            try:
+                act(knob)
+            except Exception as error:  # whatever it is, the other knobs must still come back
+                self._unconfirmed.pop(knob, None)
+                self._keep(self._changes[knob])
+                failure = f"{knob.name} of {knob.device} COULD NOT BE RESTORED: {error} Then run `autotune restore`."
+                self._undone.failures.append(failure)
+
+    def _keep(self, entry: Entry) -> None:
+        with suppress(MachineError):  # a full disk must not stop a restore
+            self._journal.put(entry)
+
+    def _write(self, knob: Knob) -> None:
+        entry = self._changes[knob]
+        if (state := state_to_restore(knob, entry)) is None:
+            self._undone.warnings.append(
+                f"{knob.name} of {knob.device} was changed by someone else, and is left as they set it: "
+                f"it shows {knob.read()}, and was found at {entry.old}."
+            )
+            self._journal.drop(entry)
+            return
+        if knob.name in self._moved:  # for a while it may show neither value, and we may be killed then
+            self._keep(replace(entry, old=state, written=None))
+        knob.restore(state)
+        self._unconfirmed[knob] = state
+
+    def _confirm(self, knob: Knob) -> None:
+        if knob.read() == self._unconfirmed[knob]:
+            del self._unconfirmed[knob]
+            self._journal.drop(self._changes[knob])
+            outcome = "restored" if knob.readable else "reset (a lock cannot be read back)"
+            self._undone.restored.append(f"{knob.name} of {knob.device} {outcome}")
+
+    def _give_up(self, knob: Knob) -> None:
+        raise MachineError(f"it shows {knob.read()} after {self._unconfirmed[knob]} was written. Find what holds it.")
+
+
+def undo(changes: Mapping[Knob, Entry], journal: Journal, undone: Undone) -> None:
+    """Restore some knobs, and report each in `undone`. Where that fails, the entry stays for `autotune restore`.
+
+    It goes in the reverse order of writing, so that each knob is restored in the state in which it was saved.
+    """
+    _Restore(changes, journal, undone).run()
+
+
+def _lock_all(devices: Iterable[str], locks: Locks, *, shared: bool, wait_s: float) -> dict[str, str]:
+    """Lock what can be locked. Returns the reason for each other device."""
+    busy = dict.fromkeys(devices, "")
+    for _ in _polls(wait_s):
+        for device in list(busy):
+            try:
+                locks.take(device, shared=shared)
+                del busy[device]
+            except Busy as error:
+                busy[device] = str(error)
+        if not busy:
+            break
+    return busy
+
+
+@dataclass(frozen=True)
+class Repair:
+    """A restore from the journal alone, of what dead guards left behind."""
+
+    asked: bool = False
+    """Whether this is `autotune restore`. No other user's lock stops that."""
+    held: bool = False
+    """Whether to undo what `autotune apply` set, too."""
+    job: str | None = None
+    """Only the entries of this Slurm job."""
+    has_job_ended: bool = False
+
+    def run(self, record: Record, discover: Callable[[], Inventory], locks: Locks) -> Undone:
+        """Restore from each of the account's journals. `locks` must hold nothing, and is left so."""
+        undone = Undone()
+        for journal in record.own():
+            if journal.is_empty():
+                continue
+            journal.prune()
+            (undone.failures if self.asked else undone.warnings).extend(map(damage_report, journal.damaged()))
+            if entries := self._wanted(journal):
+                knobs = knobs_by_key(discover())
+                undo(self._checked(self._locked(entries, journal, locks, undone), knobs, undone), journal, undone)
+                locks.release_all()
+        return undone
+
+    def _wanted(self, journal: Journal) -> list[Entry]:
+        return [e for e in journal.entries() if (self.held or not e.held) and self.job in (None, e.job)]
+
+    def _locked(self, entries: list[Entry], journal: Journal, locks: Locks, undone: Undone) -> list[Entry]:
+        """Lock the entries' devices, and return the entries that no living guard looks after.
+
+        A held entry has no guard, and an ended job's must not keep it. So there a lock is only waited for, briefly.
+        """
+        devices = {entry.device for entry in entries}
+        overdue = {entry.device for entry in entries if entry.held or self.has_job_ended}
+        _lock_all(overdue, locks, shared=False, wait_s=_LOCK_WAIT_S)
+        busy = _lock_all(devices - overdue, locks, shared=not self.asked, wait_s=0)
+        if self.asked:
+            undone.warnings += busy.values()
+        free = devices - busy.keys()
+        return [entry for entry in self._wanted(journal) if entry.device in free]  # a guard may have finished since
+
+    def _checked(self, entries: list[Entry], knobs: KnobsByKey, undone: Undone) -> dict[Knob, Entry]:
+        changes = {}
+        for entry in entries:
+            what = f"{entry.knob} of {entry.device}"
+            try:
+                if not (knob := knobs.get((entry.device, entry.knob))):
+                    unseen = f"{what} is in the journal, but the device is not visible. Restore it where it is."
+                    (undone.failures if self.job else undone.warnings).append(unseen)
+                elif knob.accepts(entry.old):
+                    changes[knob] = entry
+                else:
+                    undone.failures.append(f"The journal's value for {what} is invalid: {entry.old}.")
+            except MachineError as error:
+                undone.failures.append(f"{what} COULD NOT BE RESTORED: {error} Then run `autotune restore`.")
+        return changes

@@ -1,0 +1,171 @@
+"""Limits belong to each device: nothing goes above where it was found, unless the user named the value."""
+
+import os
+
+import pynvml
+import pytest
+
+from autotune.errors import InputError
+from autotune.hardware import discovery
+from autotune.hardware.guard.leases import Leases
+from autotune.hardware.guard.policy import Policy
+from autotune.hardware.guard.record import Record, state_folder
+from autotune.hardware.guard.restoring import Repair
+from autotune.hardware.inventory import Scope
+from autotune.hardware.knobs import KnobRefusedError
+from autotune.runners.machine import Machine
+from autotune.store.recommendation import Recommendation
+from autotune.tuner.hold import holding, typed_recommendation
+from tests.conftest import cli
+
+
+def discover():
+    return discovery.discover(Scope())
+
+
+@pytest.fixture
+def record():
+    return Record(state_folder(), os.geteuid())
+
+
+@pytest.fixture
+def leases_of(record):
+    locks = record.locks("test")
+
+    def claim(*knobs, policy=None):
+        leases = Leases(discover, record, locks, policy=policy)
+        leases.refused = leases.claim(knobs)
+        return leases
+
+    yield claim
+    locks.release_all()
+
+
+@pytest.fixture
+def caps_w(host):
+    cards = [host.add(), host.add()]
+    cards[1].limit_mw = 200_000
+    return lambda: [card.limit_mw // 1000 for card in cards]
+
+
+@pytest.mark.parametrize("policy", [None, Policy()])
+def test_the_lower_of_two_gpus_is_never_raised(caps_w, leases_of, policy):
+    leases = leases_of("gpu_cap_w", policy=policy)
+    for cap_w, expected in [(450, [450, 200]), (150, [150, 150]), (300, [300, 200])]:
+        leases.set({"gpu_cap_w": cap_w})
+        assert caps_w() == expected
+    leases.release()
+    assert caps_w() == [500, 200]
+
+
+def test_nor_through_the_prolog(caps_w):
+    assert "1 of 2 devices" in cli("apply", "--setting", "gpu_cap_w=450").stderr
+    assert caps_w() == [450, 200]
+
+
+def test_a_limit_that_is_lowered_during_a_search_holds(card, leases_of):
+    leases = leases_of("gpu_cap_w")
+    card.limit_mw = 200_000
+    leases.set({"gpu_cap_w": 450})
+    assert card.limit_mw == 200_000
+
+
+def test_a_limit_below_the_lowest_value_on_offer_is_not_raised_to_that(sysfs, leases_of):
+    zones = [sysfs.zone(str(n), f"package-{n}") for n in range(2)]
+    sysfs.put(zones[1], constraint_0_power_limit_uw=40_000_000)
+    leases_of("cpu_cap_w").set({"cpu_cap_w": 100})
+    assert [int((zone / "constraint_0_power_limit_uw").read_text()) // 10**6 for zone in zones] == [100, 40]
+
+
+def test_the_elevated_guard_turns_turbo_on_only_if_its_policy_says_so(sysfs, leases_of):
+    sysfs.policy()
+    switch = sysfs.put(sysfs.cpus / "intel_pstate", no_turbo=1) / "no_turbo"
+    with pytest.raises(KnobRefusedError, match="keeps cpu_boost off"):
+        leases_of("cpu_boost", policy=Policy()).set({"cpu_boost": "on"})
+    assert switch.read_text() == "1\n"
+    leases_of("cpu_boost", policy=Policy(ceilings={"cpu_boost": "on"})).set({"cpu_boost": "on"})
+    assert switch.read_text() == "0\n"
+
+
+def test_the_elevated_guard_leaves_a_locked_clock_alone(host, leases_of):
+    host.add(busy_percent=0).lock_mhz = 900
+    assert list(leases_of("gpu_clock_mhz", "gpu_cap_w", policy=Policy()).refused) == ["gpu_clock_mhz"]
+
+
+@pytest.mark.parametrize(
+    ("comment", "lock_mhz", "busy_percent", "is_refused"),
+    [
+        ("cpu_boost=on", 0, 0, True),
+        ("cpu_boost=off", 0, 0, False),
+        ("gpu_clock_mhz=1200", 900, 0, True),
+        ("gpu_clock_mhz=600", 900, 0, True),  # the reset would lose the lock
+        ("gpu_clock_mhz=1200", 900, 97, True),
+        ("gpu_clock_mhz=1200", 210, 0, False),  # as a GPU rests
+        ("gpu_clock_mhz=1200", 0, 0, False),
+    ],
+)
+def test_a_comment_only_lowers(host, sysfs, comment, lock_mhz, busy_percent, is_refused):
+    host.add(busy_percent=busy_percent).lock_mhz = lock_mhz
+    sysfs.policy(0, boost=1)
+    sysfs.policy(1, boost=0)
+    with Machine(print, guarded=False) as machine:
+        if is_refused:
+            with pytest.raises(InputError, match=r"above its present|lose that lock"):
+                typed_recommendation(comment, machine)
+        else:
+            assert typed_recommendation(comment, machine).setting
+
+
+def held(card, **fields):
+    """The card's state under a recommendation, and what the user is told."""
+    said = []
+    with Machine(said.append) as machine:
+        hardware = machine.hardware | fields.pop("hardware", {})
+        recommendation = Recommendation.untuned("job", "edp").model_copy(update={"hardware": hardware, **fields})
+        with holding(machine, recommendation, pytest.fail):
+            return card.state, " ".join(said)
+
+
+@pytest.mark.parametrize(("tuned_from_w", "limit_mw"), [(500, 300_000), (300, 450_000)])
+def test_a_recommendation_raises_a_cap_only_if_its_search_was_told_to(card, tuned_from_w, limit_mw):
+    card.limit_mw = 300_000
+    state, said = held(card, setting={"gpu_cap_w": 450, "gpu_clock_mhz": 900}, start={"gpu_cap_w": tuned_from_w})
+    assert state == (limit_mw, 900, 0)
+    assert ("limited to 300" in said) == (tuned_from_w == 500)
+
+
+def test_a_recommendation_keeps_an_administrators_clock_lock(host):
+    (card := host.add(busy_percent=0)).lock_mhz = 900
+    state, said = held(card, setting={"gpu_clock_mhz": 1200})
+    assert (state, card.lock_mhz) == ((500_000, 900, 0), 900)
+    assert "locked already" in said
+
+
+def test_only_a_gpu_setting_is_held_beside_another_cpu(card, sysfs):
+    sysfs.policy()
+    state, said = held(card, setting={"gpu_cap_w": 250}, hardware={"cpu": "Z80"})
+    assert state == (250_000, 0, 0) and "another CPU" in said
+    with pytest.raises(InputError, match="its cpu is Z80"):
+        held(card, setting={"gpu_cap_w": 250}, regions={"load": {"cpu_freq_mhz": 1200}}, hardware={"cpu": "Z80"})
+
+
+@pytest.mark.parametrize("may_be_set", [True, False])
+def test_a_held_setting_turns_persistence_mode_on_until_it_is_restored(
+    card, leases_of, record, monkeypatch, may_be_set
+):
+    modes = [0]
+
+    def set_mode(handle, mode):
+        if not may_be_set:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        modes.append(mode)
+
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetPersistenceMode", lambda handle: modes[-1])
+    monkeypatch.setattr(pynvml, "nvmlDeviceSetPersistenceMode", set_mode)
+    leases = leases_of("gpu_cap_w")
+    leases.set({"gpu_cap_w": 250})
+    assert modes == [0]
+    assert ["forgets" in warning for warning in leases.hold()] == [True] * (not may_be_set)
+    leases._locks.release_all()
+    Repair(asked=True, held=True).run(record, discover, record.locks("restore"))
+    assert (modes, card.limit_mw) == ([0, 1, 0] if may_be_set else [0], 500_000)

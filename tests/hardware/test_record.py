@@ -1,0 +1,195 @@
+"""One record of what is changed on a host: across homes, accounts, containers and releases."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from autotune import paths
+from autotune.hardware import discovery
+from autotune.hardware.guard import client, locks, record
+from autotune.hardware.guard.client import journal_folder
+from autotune.hardware.guard.journal import Entry, Journal
+from autotune.hardware.guard.locks import Busy, Locks
+from autotune.hardware.inventory import Inventory, Scope
+from tests.conftest import cli, descendant, kill
+from tests.fakes.gpus import Host
+from tests.fakes.servers import require
+
+NOBODY = 65534
+SUDO = {"SUDO_UID": str(NOBODY), "SUDO_GID": str(NOBODY)}
+
+
+def apply(guard, **setting):
+    guard.set(setting)
+    guard.hold()
+    guard.close()
+
+
+def test_a_second_home_sees_the_first_ones_change_and_restores_the_original(card, guard_of, monkeypatch):
+    apply(guard_of(), gpu_cap_w=300)
+    monkeypatch.setenv("AUTOTUNE_HOME", "another")
+    with pytest.raises(Busy, match="still set by `autotune apply`"):
+        guard_of()
+    assert client.restore().restored
+    assert card.limit_mw == 500_000
+
+
+@pytest.mark.parametrize(("host_name", "limit_mw"), [({}, 400_000), ({"host": "another"}, 250_000)])
+def test_what_the_release_left_in_a_home_is_restored_on_its_own_host(card, guard_of, host_name, limit_mw):
+    card.limit_mw = 250_000
+    entry = Entry(card.uuid.decode(), "gpu_cap_w", [400_000], [250_000], held=True, **host_name)
+    Journal(paths.home() / "journal").put(entry)
+    assert len(client.still_changed()) == (not host_name)
+    client.restore()
+    assert card.limit_mw == limit_mw
+
+
+def test_what_a_container_left_in_the_hosts_record_is_restored(card):
+    card.limit_mw = 250_000
+    Journal(journal_folder()).put(Entry(card.uuid.decode(), "gpu_cap_w", [400_000], [250_000], host="container"))
+    client.restore()
+    assert card.limit_mw == 400_000
+
+
+def test_a_truncated_entry_is_an_error_and_blocks_only_its_device(host, guard_of):
+    cards = [host.add(), host.add()]
+    guard = guard_of()
+    guard.set({"gpu_cap_w": 200})
+    kill(guard)
+    (file,) = journal_folder().glob(f"*{cards[0].uuid.decode()}*")
+    file.write_text(file.read_text()[:40])
+    assert str(file) in guard.close().failures[0]
+    assert [card.limit_mw for card in cards] == [200_000, 500_000]
+    assert str(file) in cli("restore", status=1).stderr
+    with pytest.raises(Busy, match="damaged"):
+        guard_of()
+    guard_of(scope=Scope("1")).set({"gpu_cap_w": 200})
+
+
+def test_a_run_that_can_only_advise_holds_no_lock(host, card, guard_of):
+    host.deny()
+    guard_of()
+    assert not locks.in_use(card.uuid.decode())
+
+
+@pytest.mark.parametrize("is_held", [True, False])
+def test_the_epilog_restores_while_someone_holds_the_lock(card, guard_of, monkeypatch, tmp_path, is_held):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    guard = guard_of()
+    guard.set({"gpu_cap_w": 250})
+    guard.hold() if is_held else None
+    kill(guard)
+    others = Locks("another user", tmp_path / "their locks")
+    others.take(card.uuid.decode())
+    script = (paths.PACKAGE / "slurm/epilog.sh").read_text().replace("@AUTOTUNE@", f"{sys.executable} -m autotune")
+    script = script.replace("/run/autotune", str(record.state_folder()))
+    subprocess.run(["bash", "-c", script], check=True, env=os.environ | {"PYTHONPATH": str(paths.PACKAGE.parent)})
+    others.release_all()
+    assert card.limit_mw == 500_000
+
+
+def test_the_epilog_fails_if_the_device_cannot_be_seen(host, card, guard_of, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    apply(guard_of(), gpu_cap_w=250)
+    host.fail(GetUUID=15)
+    assert "not visible" in client.restore("7").failures[0]
+
+
+@pytest.mark.parametrize("spoiler", ["file", "link", "fifo inside", "link inside"])
+def test_a_spoilt_folder_of_shared_locks_blocks_nobody(tmp_path, monkeypatch, spoiler):
+    shared, victim = tmp_path / "shared", tmp_path / "victim"
+    victim.write_text("mine")
+    if "inside" in spoiler:
+        shared.mkdir()
+    spoilt = shared / "GPU-0.lock" if "inside" in spoiler else shared
+    {"file": spoilt.touch, "link": lambda: spoilt.symlink_to(victim), "fifo": lambda: os.mkfifo(spoilt)}[spoiler[:4]]()
+    monkeypatch.setattr(locks, "_shared_folder", lambda: shared)
+    first = Locks("the first", tmp_path / "own")
+    first.take("GPU-0")
+    with pytest.raises(Busy, match="the first"):
+        Locks("the second", tmp_path / "own").take("GPU-0")
+    first.release_all()
+    assert victim.read_text() == "mine"
+
+
+@pytest.fixture
+def open_host(nvml_folder, monkeypatch):
+    """A machine that a user without root can reach too, with a Python that they may run."""
+    python = f"/usr/bin/python3.{sys.version_info.minor}"
+    is_readable = all(folder.stat().st_mode & 1 for folder in paths.PACKAGE.parents)
+    require("needs root, and a system Python of this version", python if is_readable else "no such program", root=True)
+    with tempfile.TemporaryDirectory() as name:
+        (top := Path(name)).chmod(0o777)
+        (top / "sys").mkdir()
+        shutil.copy(nvml_folder / "libnvidia-ml.so.1", top)
+        card = Host.at(top / "nvml").add()
+        (top / "nvml").chmod(0o666)
+        code = os.pathsep.join([str(paths.PACKAGE.parent), sysconfig.get_path("purelib")])
+        variables = {"AUTOTUNE_SYSFS": top / "sys", "FAKE_NVML": top / "nvml", "AUTOTUNE_HOME": top / "home"}
+        for variable, value in (variables | {"LD_LIBRARY_PATH": top, "PYTHONPATH": code}).items():
+            monkeypatch.setenv(variable, str(value))
+
+        def start(*words, user=None, **env):
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+            return subprocess.Popen(
+                [python, "-m", "autotune", *words], user=user, cwd=top, env=os.environ | env, **pipes
+            )
+
+        def run(*words, **options):
+            process = start(*words, **options)
+            return process.communicate()[0], process.returncode
+
+        yield SimpleNamespace(card=card, top=top, start=start, run=run)
+        for _, journal in record.every_journal():
+            if "stand-ins" in journal.parts:
+                shutil.rmtree(journal.parent)
+
+
+def test_after_sudo_apply_the_user_is_given_the_command_and_root_restores(open_host):
+    assert open_host.run("apply", "--setting", "gpu_cap_w=300", **SUDO)[1] == 0
+    said, status = open_host.run("restore", user=NOBODY)
+    assert ("Run `sudo autotune restore`" in said, "Nothing to" in said, status) == (True, False, 1)
+    assert "Run `sudo autotune restore`" in open_host.run("doctor", user=NOBODY, AUTOTUNE_READ_ONLY="1")[0]
+    assert open_host.card.limit_mw == 300_000
+    assert open_host.run("restore")[1] == 0
+    assert open_host.card.limit_mw == 500_000
+
+
+def test_root_neither_replays_nor_overwrites_a_users_change(open_host, guard_of):
+    assert open_host.run("apply", "--setting", "gpu_cap_w=300", user=NOBODY)[1] == 0
+    with pytest.raises(Busy, match="sudo -u nobody autotune restore"):
+        guard_of()
+    assert "sudo -u nobody autotune restore" in client.restore().failures[0]
+    assert open_host.card.limit_mw == 300_000
+    open_host.run("restore", user=NOBODY)
+    assert open_host.card.limit_mw == 500_000
+
+
+def test_a_guard_that_is_killed_under_sudo_leaves_the_command_that_restores(open_host):
+    hardware = discovery.hardware_of(Inventory(gpus={"GPU-0": open_host.card.name.decode()}))
+    saved = {"study": "", "workload": "", "verdict": "change", "objective": "edp", "setting": {"gpu_cap_w": 300}}
+    saved |= {"energy_source": None, "baseline": None, "hardware": hardware}
+    (open_host.top / "best.json").write_text(json.dumps(saved))
+    process = open_host.start("exec", "best.json", "--", "sh", "-c", "echo up; read _", **SUDO)
+    assert "up\n" in iter(process.stdout.readline, "")
+    kill(descendant(process.pid, "guard.server"))
+    assert "Run `sudo autotune restore`" in process.communicate("\n")[0]
+    assert open_host.card.limit_mw == 300_000
+    client.restore()
+    assert open_host.card.limit_mw == 500_000
+
+
+def test_under_sudo_no_file_is_read_as_root(open_host):
+    for name, text in {"secret.csv": "secret\n1\n", "pyproject.toml": "[tool.autotune]\nstatic-power='secret'"}.items():
+        (open_host.top / name).write_text(text)
+        (open_host.top / name).chmod(0o600)
+    assert "not readable" in open_host.run("counters", "secret.csv", **SUDO)[0]
+    assert "secret" not in open_host.run("run", "--meter", "none", **SUDO)[0]
