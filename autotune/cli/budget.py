@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from autotune import paths
 from autotune.cli import options as o
 from autotune.cli.console import result, say, table, write_file
 from autotune.errors import InputError
@@ -86,6 +87,8 @@ def calibrate(
     from autotune.store.modules import format_profile, store_modules
 
     with o.machine_of() as machine:
+        if words:
+            paths.require_writable(output, new_folders=True)
         measured = calibration.calibrate(machine, Target.parse(words, progress) if words else CPU_LOAD, say)
     if words:
         write_file(output, format_profile(measured.profile()))

@@ -37,9 +37,9 @@ def result(text: object, document: object, as_json: bool) -> None:
 
 
 def write_file(path: Path, text: str) -> None:
-    """Write a file that the user asked for, atomically."""
+    """Write a file that the user asked for."""
     try:
-        paths.write_atomically(path, text)
+        paths.write_output(path, text)
     except OSError as error:
         raise MachineError(f"{path} cannot be written ({error.strerror}). Choose another path.") from None
 

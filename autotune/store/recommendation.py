@@ -122,7 +122,7 @@ class Recommendation(Record):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write this as a JSON file, which `load`, `autotune.applied` and `autotune exec` read."""
         try:
-            paths.write_atomically(Path(path), json.dumps(self.as_json(), indent=2) + "\n")
+            paths.write_output(Path(path), json.dumps(self.as_json(), indent=2) + "\n")
         except OSError as error:
             raise MachineError(
                 f"The recommendation cannot be saved as {path} ({error}). Choose another path."
