@@ -1,5 +1,6 @@
 """Reads the TOML files that users write, and the `[tool.autotune]` table of their project."""
 
+import io
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -17,13 +18,15 @@ def read_toml(path: Path, largest: int) -> dict[str, Any]:
             content = file.read(largest + 1)
         if len(content) > largest:
             raise InputError(f"{path} is larger than {largest >> 10} KiB. Is it the file that you meant?")
-        return tomllib.loads(content.decode("utf-8-sig"))
+        return tomllib.loads(io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read())
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}). Check its path.") from None
     except UnicodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f'{path} is not valid TOML: {error}. Put values with units in quotes, as in "250W".') from None
+        has_odd_space = "\N{NO-BREAK SPACE}".encode() in content
+        remedy = "Replace its no-break spaces" if has_odd_space else 'Put values with units in quotes, as in "250W"'
+        raise InputError(f"{path} is not valid TOML: {error}. {remedy}.") from None
 
 
 def project_options() -> tuple[Path, dict[str, str]]:

@@ -49,3 +49,13 @@ def test_a_secret_is_hidden_and_known_for_the_log(form, secret):
     arguments = form.format(secret).split()
     assert secret not in " ".join(redact_arguments(arguments))
     assert secrets_in(arguments) == [secret]
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"), [("space", "\n", "\r"), ("profile", "\n", "\r"), ("modules", "cpu_at_", "CPU At ")]
+)
+def test_another_way_to_write_a_file_gives_the_same(name, old, new):
+    (parse, valid), plain, other = PARSERS[name], Path("plain.toml"), Path("other.toml")
+    plain.write_text(valid)
+    other.write_text(valid.replace(old, new))
+    assert parse(other) == parse(plain)

@@ -1,5 +1,6 @@
 """The commands that interpret results: `report`, `explain` and `compare`."""
 
+import unicodedata
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -25,7 +26,9 @@ def _subjects(which: str | None, workload: str | None, storage: str | None) -> "
     from autotune.hardware.sudo import drop_root
 
     drop_root()
-    return subjects_named(which, workload, lambda: o.store_of(storage))
+    file, separator, named = (which or "").partition(".csv:")
+    composed = unicodedata.normalize("NFC", named or workload or "") or None  # as the names in a sweep are
+    return subjects_named(f"{file}.csv" if separator else which, composed, lambda: o.store_of(storage))
 
 
 def _explanation_text(found: "Explanation") -> str:

@@ -20,7 +20,7 @@ def recommendation_of(which: str | None, storage: str | None) -> "Recommendation
     from autotune.store.recommendation import Recommendation
 
     drop_root()
-    if which and (os.path.isfile(which) or which.endswith(".json")):
+    if which and (os.path.isfile(which) or "/" in which or which.lower().endswith(".json")):
         return Recommendation.load(which)
     store = o.store_of(storage)
     studies = [store.study(which)] if which else store.studies() or [store.latest()]

@@ -14,7 +14,7 @@ from autotune.record import Record
 from autotune.store.records import Identity
 from autotune.store.store import Store
 from autotune.store.study import valid
-from autotune.store.table import is_totals, open_table
+from autotune.store.table import column_name, is_totals, open_table
 from autotune.units import one_of, quantity
 
 _RATIO_COLUMNS = ("cpu_at_min_freq", "cpu_at_max_freq", "dram_at_min_freq", "dram_at_max_freq")
@@ -101,8 +101,8 @@ def read_modules(path: Path) -> dict[str, Draw]:
     """Read each module's ratios to the mean module from a CSV file."""
     columns = ", ".join(("module", *_RATIO_COLUMNS))
     modules: dict[str, Draw] = {}
-    with open_table(path, _RATIO_COLUMNS[0], columns) as table:
-        header = [cell.strip().lower() for cell in table.header]
+    with open_table(path, _RATIO_COLUMNS[0].replace("_", "."), columns) as table:
+        header = [column_name(cell) for cell in table.header]
         if not {"module", *_RATIO_COLUMNS} <= set(header):
             raise InputError(f"It needs the columns {columns}.")
         for cells in table.rows():

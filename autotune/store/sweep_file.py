@@ -1,23 +1,28 @@
 """Reads and writes sweeps as CSV: one row for each run of a workload at a setting."""
 
 import csv
-import difflib
 import io
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from autotune.errors import InputError
-from autotune.hardware.knobs import UNITS, Range, Setting, parse_value, part_of
+from autotune.hardware.knobs import UNITS, Range, Setting, Value, parse_value, part_of
+from autotune.store.sweep_columns import COUNTER, HEADER, PARTS, REQUIRED, columns_of
 from autotune.store.table import is_totals, open_table
 from autotune.units import one_of
 
-_HEADER = r"(time.s|energy.j)\W*[,;\t]|[,;\t]\W*energy.j"
-_REQUIRED = ("workload", "is_default", "time_s", "energy_j")
-_COLUMNS = ("workload", "family", "repeat", "is_default", *UNITS, "time_s", "energy_j", "energy_source")
+_MOST_WORKLOADS = 10_000
+_SMALLEST_AMOUNT, _LARGEST_AMOUNT = 1e-12, 1e15
+_LARGEST_KNOB_VALUE = 1e9
+_LARGEST_NUMBER = 1e24
+_ROUNDING = 0.01
+_SOURCES = ("measured", "estimated", "simulated")
 _TRUTH = {
     "1": True,
     "1.0": True,
@@ -33,7 +38,7 @@ _ABSENT = ("", "na", "n/a", "nan", "null", "none")
 _FORMULA_START = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Row:
     """One run of a workload at a setting."""
 
@@ -46,6 +51,9 @@ class Row:
     energy_j: float
     counters: Mapping[str, float] = field(default_factory=dict)
     energy_source: str = "measured"
+    energy_gpu_j: float | None = None
+    energy_cpu_j: float | None = None
+    """Both are parts of `energy_j`."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,23 @@ class Sweep:
 
     name: str
     rows: Sequence[Row]
+    whole: "Sweep | None" = None
+    """For one workload's part of a sweep: that sweep, whose knobs and ranges it shares."""
+
+    def split(self) -> list["Sweep"]:
+        """Return each workload's part of the sweep, in the order of their first rows."""
+        parts: dict[str, list[Row]] = {}
+        for row in self.rows:
+            parts.setdefault(row.workload, []).append(row)
+        return [Sweep(self.name, rows, self) for rows in parts.values()]
+
+    @cached_property
+    def _values(self) -> dict[str, tuple[Value, ...]]:
+        """The values that the rows have for each knob, in order."""
+        if self.whole:
+            return self.whole._values
+        values = {name: sorted({row.setting[name] for row in self.rows if name in row.setting}) for name in UNITS}
+        return {name: tuple(known) for name, known in values.items() if known}
 
     @property
     def workloads(self) -> list[str]:
@@ -63,8 +88,7 @@ class Sweep:
     @property
     def knobs(self) -> list[str]:
         """The knobs that any row sets."""
-        named = {name for row in self.rows for name in row.setting}
-        return [name for name in UNITS if name in named]
+        return list(self._values)
 
     @property
     def domain(self) -> str:
@@ -74,30 +98,25 @@ class Sweep:
 
     def ranges(self, start: Setting) -> dict[str, Range]:
         """Return each knob's range: the values that the rows have for it."""
-        values = {name: sorted({row.setting[name] for row in self.rows if name in row.setting}) for name in self.knobs}
-        return {name: Range(tuple(known), start.get(name, known[-1])) for name, known in values.items()}
+        return {name: Range(known, start.get(name, known[-1])) for name, known in self._values.items()}
 
 
-def _column(cell: str) -> str:
-    """Return our name for a column, or "" for one of the user's own. A likely misspelling of ours is an error."""
-    name = re.sub(r"[\s-]+", "_", cell.strip().lower())
-    if name.startswith("counter_"):
-        return name
-    resembles = name.startswith(("gpu_", "cpu_", "dram_")) or difflib.get_close_matches(name, _COLUMNS, cutoff=0.7)
-    return one_of(name, _COLUMNS, "column") if resembles else ""
+def _is_present(cell: str) -> bool:
+    return cell.lower() not in _ABSENT
+
+
+def _name_in(cell: str) -> str:
+    return cell.removeprefix("'").replace("\N{NO-BREAK SPACE}", " ")
 
 
 class _RowParser:
     """Turns a table's cells into rows, after checking its header."""
 
     def __init__(self, header: Sequence[str], delimiter: str) -> None:
-        self._names = [_column(cell) for cell in header]
-        if twice := [name for name in self._names if name and self._names.count(name) > 1]:
-            raise InputError(f"The column {twice[0]} appears twice. Keep one.")
-        if missing := [name for name in _REQUIRED if name not in self._names]:
-            raise InputError(f"The column {missing[0]} is missing. A sweep needs {', '.join(_REQUIRED)} and a knob.")
-        if not UNITS.keys() & self._names:
-            raise InputError(f"No column is a knob. Add one of: {', '.join(UNITS)}.")
+        self._columns = columns_of(header)
+        self._knobs = [name for name in UNITS if name in self._columns]
+        self._counters = {name.removeprefix(COUNTER): name for name in self._columns if name.startswith(COUNTER)}
+        self._settings: dict[tuple[str, ...], Setting] = {}
         self._comma_delimited = delimiter == ","
         self._decimal_mark: str | None = None
 
@@ -117,40 +136,66 @@ class _RowParser:
             number = math.nan
         if not math.isfinite(number):
             raise InputError(f"{name} is {cell!r}, which is no number. Correct it, or remove the row.")
+        if abs(number) > _LARGEST_NUMBER:
+            raise InputError(f"{name} is {cell}, which is too large to be a reading. Correct it, or remove the row.")
         return number
 
+    def _amount(self, name: str, cell: str) -> float:
+        if (number := self._number(name, cell)) <= 0:
+            raise InputError("time_s and energy_j must be above zero. Remove the row if the run was not measured.")
+        if not _SMALLEST_AMOUNT <= number <= _LARGEST_AMOUNT:
+            raise InputError(f"{name} is {cell}, which no run can have taken. Write seconds and joules.")
+        return number
+
+    def _setting(self, cells: tuple[str, ...]) -> Setting:
+        """Parse the knobs' cells. Rows at one setting share its object, which saves most of the time and memory."""
+        if cells not in self._settings:
+            given = ((name, cell) for name, cell in zip(self._knobs, cells, strict=True) if _is_present(cell))
+            setting = {name: parse_value(name, self._with_decimal_point(name, cell)) for name, cell in given}
+            for name, value in setting.items():
+                if not isinstance(value, str) and value > _LARGEST_KNOB_VALUE:
+                    raise InputError(f"{name} is {value:g}, which no machine takes. Check its unit.")
+            self._settings[cells] = setting
+        return self._settings[cells]
+
+    def _energy_parts(self, named: Mapping[str, str], energy_j: float) -> list[float | None]:
+        parts_j = [self._number(name, named[name]) if _is_present(named.get(name, "")) else None for name in PARTS]
+        given_j = [part_j for part_j in parts_j if part_j is not None]
+        if given_j and (min(given_j) < 0 or sum(given_j) > energy_j * (1 + _ROUNDING)):
+            raise InputError(f"{' and '.join(PARTS)} are parts of energy_j. Make them at least 0, and at most that.")
+        return parts_j
+
     def row(self, cells: Sequence[str]) -> Row:
-        named = {name: cell for name, cell in zip(self._names, cells, strict=True) if name}
-        if not (workload := named["workload"].removeprefix("'")):
+        named = {name: cells[position] for name, position in self._columns.items()}
+        if not (workload := _name_in(named["workload"])):
             raise InputError("The workload is empty. Name it, or remove the row.")
         if is_totals(workload):
             raise InputError("This is a row of totals. Remove it, or give the workload another name.")
         if (is_default := _TRUTH.get(named["is_default"].lower().replace(",", "."))) is None:
             raise InputError(f"is_default is {named['is_default']!r}. Write 1 or 0.")
-        time_s = self._number("time_s", named["time_s"])
-        energy_j = self._number("energy_j", named["energy_j"])
-        if time_s <= 0 or energy_j <= 0:
-            raise InputError("time_s and energy_j must be above zero. Remove the row if the run was not measured.")
-        present = {name: cell for name, cell in named.items() if cell.lower() not in _ABSENT}
-        setting = {n: parse_value(n, self._with_decimal_point(n, present[n])) for n in UNITS if n in present}
+        time_s, energy_j = self._amount("time_s", named["time_s"]), self._amount("energy_j", named["energy_j"])
+        setting = self._setting(tuple(named[name] for name in self._knobs))
         counters = {
-            n.removeprefix("counter_"): self._number(n, c) for n, c in present.items() if n.startswith("counter_")
+            name: self._number(column, named[column])
+            for name, column in self._counters.items()
+            if _is_present(named[column])
         }
-        source = one_of(
-            named.get("energy_source") or "measured", ("measured", "estimated", "simulated"), "energy_source"
-        )
-        family = named.get("family", "").removeprefix("'") or workload
-        return Row(workload, family, is_default, setting, time_s, energy_j, counters, source)
+        source = one_of(named["energy_source"], _SOURCES, "energy_source") if named.get("energy_source") else "measured"
+        family = _name_in(named.get("family", "")) or workload
+        gpu_j, cpu_j = self._energy_parts(named, energy_j)
+        return Row(workload, family, is_default, setting, time_s, energy_j, counters, source, gpu_j, cpu_j)
 
 
 def read_sweep(path: Path) -> Sweep:
     """Read a whole sweep file, or raise an error that names the line at fault."""
-    with open_table(path, _HEADER, f"{', '.join(_REQUIRED)} and a knob") as table:
+    with open_table(path, HEADER, f"{', '.join(REQUIRED)} and a knob") as table:
         parser = _RowParser(table.header, table.delimiter)
         numbered = [(table.line, parser.row(cells)) for cells in table.rows()]
     if not numbered:
         raise InputError(f"{path} has a header and no rows. Add the measurements.")
     defaults = {row.workload: row.setting for _, row in reversed(numbered) if row.is_default}
+    if len(defaults) > _MOST_WORKLOADS:
+        raise InputError(f"{path} has more than {_MOST_WORKLOADS:,} workloads. Split it into smaller files.")
     for line, row in numbered:
         where = f"{path}, line {line}"
         if row.workload not in defaults:
@@ -161,7 +206,18 @@ def read_sweep(path: Path) -> Sweep:
             raise InputError(
                 f"{where}: {lifted[0]} is empty, though the default has a value. Write the value in force."
             )
-    return Sweep(path.stem, [row for _, row in numbered])
+    return Sweep(path.stem, _with_one_spelling_of_each_family([row for _, row in numbered]))
+
+
+def _with_one_spelling_of_each_family(rows: Sequence[Row]) -> list[Row]:
+    """Give each family its most common spelling. Under two, it would be its own teacher when it is held out."""
+    by_letters: dict[str, str] = {}
+    usual = {
+        family: by_letters.setdefault(unicodedata.normalize("NFKC", family).casefold().rstrip("."), family)
+        for family, _ in Counter(row.family for row in rows if row.family != row.workload).most_common()
+    }
+    respelt = {family: spelling for family, spelling in usual.items() if family != spelling}
+    return [replace(row, family=respelt[row.family]) if row.family in respelt else row for row in rows]
 
 
 def _as_text(cell: str) -> str:
@@ -174,18 +230,20 @@ def format_sweep(rows: Iterable[Row]) -> str:
     sweep = Sweep("", list(rows))
     knobs, counters = sweep.knobs, sorted({name for row in sweep.rows for name in row.counters})
     all_measured = all(row.energy_source == "measured" for row in sweep.rows)
-    header = ["workload", "family", "repeat", "is_default", *knobs, "time_s", "energy_j"]
+    parts = [name for name in PARTS if any(getattr(row, name) is not None for row in sweep.rows)]
+    header = ["workload", "family", "repeat", "is_default", *knobs, "time_s", "energy_j", *parts]
     if not all_measured:
         header.append("energy_source")
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow([*header, *(f"counter_{name}" for name in counters)])
+    writer.writerow([*header, *(COUNTER + name for name in counters)])
     repeats: Counter[object] = Counter()
     for row in sweep.rows:
         key = (row.workload, frozenset(row.setting.items()))
         cells: list[object] = [row.workload, row.family, repeats[key], 1 if row.is_default else 0]
         repeats[key] += 1
         cells += [*(row.setting.get(name) for name in knobs), row.time_s, row.energy_j]
+        cells += [getattr(row, name) for name in parts]
         if not all_measured:
             cells.append(row.energy_source)
         cells += [row.counters.get(name) for name in counters]

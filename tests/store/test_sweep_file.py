@@ -1,6 +1,7 @@
 import contextlib
 import csv
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -34,6 +35,8 @@ def read(tmp_path, text):
         PLAIN.replace("\n", ",remarks\n"),
         PLAIN.replace("workload,is_default", " Workload , Is Default").replace("time_s", "TIME_S"),
         "My sweep,,,,,\n\n" + PLAIN.replace("\na,0", "\n,,,,,\n\na,FALSE").replace(",200,", ",200 W,"),
+        PLAIN.replace("gpu_cap_w,time_s,energy_j", "GPU Cap (W),Time (s),Energy [J]"),
+        PLAIN.replace("\n", ",CPU_E (J),gpu_name,cpu_temp,gpu_clock_seen_mhz,time_ms,GPU Cap (W)\n"),
     ],
 )
 def test_files_as_people_save_them(tmp_path, text):
@@ -51,11 +54,37 @@ def test_files_as_people_save_them(tmp_path, text):
         ("a,1,", "a,0,", "line 2: a has no row with is_default"),
         ("a,0,", "a,1,", "line 3: a has two different default"),
         ("gpu_cap_w", "gpu_cap", "line 1: .* Did you mean gpu_cap_w"),
+        ("counter_ipc", "gpu_clk", "line 1: .* Did you mean gpu_clock_mhz"),
+        ("counter_ipc", "cpu_govenor", "line 1: .* Did you mean cpu_governor"),
+        ("time_s", "time_ms", "line 1: The column time_s is missing. Is it time_ms"),
+        ("counter_ipc\na,1,,1.5,300.25,0.5", "energy_gpu_j\na,1,,1.5,300.25,400", "line 2: .* are parts of energy_j"),
+        (",2,", ",1e300,", "line 3: time_s is 1e300"),
+        (",2,", ",1e-300,", "line 3: time_s is 1e-300"),
+        (",200,", ",1e300,", "line 3: gpu_cap_w is 1e.300"),
+        (",0.5", ",-1e300", "line 2: counter_ipc is -1e300"),
+        pytest.param("counter_ipc", "x," * 100_000, "line 1: It has more than 2,000 columns", id="wide"),
+        pytest.param(PLAIN, "," * 200_000, "no header row", id="commas"),
     ],
 )
 def test_a_bad_file_names_the_line_and_the_cause(tmp_path, old, new, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, PLAIN.replace(old, new))
+
+
+def test_an_endless_file_and_one_with_too_many_rows_are_refused(tmp_path, monkeypatch):
+    with pytest.raises(InputError, match="larger than 64 MiB"):
+        read_sweep(Path("/dev/zero"))
+    monkeypatch.setattr("autotune.store.table._MOST_ROWS", 2)
+    assert read(tmp_path, PLAIN) == ROWS
+    with pytest.raises(InputError, match="more than 2 rows"):
+        read(tmp_path, PLAIN + "a,0,100,3,280,\n")
+
+
+def test_names_that_look_the_same_are_the_same(tmp_path):
+    names = [("r\u00e9s net", "Vision."), ("re\u0301s net", "vision"), ("r\u00e9s\u00a0net", "vision")]
+    lines = [f"{workload},{family},1,400,1,1\n" for workload, family in names]
+    rows = read(tmp_path, "workload,family,is_default,gpu_cap_w,time_s,energy_j\n" + "".join(lines))
+    assert {(row.workload, row.family) for row in rows} == {("r\u00e9s net", "vision")}
 
 
 @reusing_tmp_path
