@@ -106,7 +106,7 @@ def tune(
             listener, limits = ProbeListener(), Limits(deadline_s, must_survive=True)
             job, frameworks = AttachedJob(listener), frameworks_loaded()
             session = attach(machine, job, os.getpid(), frameworks, available, request, limits, say)
-            store = exits.enter_context(open_store(storage, say))
+            store = exits.enter_context(open_store(storage, say, deadline_s=deadline_s))
             stepping = True
             recommendation = _drive(step_fn, session, store, listener, trouble)
             stepping = False

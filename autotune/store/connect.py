@@ -1,22 +1,34 @@
-"""Opens and locks an Optuna storage: SQLite, a journal file, or a database server."""
+"""Opens a store's back end, and explains its failures: SQLite, a journal file, or a database server."""
 
-import json
-import zlib
+import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import optuna
 import psutil
-import sqlalchemy
-from filelock import FileLock
-from optuna.storages import BaseStorage, JournalStorage, RDBStorage
-from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
+from optuna.exceptions import OptunaError
+from sqlalchemy.exc import (
+    ArgumentError,
+    DBAPIError,
+    InterfaceError,
+    OperationalError,
+    PendingRollbackError,
+    SQLAlchemyError,
+)
 
 from autotune.errors import InputError, MachineError
+from autotune.secrets import redact
+from autotune.store.backend import Backend, Say
+from autotune.store.database import Database
+from autotune.store.journal import Journal
 from autotune.store.location import file_of
 
 _NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "cifs", "smb", "ceph", "fuse.sshfs", "fuse.glusterfs")
-_CONNECT_TIMEOUT_S = 5
+_LASTING_REFUSALS = ("authentication failed", "does not exist", "no password", "pg_hba")
+
+
+class StorageUnavailableError(MachineError):
+    """The store does not answer, and may come back."""
 
 
 def is_sqlite_on_network(url: str) -> bool:
@@ -28,41 +40,50 @@ def is_sqlite_on_network(url: str) -> bool:
     return innermost is not None and innermost.fstype.startswith(_NETWORK_FILE_SYSTEMS)
 
 
-@contextmanager
-def exclusive(url: str, purpose: str) -> Iterator[None]:
-    """Hold a lock on the storage, so that one process at a time runs the block. A dead holder releases it."""
-    if file := file_of(url):
-        with FileLock(f"{file}.turn", timeout=120, mode=0o666):
-            yield
-    elif url.startswith("postgresql"):
-        engine = sqlalchemy.create_engine(
-            url, poolclass=sqlalchemy.NullPool, connect_args={"connect_timeout": _CONNECT_TIMEOUT_S}
-        )
-        with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
-            connection.execute(sqlalchemy.select(sqlalchemy.func.pg_advisory_lock(zlib.crc32(purpose.encode()))))
-            yield
-    else:
-        yield
-
-
-def connect(url: str) -> BaseStorage:
-    """Open the storage at `url`, creating its file and tables if needed."""
+def connect(url: str, say: Say) -> Backend:
+    """Open the back end at `url`, creating its file and tables if needed. It tells `say` of damaged records."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     if file := file_of(url):
         file.parent.mkdir(parents=True, exist_ok=True)
-    timeouts = {"timeout": 30} if file else {"connect_timeout": _CONNECT_TIMEOUT_S}
     try:
-        with exclusive(url, "autotune: tables"):  # processes that start together would each create them
-            if url.startswith("journal"):
-                return JournalStorage(JournalFileBackend(str(file), JournalFileOpenLock(str(file))))
-            return RDBStorage(url, engine_kwargs={"connect_args": timeouts, "pool_pre_ping": True})
-    except json.JSONDecodeError as error:
-        lines = file.read_text(errors="replace").splitlines() if file else []
-        torn = next((n for n, line in enumerate(lines, 1) if line.strip() == error.doc.strip()), "?")
-        raise MachineError(f"Line {torn} of {file} is torn, as can happen on NFS. Mend or delete that line.") from None
+        return Journal(file, say) if file and url.startswith("journal") else Database(url, say)
     except ImportError:
         raise MachineError(
             "The database's driver is missing. For PostgreSQL: `pip install 'psycopg[binary]'`."
         ) from None
-    except sqlalchemy.exc.ArgumentError:
+    except ArgumentError:
         raise InputError("The storage is no path, and no URL such as postgresql://user@host/database.") from None
+
+
+def silence_of(url: str) -> StorageUnavailableError:
+    """Return the error for a store that has not answered in time."""
+    remedy = "Look for a stopped process that holds its lock." if file_of(url) else "Check its server."
+    return StorageUnavailableError(f"The store {redact(url)} does not answer. {remedy}")
+
+
+def _lost_connection(error: BaseException | None) -> BaseException | None:
+    """Find a lost connection among the causes of an error, which may be only that of the clean-up after it."""
+    while error and not isinstance(error, OperationalError | InterfaceError | PendingRollbackError):
+        error = error.__cause__ or error.__context__
+    return error
+
+
+@contextmanager
+def explained(url: str) -> Iterator[None]:
+    """Turn whatever a back end raises into an error for the user, without its password."""
+    try:
+        yield
+    except (SQLAlchemyError, OptunaError, OSError, RuntimeError, ValueError) as raised:
+        lost = _lost_connection(raised)
+        error = lost or raised.__cause__ or raised
+        error = error.orig or error if isinstance(error, DBAPIError) else error
+        cause = redact(str(error).strip().partition("\n")[0])
+        code = getattr(error, "sqlite_errorcode", None)
+        if code == sqlite3.SQLITE_BUSY:
+            raise silence_of(url) from None
+        may_return = lost and not file_of(url) and not any(words in cause for words in _LASTING_REFUSALS)
+        remedy = "Save what is left with sqlite3's .recover" if code == sqlite3.SQLITE_CORRUPT else "Check it"
+        kind = StorageUnavailableError if may_return else MachineError
+        raise kind(
+            f"The store {redact(url)} cannot be used ({cause}). {remedy}, or name another with --storage."
+        ) from None

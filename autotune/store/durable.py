@@ -1,124 +1,238 @@
-"""A store that loses nothing while its server is unavailable.
+"""The store of a search: it never holds the search up, and loses nothing while it is unavailable.
 
-Meanwhile it works on an outbox: a local store of this process's own. Outboxes are copied to the server when it
-answers again, by their owner or, if that has ended, by whoever next uses the same server from this home folder.
+Each write goes to the outbox at once, and from there to the store in the background. A read waits for a few seconds at
+most. While the store is unavailable, reads return what is known of it already, with this process's own writes.
 """
 
+import math
 import time
-import uuid
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
-from pathlib import Path
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import wait
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import TypeVar
 
-from filelock import FileLock, Timeout
-from optuna.storages import BaseStorage
-
-from autotune import paths
-from autotune.store.connect import exclusive
-from autotune.store.records import Identity, digest_of
-from autotune.store.store import StorageUnavailableError, Store, copy_study, create, explained
-from autotune.store.study import Study
+from autotune.errors import MachineError
+from autotune.store.backend import Backend, Say
+from autotune.store.connect import StorageUnavailableError, silence_of
+from autotune.store.outbox import Outbox, Write, folder_of
+from autotune.store.recommendation import Recommendation
+from autotune.store.records import Identity, Reservation, Trial
+from autotune.store.store import Choose, Store, Survey
+from autotune.store.study import RECORD, Study, document_of
 
 T = TypeVar("T")
-_FIRST_WAIT_S, _LONGEST_WAIT_S = 2.0, 120.0
-
-
-def _owner_lock(outbox: Path) -> FileLock:
-    return FileLock(outbox.with_suffix(".owner"), timeout=0, thread_local=False)
-
-
-@dataclass(frozen=True)
-class _Outbox:
-    """A local store that stands in for the server. Its lock keeps other processes from sending it meanwhile."""
-
-    file: Path
-    lock: FileLock
-    store: Store
+_PATIENCE_S = 4.0  # of silence, after which the store counts as unavailable
+_LONGEST_READ_S = 20.0  # of a store that is slow, but answers
+_LONGEST_CLOSING_S = 3.0
+_BRIEF_S = 1.0  # the wait past a deadline, after Ctrl-C, and for a store that has failed before
+_SHARE_OF_TIME_LEFT = 0.2  # the most that one wait may take from a search with a deadline
+_FIRST_RETRY_S, _LONGEST_RETRY_S = 2.0, 120.0
 
 
 class DurableStore(Store):
-    """A store that writes to a local outbox while its server is unavailable, and sends that later."""
+    """A store whose writes wait in an outbox. Only opening it can fail, and only for a reason that will last."""
 
-    def __init__(self, url: str | None, say: Callable[[str], None]) -> None:
-        self._say = say
+    def __init__(self, url: str | None, say: Say, *, deadline_s: float = math.inf, takes_turns: bool = False) -> None:
+        """Open the store.
+
+        Args:
+            url: Its path or URL, or None for the usual one.
+            say: Hears when the store goes away and comes back.
+            deadline_s: On the monotonic clock. No wait lasts more than a second beyond it.
+            takes_turns: Whether other workers are known to search the same study.
+        """
+        self._deadline_s, self._takes_turns = deadline_s, takes_turns
         self._server: Store | None = None
-        self._outbox: _Outbox | None = None
-        self._opened: dict[str, Identity] = {}
-        self._retry_s, self._wait_s = 0.0, _FIRST_WAIT_S
-        super().__init__(url)
+        self._is_away = False
+        self._retry_s, self._retry_after_s = 0.0, _FIRST_RETRY_S
+        self._studies: dict[str, Study] = {}
+        self._trials: dict[str, dict[str, Trial]] = defaultdict(dict)
+        self._surveys: dict[str, deque[Survey]] = defaultdict(deque)
+        self._reserved: Reservation | None = None
+        self._own_reservations: set[str] = set()
+        super().__init__(url, say)
 
     def _connect(self) -> None:
-        self._folder = paths.home() / "outbox" / digest_of(self.shown)[:16]
-        self._current()
+        self._outbox = Outbox(folder_of(self.shown))
+        try:
+            self._wait_for(self._connected, _LONGEST_READ_S)
+        except StorageUnavailableError as outage:
+            self._note_outage(outage)
+
+    def studies(self) -> list[Study]:
+        with suppress(StorageUnavailableError):
+            studies, self.too_new = self._ask(lambda server: (server.studies(), server.too_new))
+            self._studies |= {study.name: study for study in studies}
+            return studies
+        return list(self._studies.values())
+
+    def study(self, name: str) -> Study:
+        try:
+            self._studies[name] = self._ask(lambda server: server.study(name))
+        except StorageUnavailableError:
+            if name not in self._studies:
+                raise
+        return self._studies[name]
 
     def open(self, identity: Identity, name: str | None = None) -> Study:
-        """Open a study, and remember it so that an outbox can hold it too."""
-        self._opened[name or identity.study] = identity
-        return super().open(identity, name)
-
-    def send(self) -> bool:
-        """Try to send the outboxes now. Return whether the server has everything."""
-        self._retry_s = 0.0
-        return self._current() is self._server
-
-    def _do(self, action: Callable[[BaseStorage], T]) -> T:
+        study = name or identity.study
         try:
-            return self._current()._do(action)
-        except StorageUnavailableError as outage:
-            return self._use_outbox(outage)._do(action)
+            self._studies[study] = self._ask(lambda server: server.open(identity, study))
+        except StorageUnavailableError:
+            self._studies.setdefault(study, Study(study, identity, {RECORD: identity.as_json()}))
+        return self._studies[study]
 
-    @contextmanager
-    def _exclusive(self, study: str) -> Iterator[None]:
-        with ExitStack() as held:
-            # Without the server no lock is needed, because nobody else sees our reservations.
-            with suppress(StorageUnavailableError), explained(self.url):
-                if self._server:
-                    held.enter_context(exclusive(self.url, study))
-            yield
+    def trials(self, study: str) -> list[Trial]:
+        with suppress(StorageUnavailableError):
+            stored = {trial.id: trial for trial in self._ask(lambda server: server.trials(study))}
+            self._trials[study] = stored | self._trials[study]
+        return list(self._trials[study].values())
 
-    def _current(self) -> Store:
-        """Return the store to use now: the server if it answers, and otherwise the outbox."""
-        if self._server:
-            return self._server
-        if self._outbox and time.monotonic() < self._retry_s:
-            return self._outbox.store
+    def add_trial(self, study: str, trial: Trial, value: float | None) -> None:
+        if self._reserved and self._reserved.id == trial.id:
+            self._reserved = None
+        self._write(Write(study=study, identity=self._known(study).identity, trial=trial, value=value))
+        self._trials[study][trial.id] = trial
+
+    def set_attribute(self, study: str, name: str, value: object) -> None:
+        known, document = self._known(study), document_of(value)
+        self._write(Write(study=study, identity=known.identity, attribute=name, document=document))
+        self._studies[study] = replace(known, attributes={**known.attributes, name: document})
+
+    def update_recommendation(self, recommendation: Recommendation) -> bool:
+        """Store a recommendation if it supersedes the study's. A store that answers has it when this returns."""
+        is_better = super().update_recommendation(recommendation)
+        self.study(recommendation.study)
+        return is_better
+
+    def reserve(self, study: str, choose: Choose, related: Sequence[str] = ()) -> Reservation | None:
+        """Choose from the last survey, without waiting. The reservation and the next survey follow in the background.
+
+        Workers that share a study would all choose the same. So they wait for their turns, while the store answers.
+        """
+        turn = ExitStack()
+
+        def take_turn(server: Store) -> None:
+            turn.enter_context(server.turn(study))
+            self._surveys[study].append(server.survey(study, related))
+
+        def publish(server: Store) -> None:
+            if reservation and reservation is self._reserved:  # else its trial has overtaken it
+                server.add_reservation(study, reservation)
+
+        takes_turn = self._takes_turns and not self._is_away
         try:
-            server = Store(self.url)
-            self._send_to(server)
+            if takes_turn:
+                with suppress(StorageUnavailableError):
+                    self._ask(take_turn)
+            reservation = self._reserved = choose(self._latest_survey(study))
+            if reservation:
+                self._own_reservations.add(reservation.id)
+                self._post(publish)
+        finally:
+            self._worker.submit(turn.close)
+        if not takes_turn:
+            self._post(lambda server: self._surveys[study].append(server.survey(study, related)))
+        return reservation
+
+    def give_up(self, study: str, reservation: Reservation) -> None:
+        self._reserved = None
+        self._post(lambda server: server.give_up(study, reservation))
+
+    def send(self, longest_s: float = _LONGEST_READ_S) -> bool:
+        """Try now to deliver what is waiting. Return whether the store has everything."""
+
+        def retry() -> None:
+            self._retry_s = 0.0
+            self._serve(lambda _: None)
+
+        with suppress(StorageUnavailableError):
+            self._wait_for(retry, longest_s)
+        return self._outbox.first is None
+
+    def close(self, *, hurry: bool = False) -> None:
+        """Try once more to deliver what is waiting, and leave the rest to the next process that opens the store."""
+        if not self.send(_BRIEF_S if hurry else _LONGEST_CLOSING_S):
+            if trouble := self._outbox.trouble:
+                self._say(f"Some trials are lost: the store is away, and the outbox cannot be written ({trouble}).")
+            else:
+                self._say("The store does not have all trials yet. The next command that reaches it sends them.")
+        wait([self._worker.submit(self._outbox.abandon)], 0.1)  # behind any call that hangs, which may yet deliver
+
+    def _known(self, study: str) -> Study:
+        return self._studies.get(study) or self.study(study)
+
+    def _latest_survey(self, study: str) -> Survey:
+        """Return what the other workers were last seen to do, with the dead reservations that are new since."""
+        surveys = self._surveys[study]
+        new = [surveys.popleft() for _ in range(len(surveys))] or [Survey()]
+        standing = [each for each in new[-1].standing if each.id not in self._own_reservations]
+        self._takes_turns |= bool(standing)
+        return Survey(new[-1].trials, standing, [each for survey in new for each in survey.dead])
+
+    def _write(self, write: Write) -> None:
+        self._outbox.add(write)
+        self._post(lambda _: None)
+
+    def _post(self, action: Callable[[Store], object]) -> None:
+        """Have the outbox delivered and then an action done, in the background."""
+        if self._worker.silent_s > _PATIENCE_S:
+            self._note_outage(silence_of(self.url))
+        self._worker.submit(lambda: self._serve(action))
+
+    def _ask(self, question: Callable[[Store], T]) -> T:
+        """Have the outbox delivered and then a question answered, or raise `StorageUnavailableError`."""
+        try:
+            answer = self._wait_for(lambda: self._serve(question), _LONGEST_READ_S)
         except StorageUnavailableError as outage:
-            return self._use_outbox(outage)
-        self._server, self._wait_s = server, _FIRST_WAIT_S
-        return server
+            self._note_outage(outage)
+            raise
+        self._is_away = False
+        return answer
 
-    def _use_outbox(self, outage: StorageUnavailableError) -> Store:
-        self._server, self._retry_s = None, time.monotonic() + self._wait_s
-        self._wait_s = min(_LONGEST_WAIT_S, 2 * self._wait_s)
-        if not self._outbox:
-            self._say(f"{outage} Until it is back, trials are kept in {self._folder}, and sent later.")
-            self._folder.mkdir(parents=True, exist_ok=True)
-            file = self._folder / f"{uuid.uuid4().hex}.db"
-            lock = _owner_lock(file)
-            lock.acquire()
-            self._outbox = _Outbox(file, lock, Store(str(file)))
-            for name, identity in self._opened.items():
-                create(self._outbox.store._storage, identity, name)
-        return self._outbox.store
+    def _do(self, action: Callable[[Backend], T]) -> T:
+        return self._ask(lambda server: server._do(action))
 
-    def _send_to(self, server: Store) -> None:
-        """Copy our outbox, and those whose owners have ended, to the server, and delete them."""
-        own, files = self._outbox, list(self._folder.glob("*.db"))
-        if own and own.file in files:  # it goes last, so that it is still there if the server fails midway
-            files.remove(own.file)
-            files.append(own.file)
-        for file in files:
-            lock = own.lock if own and own.file == file else _owner_lock(file)
-            with suppress(Timeout), lock:
-                if file.exists():
-                    outbox = Store(str(file))
-                    sent = sum(copy_study(study, outbox, server) for study in outbox.studies())
-                    self._say(f"Sent {sent} trials that were waiting for {self.shown}.")
-                for path in (file, *self._folder.glob(f"{file.stem}.*")):
-                    path.unlink(missing_ok=True)
-        self._outbox = None
+    def _wait_for(self, call: Callable[[], T], longest_s: float) -> T:
+        now_s = time.monotonic()
+        affordable_s = 0 if self._is_away else _SHARE_OF_TIME_LEFT * (self._deadline_s - now_s)
+        until_s = min(now_s + min(longest_s, max(_BRIEF_S, affordable_s)), self._deadline_s + _BRIEF_S)
+        try:
+            return self._worker.call(call, _PATIENCE_S, until_s)
+        except TimeoutError:
+            raise silence_of(self.url) from None
+
+    def _note_outage(self, cause: MachineError) -> None:
+        if not self._is_away:
+            self._is_away = True
+            self._say(f"{cause} Until it is back, trials are kept in {self._outbox.folder}, and sent later.")
+
+    def _connected(self) -> Store:
+        """In the worker's thread: return the store itself, opening it the first time."""
+        self._server = self._server or Store(self.url, self._say)
+        return self._server
+
+    def _serve(self, action: Callable[[Store], T]) -> T:
+        """In the worker's thread: deliver the outbox, and then act. After a failure, ever more time is let pass."""
+        if time.monotonic() < self._retry_s:
+            raise silence_of(self.url)
+        try:
+            self._deliver(server := self._connected())
+            return action(server)
+        except MachineError as cause:
+            self._retry_s = time.monotonic() + self._retry_after_s
+            self._retry_after_s = min(_LONGEST_RETRY_S, 2 * self._retry_after_s)
+            self._note_outage(cause)
+            raise StorageUnavailableError(str(cause)) from None
+
+    def _deliver(self, server: Store) -> None:
+        """In the worker's thread: empty the outbox. A write that gets through shows that the store is back."""
+        added = []
+        while write := self._outbox.first:
+            added.append(server.deliver(write, is_late=self._is_away))
+            self._outbox.remove_first()
+        if added and self._is_away:
+            self._is_away, self._retry_after_s = False, _FIRST_RETRY_S
+            self._say(f"The store is back. Sent {sum(added)} trials that were waiting for it.")

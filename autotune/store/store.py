@@ -1,110 +1,104 @@
 """Reads and writes the studies of one storage."""
 
+import logging
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
 from typing import TypeVar
 
-from optuna.exceptions import DuplicatedStudyError, OptunaError, UpdateFinishedTrialError
-from optuna.storages import BaseStorage
-from optuna.study import StudyDirection
-from optuna.trial import FrozenTrial, TrialState
-from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError, PendingRollbackError, SQLAlchemyError
+from optuna.trial import TrialState
 
-from autotune.errors import InputError, MachineError
-from autotune.record import Record
+from autotune.errors import AutotuneError, InputError, MachineError
 from autotune.secrets import redact
+from autotune.store import outbox
 from autotune.store import study as layout
-from autotune.store.connect import connect, exclusive
-from autotune.store.location import file_of, resolve
+from autotune.store.backend import Backend, NoSuchStudyError, Say, StoredTrial
+from autotune.store.connect import StorageUnavailableError, connect, explained, silence_of
+from autotune.store.location import resolve
+from autotune.store.locks import exclusive
+from autotune.store.outbox import Write
 from autotune.store.recommendation import Recommendation
 from autotune.store.records import Curve, Failure, Identity, Reservation, Trial
 from autotune.store.results import TechniqueResult
-from autotune.store.study import (
-    RECORD,
-    RESERVATION,
-    NewerFormatError,
-    Study,
-    finished_trial,
-    optuna_trial,
-    trial_in,
-    valid,
-)
+from autotune.store.study import RECORD, NewerFormatError, Study, id_in, reservation_in, trial_in, valid
+from autotune.store.worker import Worker
 
 T = TypeVar("T")
-_LASTING_REFUSALS = ("authentication failed", "does not exist", "no password", "pg_hba")
+_LOG = logging.getLogger("autotune")
+_PATIENCE_S = 15.0
+_TURN_S = 3.0
+_BATCH = 2000  # trials in one write, between which other writers get in
 
 
-class StorageUnavailableError(MachineError):
-    """The server does not answer, and may come back."""
+@dataclass(frozen=True)
+class Survey:
+    """What the workers on a job have measured, and what they are measuring."""
+
+    trials: Sequence[StoredTrial] = ()
+    standing: Sequence[Reservation] = ()
+    dead: Sequence[Reservation] = ()
+    """Those that have expired, or whose workers have died. Each is in one survey only."""
 
 
-def _lost_connection(error: BaseException | None) -> BaseException | None:
-    """Find a lost connection among the causes of an error, which may be only that of the clean-up after it."""
-    while error and not isinstance(error, OperationalError | InterfaceError | PendingRollbackError):
-        error = error.__cause__ or error.__context__
-    return error
-
-
-@contextmanager
-def explained(url: str) -> Iterator[None]:
-    """Turn whatever a storage raises into an error for the user, without its password."""
-    try:
-        yield
-    except (SQLAlchemyError, OptunaError, OSError, RuntimeError, ValueError) as raised:
-        lost = _lost_connection(raised)
-        error = lost or raised.__cause__ or raised
-        cause = redact(str(error.orig if isinstance(error, DBAPIError) else error).strip().partition("\n")[0])
-        may_return = lost and not any(words in cause for words in _LASTING_REFUSALS)
-        kind = StorageUnavailableError if may_return and not file_of(url) else MachineError
-        raise kind(
-            f"The store {redact(url)} cannot be used ({cause}). Check it, or name another with --storage."
-        ) from None
+Choose = Callable[[Survey], Reservation | None]
 
 
 class Store:
-    """The studies in one Optuna storage, with their trials and results."""
+    """The studies in one Optuna storage, with their trials and results. No call waits for ever on a silent one."""
 
-    def __init__(self, url: str | None = None) -> None:
+    def __init__(self, url: str | None = None, say: Say = _LOG.warning) -> None:
         self.url = resolve(url)
         self.shown = redact(self.url)
         self.too_new: list[str] = []
         """The studies that the last listing left out, because a newer version wrote them."""
+        self._say, self._worker = say, Worker()
+        self._turn_s = _TURN_S
         self._connect()
 
     def _connect(self) -> None:
-        with explained(self.url):
-            self._storage = connect(self.url)
+        self._backend = self._bounded(lambda: connect(self.url, self._say))
+        try:
+            for file in outbox.abandoned(outbox.folder_of(self.shown)):
+                self._send(file)
+        except StorageUnavailableError:
+            raise
+        except (AutotuneError, OSError) as error:
+            self._say(f"An outbox cannot be sent, and is kept. {error}")
 
-    def _do(self, action: Callable[[BaseStorage], T]) -> T:
-        with explained(self.url):
-            return action(self._storage)
+    def _bounded(self, call: Callable[[], T]) -> T:
+        def explain() -> T:
+            with explained(self.url):
+                return call()
 
-    def _on(self, name: str, action: Callable[[BaseStorage, int], T]) -> T:
-        def find_and_act(storage: BaseStorage) -> T:
-            try:
-                number = storage.get_study_id_from_name(name)
-            except KeyError:
-                raise InputError(f"{self.shown} has no study {name!r}. `autotune studies` lists them.") from None
-            return action(storage, number)
+        try:
+            return self._worker.call(explain, _PATIENCE_S)
+        except TimeoutError:
+            raise silence_of(self.url) from None
 
-        return self._do(find_and_act)
+    def _do(self, action: Callable[[Backend], T]) -> T:
+        try:
+            return self._bounded(lambda: action(self._backend))
+        except NoSuchStudyError as error:
+            raise InputError(f"{self.shown} has no study {error.args[0]!r}. `autotune studies` lists them.") from None
 
     def studies(self) -> list[Study]:
         """Return our studies, oldest first. Optuna studies that autotune did not make are left out."""
         found, self.too_new = [], []
-        for frozen in self._do(lambda storage: storage.get_all_studies()):
+        for name, attributes in self._do(lambda backend: backend.studies()).items():
             try:
-                found.append(Study.read(frozen.study_name, frozen.user_attrs))
+                found.append(Study.read(name, attributes))
             except NewerFormatError:
-                self.too_new.append(frozen.study_name)
+                self.too_new.append(name)
             except InputError:
                 continue
         return found
 
     def study(self, name: str) -> Study:
         """Return the study of this name."""
-        return Study.read(name, self._on(name, lambda storage, number: storage.get_study_user_attrs(number)))
+        return Study.read(name, self._do(lambda backend: backend.attributes(name)))
 
     def latest(self) -> Study:
         """Return the study that was last made, or last got a result."""
@@ -120,85 +114,117 @@ class Store:
 
     def open(self, identity: Identity, name: str | None = None) -> Study:
         """Return the study for an identity, creating it unless it exists."""
-        name = name or identity.study
-        self._do(lambda storage: create(storage, identity, name))
-        return self.study(name)
+        study = name or identity.study
+
+        def attributes_of(backend: Backend) -> dict[str, object]:
+            with suppress(NoSuchStudyError):
+                if RECORD in (attributes := backend.attributes(study)):
+                    return attributes
+            backend.create(study)
+            backend.set_attribute(study, RECORD, identity.as_json())
+            return backend.attributes(study)
+
+        return Study.read(study, self._do(attributes_of))
 
     def delete(self, name: str) -> None:
         """Delete a study with its trials."""
-        self._on(name, lambda storage, number: storage.delete_study(number))
+        self._do(lambda backend: backend.delete(name))
 
-    def frozen_trials(self, study: str, *states: TrialState) -> list[FrozenTrial]:
+    def frozen_trials(self, study: str, *states: TrialState) -> list[StoredTrial]:
         """Return a study's trials as Optuna holds them: all, or those in the given states."""
-        return self._on(study, lambda storage, number: storage.get_all_trials(number, False, states or None))
+        return self._do(lambda backend: backend.trials(study, *states))
 
     def trials(self, study: str) -> list[Trial]:
         """Return a study's finished trials, oldest first."""
-        return [trial for each in self.frozen_trials(study) if (trial := trial_in(each))]
+        return [trial for trial, _ in self.trials_with_values(study)]
+
+    def trials_with_values(self, study: str) -> list[tuple[Trial, float | None]]:
+        """Return a study's finished trials with their objective's values. One that was sent twice counts once."""
+        found = {trial.id: (trial, each.value) for each in self.frozen_trials(study) if (trial := trial_in(each))}
+        return list(found.values())
 
     def uniform_trials(self, study: str) -> list[Trial]:
         """Return the trials that held one setting throughout, leaving out those with regions."""
         return [trial for trial in self.trials(study) if not trial.regions]
 
     def add_trial(self, study: str, trial: Trial, value: float | None) -> None:
-        """Store a finished trial, with its objective's value or None for a failure.
+        """Store a finished trial, with its objective's value or None for a failure."""
+        self._add(study, [(trial, value)], self.frozen_trials(study, TrialState.RUNNING))
 
-        It completes the reservation that has its id, if that still stands and the trial has no regions.
-        """
-        state = TrialState.FAIL if value is None else TrialState.COMPLETE
+    def add_missing(self, study: str, trials: Iterable[tuple[Trial, float | None]]) -> int:
+        """Store those of the trials, with their values, whose ids the study lacks. Returns how many that were."""
+        return self._add(study, trials, self.frozen_trials(study))
 
-        def add(storage: BaseStorage, number: int) -> None:
-            for running in storage.get_all_trials(number, False, (TrialState.RUNNING,)):
-                reservation = valid(Reservation, running.user_attrs.get(RESERVATION))
-                if reservation and reservation.id == trial.id and not trial.regions:
-                    with suppress(UpdateFinishedTrialError):
-                        storage.set_trial_user_attr(running._trial_id, RECORD, trial.as_json())
-                        with suppress(UpdateFinishedTrialError):
-                            storage.set_trial_state_values(running._trial_id, state, None if value is None else [value])
-                        return
-            storage.create_new_trial(number, finished_trial(trial, state, value))
+    def _add(self, study: str, trials: Iterable[tuple[Trial, float | None]], stored: Sequence[StoredTrial]) -> int:
+        """Store trials in bulk. Each completes the reservation with its id, unless it has regions or that has ended."""
+        known = {id_in(each) for each in stored}
+        reserved = {reservation.id: each.key for each in stored if (reservation := reservation_in(each))}
+        missing = ((trial, value) for trial, value in trials if trial.id not in known)
 
-        self._on(study, add)
+        def add(backend: Backend) -> None:
+            unreserved = []
+            for trial, value in batch:
+                new, key = layout.finished_trial(trial, value), None if trial.regions else reserved.get(trial.id)
+                if key is None or not backend.finish(key, new.state, new.value, new.user_attrs):
+                    unreserved.append(new)
+            if unreserved:
+                backend.add_trials(study, unreserved)
 
-    def reserve(
-        self, study: str, choose: Callable[[list[Reservation], list[Reservation]], Reservation | None]
-    ) -> Reservation | None:
+        added = 0
+        while batch := list(islice(missing, _BATCH)):
+            self._do(add)
+            added += len(batch)
+        return added
+
+    def reserve(self, study: str, choose: Choose, related: Sequence[str] = ()) -> Reservation | None:
         """Let one worker at a time choose its next trial, and store the choice as a running trial.
 
-        `choose` gets the reservations that stand and those of dead workers, whose trials are marked as failed.
+        The survey that `choose` gets also has the trials of the `related` studies.
         """
-        with explained(self.url), self._exclusive(study):
-            standing, dead = self.sort_reservations(study)
-            if reservation := choose(standing, dead):
-                attributes = {RESERVATION: reservation.as_json()}
-                running = optuna_trial(reservation.start, reservation.setting, TrialState.RUNNING, None, attributes)
-                self._on(study, lambda storage, number: storage.create_new_trial(number, running))
+        with self.turn(study):
+            if reservation := choose(self.survey(study, related)):
+                self.add_reservation(study, reservation)
             return reservation
 
     @contextmanager
-    def _exclusive(self, study: str) -> Iterator[None]:
-        with exclusive(self.url, study):
+    def turn(self, study: str) -> Iterator[None]:
+        """Keep a study's other workers from choosing. One that has kept its turn too long is not waited for again."""
+        held = ExitStack()
+        is_ours = self._bounded(lambda: held.enter_context(exclusive(self.url, study, self._turn_s)))
+        self._turn_s = _TURN_S if is_ours else 0
+        try:
             yield
+        finally:
+            with suppress(MachineError):  # a lost connection has released the lock
+                self._bounded(held.close)
 
-    def sort_reservations(self, study: str, given_up: str | None = None) -> tuple[list[Reservation], list[Reservation]]:
-        """Return the reservations that stand and those that do not, marking the latter as failed.
+    def survey(self, study: str, related: Sequence[str] = ()) -> Survey:
+        """Read a study's reservations, and its trials with those of related studies. Dead ones are marked as failed."""
+        trials, standing, dead = self.frozen_trials(study), [], []
+        for each in trials:
+            if not (reservation := reservation_in(each)):
+                continue
+            if reservation.stands(time.time()):
+                standing.append(reservation)
+            elif self._fail(each):
+                dead.append(reservation)
+        for name in related:
+            with suppress(InputError):  # it has been deleted meanwhile
+                trials += self.frozen_trials(name)
+        return Survey(trials, standing, dead)
 
-        One does not stand if it has expired, its worker has died, or its id is `given_up`.
-        """
+    def add_reservation(self, study: str, reservation: Reservation) -> None:
+        """Store a reservation as a running trial."""
+        self._do(lambda backend: backend.add_trials(study, [layout.running_trial(reservation)]))
 
-        def sort(storage: BaseStorage, number: int) -> tuple[list[Reservation], list[Reservation]]:
-            standing, dead = [], []
-            for running in storage.get_all_trials(number, False, (TrialState.RUNNING,)):
-                reservation = valid(Reservation, running.user_attrs.get(RESERVATION))
-                if reservation and reservation.id != given_up and reservation.stands(time.time()):
-                    standing.append(reservation)
-                elif reservation:
-                    with suppress(UpdateFinishedTrialError):
-                        storage.set_trial_state_values(running._trial_id, TrialState.FAIL)
-                        dead.append(reservation)
-            return standing, dead
+    def give_up(self, study: str, reservation: Reservation) -> None:
+        """Mark a reservation's trial as failed, so that it is not left running."""
+        for running in self.frozen_trials(study, TrialState.RUNNING):
+            if (stored := reservation_in(running)) and stored.id == reservation.id:
+                self._fail(running)
 
-        return self._on(study, sort)
+    def _fail(self, running: StoredTrial) -> bool:
+        return self._do(lambda backend: backend.finish(running.key, TrialState.FAIL, None, {}))
 
     def add_failure(self, study: str, failure: Failure) -> None:
         """Record that the job fails at a setting."""
@@ -229,32 +255,65 @@ class Store:
 
     def set_attribute(self, study: str, name: str, value: object) -> None:
         """Store a record, or plain JSON, in an attribute of a study."""
-        document = value.as_json() if isinstance(value, Record) else value
-        self._on(study, lambda storage, number: storage.set_study_user_attr(number, name, document))
+        self._do(lambda backend: backend.set_attribute(study, name, layout.document_of(value)))
+
+    def deliver(self, write: Write, *, is_late: bool) -> int:
+        """Carry out a write from an outbox, and return the number of trials added.
+
+        One that `is_late` may have arrived before, and others may have stored better results meanwhile.
+        """
+        there = self.open(write.identity, write.study)
+        if write.attribute and not (is_late and _is_outdated(write, there)):
+            self.set_attribute(write.study, write.attribute, write.document)
+        if not write.trial:
+            return 0
+        if is_late:
+            return self.add_missing(write.study, [(write.trial, write.value)])
+        self.add_trial(write.study, write.trial, write.value)
+        return 1
+
+    def _send(self, file: Path) -> None:
+        """Deliver an outbox whose owner has ended. What cannot be read of it is set aside."""
+        try:
+            is_released = file.suffix == outbox.RELEASED_SUFFIX
+            writes, damaged = (_writes_in(Store(str(file), self._say)), 0) if is_released else outbox.read_writes(file)
+        except MachineError:
+            return outbox.set_aside(file, "it cannot be read", self._say)
+        if sent := sum(self.deliver(write, is_late=True) for write in writes):
+            self._say(f"Sent {sent} trials that were waiting for {self.shown}.")
+        if damaged:
+            return outbox.set_aside(file, f"{damaged} of its {damaged + len(writes)} records are lost", self._say)
+        outbox.discard(file)
 
 
-def create(storage: BaseStorage, identity: Identity, name: str) -> None:
-    """Create a study with its identity, unless it exists."""
-    with suppress(DuplicatedStudyError):
-        storage.create_new_study([StudyDirection.MINIMIZE], name)
-    number = storage.get_study_id_from_name(name)
-    if RECORD not in storage.get_study_user_attrs(number):
-        storage.set_study_user_attr(number, RECORD, identity.as_json())
+def _is_newer(ours: Recommendation | None, theirs: Recommendation | None) -> bool:
+    return bool(ours and (not theirs or (ours.origin.at > theirs.origin.at and ours.supersedes(theirs))))
+
+
+def _is_outdated(write: Write, there: Study) -> bool:
+    """Tell whether a late write would replace a better result, or a curve with more points."""
+    if write.attribute == layout.RECOMMENDATION:
+        return not _is_newer(valid(Recommendation, write.document), there.recommendation)
+    curve = valid(Curve, write.document) if write.attribute == layout.CURVE else None
+    return bool(curve and there.curve and len(curve.points) < len(there.curve.points))
+
+
+def _writes_in(store: Store) -> list[Write]:
+    """Return all that a store holds, as writes."""
+    writes = []
+    for study in store.studies():
+        bare = Write(study=study.name, identity=study.identity)
+        changes: list[dict[str, object]] = [{"trial": t, "value": v} for t, v in store.trials_with_values(study.name)]
+        changes += [{"attribute": name, "document": each} for name, each in study.attributes.items() if name != RECORD]
+        writes += [bare.model_copy(update=change) for change in changes]
+    return writes
 
 
 def copy_study(study: Study, source: Store, target: Store) -> int:
     """Copy what the target lacks of a study, and return the number of trials added. The newer result stays."""
     there = target.open(study.identity, study.name)
-    ended = (TrialState.COMPLETE, TrialState.FAIL)
-    known = {trial.id for each in target.frozen_trials(study.name, *ended) if (trial := trial_in(each))}
-    added = 0
-    for each in source.frozen_trials(study.name, *ended):
-        if (trial := trial_in(each)) and trial.id not in known:
-            target.add_trial(study.name, trial, each.value)
-            added += 1
-    ours, theirs = study.recommendation, there.recommendation
-    ours_is_newer = ours and (not theirs or (ours.origin.at > theirs.origin.at and ours.supersedes(theirs)))
-    replaced = (layout.RECOMMENDATION, layout.CURVE) if ours_is_newer else ()
+    added = target.add_missing(study.name, source.trials_with_values(study.name))
+    replaced = (layout.RECOMMENDATION, layout.CURVE) if _is_newer(study.recommendation, there.recommendation) else ()
     for name, value in study.attributes.items():
         if name in replaced or name not in there.attributes:
             target.set_attribute(study.name, name, value)

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
-import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
-from optuna.trial import FrozenTrial, TrialState
+from optuna.distributions import CategoricalDistribution, FloatDistribution, distribution_to_json
+from optuna.trial import TrialState
 from pydantic import ValidationError
 
 from autotune.errors import InputError
 from autotune.hardware.knobs import Setting
 from autotune.record import Record
+from autotune.store.backend import NewTrial, StoredTrial
 from autotune.store.recommendation import Recommendation
-from autotune.store.records import FORMAT, Curve, Failure, Identity, Trial
+from autotune.store.records import FORMAT, Curve, Failure, Identity, Reservation, Trial
 from autotune.store.results import TechniqueResult
 
 RECORD, RESERVATION = "autotune", "autotune:claim"
@@ -43,6 +43,11 @@ def valid(model: type[R], document: object) -> R | None:
         return model.model_validate(document)
     except ValidationError:
         return None
+
+
+def document_of(value: object) -> object:
+    """Return a record as plain JSON. Anything else is taken to be that already."""
+    return value.as_json() if isinstance(value, Record) else value
 
 
 @dataclass(frozen=True)
@@ -101,31 +106,56 @@ def failure_name(setting: Setting) -> str:
     return FAILURE + ",".join(f"{name}={value}" for name, value in sorted(setting.items()))
 
 
-def trial_in(frozen: FrozenTrial) -> Trial | None:
+def _record_in(stored: StoredTrial) -> object:
+    return stored.user_attrs.get(RECORD) or stored.user_attrs.get(REGIONAL_RECORD)
+
+
+def trial_in(stored: StoredTrial) -> Trial | None:
     """Return our record in an Optuna trial, or None if it has no valid one."""
-    return valid(Trial, frozen.user_attrs.get(RECORD) or frozen.user_attrs.get(REGIONAL_RECORD))
+    return valid(Trial, _record_in(stored))
 
 
-def finished_trial(trial: Trial, state: TrialState, value: float | None) -> FrozenTrial:
+def id_in(stored: StoredTrial) -> str | None:
+    """Return the id of our record in an Optuna trial, which is far quicker than validating the record."""
+    record = _record_in(stored)
+    return str(record.get("id")) if isinstance(record, dict) else None
+
+
+def reservation_in(stored: StoredTrial) -> Reservation | None:
+    """Return the reservation that a running trial stands for."""
+    return valid(Reservation, stored.user_attrs.get(RESERVATION)) if stored.state == TrialState.RUNNING else None
+
+
+def finished_trial(trial: Trial, value: float | None) -> NewTrial:
     """Build the Optuna trial that holds our record. One with regions gets no parameters: no one setting was held."""
+    state = TrialState.FAIL if value is None else TrialState.COMPLETE
     if trial.regions:
-        return optuna_trial({}, {}, state, value, {REGIONAL_RECORD: trial.as_json()})
-    return optuna_trial(trial.start, trial.setting, state, value, {RECORD: trial.as_json()})
+        return NewTrial(state, value, {}, {REGIONAL_RECORD: trial.as_json()})
+    return NewTrial(state, value, _params(trial.start, trial.setting), {RECORD: trial.as_json()})
 
 
-def optuna_trial(
-    start: Setting, setting: Setting, state: TrialState, value: float | None, attributes: dict[str, Any]
-) -> FrozenTrial:
-    """Build an Optuna trial whose parameters are the knob values in force."""
-    params = {
-        name: v for name, v in {**start, **setting}.items() if not isinstance(v, str) or v in _WORDS.get(name, ())
-    }
-    distributions: dict[str, BaseDistribution] = {
-        name: CategoricalDistribution(_WORDS[name])
-        if isinstance(v, str)
-        else FloatDistribution(0, max(v, float(start.get(name, v))))
-        for name, v in params.items()
-    }
-    return optuna.create_trial(
-        state=state, value=value, params=params, distributions=distributions, user_attrs=attributes
-    )
+def running_trial(reservation: Reservation) -> NewTrial:
+    """Build the Optuna trial that holds a reservation."""
+    params = _params(reservation.start, reservation.setting)
+    return NewTrial(TrialState.RUNNING, None, params, {RESERVATION: reservation.as_json()})
+
+
+def _params(start: Setting, setting: Setting) -> dict[str, tuple[float, str]]:
+    """Turn the knob values in force into Optuna's parameters."""
+    params: dict[str, tuple[float, str]] = {}
+    for name, value in {**start, **setting}.items():
+        if not isinstance(value, str):
+            params[name] = float(value), _numbers_up_to(max(value, float(start.get(name, value))))
+        elif value in _WORDS.get(name, ()):
+            params[name] = _WORDS[name].index(value), _words_of(name)
+    return params
+
+
+@lru_cache
+def _numbers_up_to(highest: float) -> str:
+    return distribution_to_json(FloatDistribution(0, highest))
+
+
+@lru_cache
+def _words_of(knob: str) -> str:
+    return distribution_to_json(CategoricalDistribution(_WORDS[knob]))

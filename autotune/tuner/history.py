@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from autotune.hardware.knobs import Setting
 from autotune.measure.reading import Reading
@@ -17,8 +17,8 @@ from autotune.store.records import (
     Software,
     Trial,
 )
-from autotune.store.store import Store
-from autotune.store.study import Study
+from autotune.store.store import Store, Survey
+from autotune.store.study import Study, id_in, trial_in
 from autotune.surrogate.data import Situation
 from autotune.surrogate.prior import Knowledge
 from autotune.tuner.experience import curve_of, knowledge_from
@@ -47,15 +47,16 @@ class TrialHistory:
         self._reservation: Reservation | None = None
         self._studies = store.studies()
         self._own = [study.name for study in self._studies if study.identity.key == identity.key]
-        self.trials = self._comparable()
+        stored = [trial for name in self._own for trial in store.trials(name)]
+        self._seen: set[str | None] = {trial.id for trial in stored}
+        self.trials = self._comparable(stored)
         self.reused = pooled(self.trials)
 
-    def _comparable(self) -> list[Trial]:
-        """Load this job's trials that are like this run's. Another driver or framework makes them only a prior."""
+    def _comparable(self, trials: Iterable[Trial]) -> list[Trial]:
+        """Keep the trials that are like this run's. Another driver or framework makes them only a prior."""
         return [
             trial
-            for name in self._own
-            for trial in self.store.trials(name)
+            for trial in trials
             if (trial.start, trial.meters, trial.origin.software)
             == (self._start, self._meters, self.identity.origin.software)
             and agree(self.baseline, reading_of(trial.baseline))
@@ -84,28 +85,30 @@ class TrialHistory:
     def reserve_next(self, strategy: SearchStrategy) -> Setting | None:
         """Tell the strategy what other workers have found, and reserve a setting that none of them is measuring."""
 
-        def choose(standing: list[Reservation], dead: list[Reservation]) -> Reservation | None:
-            known = {trial.id for trial in self.trials}
-            self.trials += (news := [trial for trial in self._comparable() if trial.id not in known])
+        def choose(survey: Survey) -> Reservation | None:
+            unseen = {id_in(each): each for each in survey.trials if id_in(each) not in self._seen}
+            self._seen.update(unseen)
+            news = self._comparable(filter(None, map(trial_in, unseen.values())))
+            self.trials += news
             for seen in pooled(news):
                 strategy.tell(seen.setting, seen)
             for trial in (trial for trial in news if trial.failure and not trial.regions):
                 strategy.tell(trial.setting, None)
             again = strategy.usable(
-                [reservation.setting for reservation in dead if reservation.setting in strategy.space]
+                [reservation.setting for reservation in survey.dead if reservation.setting in strategy.space]
             )
-            setting = again[0] if again else strategy.ask([reservation.setting for reservation in standing])
+            setting = again[0] if again else strategy.ask([reservation.setting for reservation in survey.standing])
             until = time.time() + _RESERVATION_S + 20 * self.baseline.duration_s
             return None if setting is None else Reservation(setting=dict(setting), start=self._start, until=until)
 
-        self._reservation = self.store.reserve(self.study, choose)
+        self._reservation = self.store.reserve(self.study, choose, [name for name in self._own if name != self.study])
         return self._reservation.setting if self._reservation else None
 
     def give_up_reservation(self) -> None:
         """Release the reserved setting, so that no trial is left running."""
         if reservation := self._reservation:
             self._reservation = None
-            self.store.sort_reservations(self.study, given_up=reservation.id)
+            self.store.give_up(self.study, reservation)
 
     def record(
         self,
@@ -125,6 +128,7 @@ class TrialHistory:
             fields["id"], self._reservation = self._reservation.id, None
         trial = Trial.model_validate({**fields, "meters": self._meters, "origin": Origin(software=software)})
         self.trials.append(trial)
+        self._seen.add(trial.id)
         if isinstance(outcome, str):
             self.store.add_trial(self.study, trial, None)
             if not regions:  # there, it is not known which setting is to blame

@@ -1,5 +1,6 @@
-"""Opens the store for anything that measures, so that its trials outlast a server that is away."""
+"""Opens the store for anything that measures, so that a store that is away costs it neither time nor trials."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,14 +15,20 @@ _INSTEAD = "Use PostgreSQL, or a journal file: --storage studies.journal"
 
 
 @contextmanager
-def open_store(url: str | None, say: Say, *, many_nodes: bool = False) -> Iterator[Store]:
-    """Open the store with its outbox, and try once more at the end to send what is waiting there."""
+def open_store(url: str | None, say: Say, *, many_nodes: bool = False, deadline_s: float = math.inf) -> Iterator[Store]:
+    """Open the store with its outbox, and try once more at the end to send what is waiting there.
+
+    No wait for it lasts more than a second beyond `deadline_s`, on the monotonic clock.
+    """
     url = resolve(url)
     if many_nodes and url.startswith("sqlite"):
         raise InputError(f"Replicas cannot share an SQLite store, which they would corrupt. {_INSTEAD}")
     if is_sqlite_on_network(url):
         say(f"Warning: the store is SQLite on a network file system, where two hosts can corrupt it. {_INSTEAD}")
-    store = DurableStore(url, say)
-    yield store
-    if not store.send():
-        say("The server is still away. The next run that reaches it sends this run's trials.")
+    store = DurableStore(url, say, deadline_s=deadline_s, takes_turns=many_nodes)
+    try:
+        yield store
+    except BaseException:
+        store.close(hurry=True)
+        raise
+    store.close()

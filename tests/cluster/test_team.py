@@ -1,23 +1,25 @@
+import threading
 import time
 
 import optuna
 import pytest
 from optuna.trial import TrialState
 
+import autotune
 from autotune import paths
 from autotune.errors import MachineError
 from autotune.job.target import Target
 from autotune.store.durable import DurableStore
 from autotune.store.store import Store
 from autotune.tuner.tuning import Tuning
-from tests.conftest import FAKES, cli, cli_json
+from tests.conftest import FAKES, JOB, cli, cli_json, wait_until
 from tests.fakes.virtual import World, session_in, tune_in
 from tests.fakes.worker import IDENTITY
 
 
 def assert_whole(url, reported):
-    store = DurableStore(url, print)  # sends what the workers left in their outboxes
-    store.sort_reservations(IDENTITY.study)
+    store = Store(url)  # sends what the workers left in their outboxes
+    store.survey(IDENTITY.study)
     assert sorted(trial.id for trial in store.trials(IDENTITY.study)) == sorted(reported)
     frozen = store.frozen_trials(IDENTITY.study)
     assert [trial.number for trial in frozen] == list(range(len(frozen)))
@@ -65,6 +67,37 @@ def test_a_run_goes_on_without_its_server_and_sends_its_trials_later(postgres):
     assert {trial.id for trial in server.trials(result.study)} == {trial.id for trial in tuning.history.trials}
     assert server.study(result.study).recommendation == result
     assert said and "hunter22" not in "".join(said)
+
+
+def test_a_server_that_is_stopped_in_mid_search_holds_up_neither_run_nor_tune(postgres, spawn, caplog):
+    caplog.set_level("INFO", "autotune")
+    server, shown = Store(postgres.url), []
+    options = "--simulate", "a100", "--trials", 3, "--no-robustness", "--max-time", "20s", "--storage", postgres.url
+    run = spawn("-m", "autotune", "run", *options, "--name", "script", JOB, "--", "marked")
+    while not shown or not shown[-1].startswith("trial"):
+        shown.append(run.stderr.readline())
+        assert shown[-1], shown
+
+    def step():
+        time.sleep(0.02)
+        if not frozen.is_set() and any(message.startswith("Searching") for message in caplog.messages):
+            frozen.set()
+            postgres.freeze()
+
+    frozen = threading.Event()
+    result = autotune.tune(step, simulate="a100", trials=2, max_time=12, name="function", storage=postgres.url)
+    shown += run.stderr.readlines()
+    assert run.wait() == 0, shown
+    assert frozen.is_set() and result.baseline
+    postgres.thaw()
+    wait_until(lambda: Store(postgres.url) and not list(paths.home().glob("outbox/*/*.jsonl")))
+    studies = {study.identity.workload: study for study in server.studies()}
+    for name, lines in (("script", shown), ("function", caplog.messages)):
+        measured = [line for line in lines if line.startswith(("baseline ", "trial ", "check "))]
+        stored = [each for each in server.frozen_trials(studies[name].name) if each.state == TrialState.COMPLETE]
+        assert len(stored) == len(measured)
+        assert studies[name].recommendation
+        assert any("does not answer" in line for line in lines)
 
 
 def test_a_wrong_password_is_an_error_that_does_not_show_it(postgres):

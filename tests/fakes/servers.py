@@ -5,8 +5,10 @@ import shutil
 import socket
 import subprocess
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 SBIN = f"{os.environ['PATH']}:/usr/sbin:{':'.join(map(str, Path('/usr/lib/postgresql').glob('*/bin')))}"
@@ -40,8 +42,22 @@ class Postgres:
     def start(self):
         self._run("pg_ctl", "-D", "data", "-l", "log", "-o", f"-h 127.0.0.1 -p {self.port} -k {self.folder}", "start")
 
+    def freeze(self):
+        """Stop the server's processes by SIGSTOP. Its port still accepts connections, and nothing answers."""
+        self._signal(psutil.Process.suspend)
+
+    def thaw(self):
+        self._signal(psutil.Process.resume)
+
+    def _signal(self, send):
+        send(server := psutil.Process(int((self.folder / "data/postmaster.pid").read_text().split()[0])))
+        for child in server.children():
+            with suppress(psutil.NoSuchProcess):
+                send(child)
+
     def stop(self):
         if (self.folder / "data/postmaster.pid").exists():
+            self.thaw()
             self._run("pg_ctl", "-D", "data", "-m", "immediate", "stop")
 
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from autotune.errors import InputError, MachineError
+from autotune.errors import InputError
 from autotune.hardware.guard import journal
 from autotune.hardware.simulated import MODELS
 from autotune.space.space_file import read_axes
@@ -93,9 +93,10 @@ def test_sqlite_on_nfs_is_recognised(monkeypatch):
     ]
 
 
-def test_a_torn_journal_line_is_named(old_store, tmp_path):
-    copy_study(old_store.studies()[0], old_store, Store("team.journal"))
+def test_a_journal_line_that_lost_its_end_is_named_and_nothing_is_lost(old_store, tmp_path):
+    copy_study(study := old_store.studies()[0], old_store, Store("team.journal"))
     first, second, *rest = (tmp_path / "team.journal").read_text().splitlines(keepends=True)
     (tmp_path / "team.journal").write_text("".join([first, second.strip(), *rest]))
-    with pytest.raises(MachineError, match="Line 2 of"):
-        Store("team.journal")
+    torn = Store("team.journal", (said := []).append)
+    assert "Line 2 of" in said[0]
+    assert (torn.studies(), torn.trials(study.name)) == ([study], old_store.trials(study.name))
