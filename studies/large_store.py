@@ -1,10 +1,13 @@
-"""Speed with 1,000 studies and 100,000 trials in SQLite: python -m studies.large_store"""
+"""Speed with 1,000 studies and 100,000 trials in SQLite, and of importing sweeps: python -m studies.large_store"""
 
+import random
 import sqlite3
+import subprocess
 import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from statistics import median
 
 import optuna
@@ -20,10 +23,11 @@ from autotune.store.records import Identity
 from autotune.store.store import Store
 from autotune.surrogate.prior import Knowledge
 from autotune.tuner.history import TrialHistory
-from studies.common import markdown, publish
+from studies.common import AUTOTUNE, markdown, publish
 from studies.simulated_node import KNOBS, ModelRunner
 
 MODEL, STUDIES, TRIALS = MODELS["a100"], 1000, 100
+IMPORTS = ((100_000, 10), (6_000, 300), (500_000, 10))
 RANGES = {name: MODEL.ranges()[name] for name in KNOBS}
 SPACE = Space.grid(RANGES, {name: default_axis(name, known) for name, known in RANGES.items()})
 # Called measured in this throw-away store, since a warm start passes simulated studies over.
@@ -69,6 +73,29 @@ def choices_ms(strategy: SearchStrategy, runner: ModelRunner) -> str:
     return f"{median(taken):.0f} ms (slowest {max(taken):.0f})"
 
 
+def import_s(rows: int, workloads: int, storage: str) -> str:
+    """Time the whole command `autotune import` on a generated sweep of two knobs, into a new store."""
+    noise, lines = random.Random(0), ["workload,is_default,gpu_clock_mhz,gpu_cap_w,time_s,energy_j,counter_gpu_busy"]
+    for n in range(rows):
+        workload, setting = n % workloads, n // workloads % 200
+        mhz, cap_w = 1410 - 30 * (setting % 25), 400 - 25 * (setting // 25)
+        time_s = (0.5 + 705 / mhz) * noise.lognormvariate(0, 0.01)
+        energy_j = time_s * min(cap_w, 90 + 260 * (mhz / 1410) ** 3)
+        lines.append(f"job{workload},{int(not setting)},{mhz},{cap_w},{time_s:.6g},{energy_j:.6g},{noise.random():.3f}")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "sweep.csv").write_text("\n".join(lines))
+        command = [*AUTOTUNE, "import", f"{folder}/sweep.csv", "--storage", f"{folder}/{storage}"]
+        return f"{seconds(lambda: subprocess.run(command, check=True, capture_output=True)):.1f} s"
+
+
+def imports() -> str:
+    rows = [
+        [f"{rows:,}", workloads, import_s(rows, workloads, "studies.db"), import_s(rows, workloads, "studies.journal")]
+        for rows, workloads in IMPORTS
+    ]
+    return markdown([["Rows", "Workloads", "Into SQLite", "Into a journal"], *rows])
+
+
 def main() -> None:
     runner, strategies = ModelRunner(MODEL, Character(), 0), []
     with tempfile.TemporaryDirectory() as folder:
@@ -103,7 +130,8 @@ def main() -> None:
             ],
         ]
     about = f"Measured, on {STUDIES} generated studies of {TRIALS} trials, with {len(SPACE.settings)} settings."
-    publish("large_store", "", "A large store", about, markdown(rows))
+    about_imports = "Measured: the whole command `autotune import`, on generated sweeps. The last is at its limit."
+    publish("large_store", "", "A large store", about, markdown(rows), about_imports, imports())
 
 
 if __name__ == "__main__":

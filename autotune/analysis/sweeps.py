@@ -1,16 +1,18 @@
 """Moves sweeps in and out of the store."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 
+from autotune.hardware.knobs import part_of
 from autotune.measure.reading import Reading
-from autotune.runners.replay import Recording, recordings_of
+from autotune.runners.replay import Recording
 from autotune.search.evidence import observe
 from autotune.search.goal import Goal
+from autotune.search.strategies import situation_of
 from autotune.space.space import without_start
-from autotune.store.records import Identity, Trial, digest_of
+from autotune.store.records import Identity, Measured, Origin, Trial, digest_of
 from autotune.store.store import Store
 from autotune.store.study import Study
 from autotune.store.sweep_file import Row, Sweep
@@ -19,9 +21,66 @@ from autotune.surrogate.selection import as_rates
 from autotune.tuner.experience import curve_of
 from autotune.tuner.pooling import measured_of
 
+_IDENTIFYING_FIELDS = ("workload", "family", "is_default", "setting", "time_s", "energy_j", "counters", "energy_source")
+_REST = "rest"
+"""The domain of what an imported row's energy holds beyond its parts."""
+_ROUNDING = 0.001
 
-def _import(recording: Recording, hardware: dict[str, str], store: Store) -> tuple[str, int]:
-    rows = [row for runs in recording.runs.values() for row in runs]
+
+def _id_of(position: int, row: Row) -> str:
+    """Name a row's trial the same in every import, and in every version."""
+    return digest_of(position, {name: getattr(row, name) for name in _IDENTIFYING_FIELDS})
+
+
+def _watts_of(row: Row, domain: str) -> dict[str, float]:
+    """Return a row's mean power: by part where both parts are given, and else all in one domain."""
+    power_w = row.energy_j / row.time_s
+    if row.energy_gpu_j is None or row.energy_cpu_j is None:
+        return {domain: power_w}
+    joules = {"gpu-0": row.energy_gpu_j, "package-0": row.energy_cpu_j}
+    if (rest_j := row.energy_j - sum(joules.values())) > _ROUNDING * row.energy_j:
+        joules[_REST] = rest_j
+    return {name: power_w * part_j / sum(joules.values()) for name, part_j in joules.items()}
+
+
+def _parts_of(measured: Measured) -> dict[str, float]:
+    """Return the joules of a step by part, if both the GPU and the CPU were metered."""
+    watts: dict[str, float] = defaultdict(float)
+    for domain in measured.watts.keys() - {_REST, "total"}:
+        watts[part_of(domain)] += measured.watts[domain]
+    return {part: _joules(measured.time_s, part_w) for part, part_w in watts.items() if len(watts) == 2}
+
+
+def _joules(time_s: float, power_w: float) -> float:
+    return float(f"{time_s * power_w:.10g}")
+
+
+def _trials_of(recording: Recording, count_row: Callable[[], None]) -> Iterator[tuple[Trial, float]]:
+    """Yield a trial for each row, with its EDP as a ratio to the start."""
+    baseline, goal, origin = recording.mean({}), Goal(), Origin()
+    start, stored_baseline = dict(recording.start), measured_of(baseline)
+    for position, row in enumerate(chain.from_iterable(recording.runs.values())):
+        reading = Reading(row.time_s, _watts_of(row, recording.domain), counters=row.counters)
+        setting = without_start(row.setting, start)
+        seen = observe(setting, reading, baseline)
+        trial = Trial.model_construct(  # the sweep's reader has validated the settings
+            id=_id_of(position, row),
+            phase="sweep",
+            setting=setting,
+            start=start,
+            measured=measured_of(reading),
+            baseline=stored_baseline,
+            meters=[],
+            origin=origin,
+            regions={},
+        )
+        count_row()
+        yield trial, math.exp(goal.log_cost(baseline, seen.log_time, seen.log_power))
+
+
+def _import(
+    recording: Recording, hardware: dict[str, str], store: Store, count_row: Callable[[], None]
+) -> tuple[str, int]:
     about = {
         "workload": recording.workload,
         "family": recording.family,
@@ -29,32 +88,17 @@ def _import(recording: Recording, hardware: dict[str, str], store: Store) -> tup
         "energy_source": recording.source,
     }
     study = store.open(Identity.model_validate({**about, "fingerprint": digest_of(recording.workload)})).name
-    known, baseline, added = {trial.id for trial in store.trials(study)}, recording.mean({}), 0
-    for position, row in enumerate(rows):
-        trial_id = digest_of(position, asdict(row))
-        if trial_id not in known:
-            reading = Reading(row.time_s, {recording.domain: row.energy_j / row.time_s}, counters=row.counters)
-            setting = without_start(row.setting, recording.start)
-            seen = observe(setting, reading, baseline)
-            trial = Trial(
-                id=trial_id,
-                phase="sweep",
-                setting=setting,
-                start=dict(recording.start),
-                measured=measured_of(reading),
-                baseline=measured_of(baseline),
-            )
-            store.add_trial(study, trial, math.exp(Goal().log_cost(baseline, seen.log_time, seen.log_power)))
-            added += 1
-    experience = recording.experience
-    if experience.observations:
-        store.set_curve(study, curve_of(experience.situation, baseline, experience.observations))
+    added, baseline = store.add_missing(study, _trials_of(recording, count_row)), recording.mean({})
+    if seen := [observe(setting, recording.mean(setting), baseline) for setting in recording.space.settings[1:]]:
+        store.set_curve(study, curve_of(situation_of(recording.space, baseline), baseline, seen))
     return study, added
 
 
-def import_sweep(sweep: Sweep, hardware: dict[str, str], store: Store) -> dict[str, int]:
+def import_sweep(
+    sweep: Sweep, hardware: dict[str, str], store: Store, count_row: Callable[[], None] = lambda: None
+) -> dict[str, int]:
     """Make a study of each workload. Return the number of new trials by study; a second import adds none."""
-    return dict(_import(recording, hardware, store) for recording in recordings_of(sweep))
+    return dict(_import(Recording(part, part.rows[0].workload), hardware, store, count_row) for part in sweep.split())
 
 
 def rows_of(studies: Sequence[Study], store: Store) -> list[Row]:
@@ -69,15 +113,18 @@ def rows_of(studies: Sequence[Study], store: Store) -> list[Row]:
         name = about.workload if namesakes[about.workload] == 1 else study.name
         for trial in trials:
             if (found := trial.measured) and trial.start == trials[-1].start:
+                parts_j = _parts_of(found)
                 row = Row(
                     workload=name,
                     family=about.family or about.workload,
                     is_default=not trial.setting,
                     setting=trial.start | trial.setting,
                     time_s=found.time_s,
-                    energy_j=float(f"{found.time_s * found.power_w:.10g}"),
+                    energy_j=_joules(found.time_s, found.power_w),
                     counters=found.counters,
                     energy_source=about.energy_source,
+                    energy_gpu_j=parts_j.get("gpu"),
+                    energy_cpu_j=parts_j.get("cpu"),
                 )
                 rows.append(row)
     return rows

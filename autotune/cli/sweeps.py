@@ -1,12 +1,16 @@
 """The commands for whole sweeps: `sweep`, `import`, `export`, `replay` and `counters`."""
 
+import gc
 import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from autotune import paths
 from autotune.cli import options as o
 from autotune.cli.console import result, say, table, write_file
 from autotune.errors import InputError
@@ -16,6 +20,7 @@ if TYPE_CHECKING:
     from autotune.store.store import Store
     from autotune.store.study import Study
 
+_PROGRESS_EVERY_S = 2.0
 SweepFile = Annotated[Path, Argument(metavar="SWEEP.csv")]
 CsvOutput = Annotated[Path | None, Option("--output", "-o", help="The CSV file; otherwise standard output.")]
 
@@ -56,10 +61,26 @@ def sweep(
     from autotune.tuner.storage import open_store
 
     limits = o.limits_of(max_time, max_restarts, hang_timeout)
-    with o.machine_of(simulate, meter) as machine, open_store(storage, say) as store:
+    with o.machine_of(simulate, meter) as machine, open_store(storage, say, deadline_s=limits.deadline_s) as store:
+        if output:
+            paths.require_writable(output, new_folders=True)
         target = Target.parse(words or [], progress)
         study = sweep(machine, target, store, limits, say, space=space, repeats=repeats, name=name)
     _write([store.study(study)], store, output, as_json)
+
+
+def _progress_of(rows: int) -> Callable[[], None]:
+    """Return a function that counts one row of an import, and shows the count every few seconds."""
+    done, shown_s = 0, time.monotonic()
+
+    def count() -> None:
+        nonlocal done, shown_s
+        done += 1
+        if time.monotonic() - shown_s > _PROGRESS_EVERY_S:
+            say(f"Imported {done:,} of {rows:,} rows.")
+            shown_s = time.monotonic()
+
+    return count
 
 
 def import_(
@@ -73,8 +94,9 @@ def import_(
     from autotune.store.sweep_file import read_sweep
 
     machine = o.machine_of(guarded=False).hardware if hardware == "here" else {"machine": hardware or file.stem}
-    store = o.store_of(storage)
-    added = import_sweep(read_sweep(file), machine, store)
+    store, recorded = o.store_of(storage), read_sweep(file)
+    gc.freeze()  # the rows live to the end, and the collector would walk them again after every batch
+    added = import_sweep(recorded, machine, store, _progress_of(len(recorded.rows)))
     document = {"schema": 1, "studies": list(added), "trials": sum(added.values())}
     result(f"Added {sum(added.values())} trials to {len(added)} studies.", document, as_json)
 
