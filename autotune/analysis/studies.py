@@ -41,12 +41,12 @@ def summary_of(study: Study) -> dict[str, Any]:
     }
 
 
-def matching(studies: Iterable[Study], wanted: Mapping[str, str]) -> list[dict[str, Any]]:
-    """Return the summaries that contain each wanted text under its key, in any letter case."""
+def matching(studies: Iterable[Study], wanted: Mapping[str, str]) -> list[Study]:
+    """Return the studies whose summaries contain each wanted text under its key, in any letter case."""
     return [
-        summary
-        for summary in map(summary_of, studies)
-        if all(text.lower() in str(summary[key]).lower() for key, text in wanted.items())
+        study
+        for study in studies
+        if all(text.lower() in str(summary_of(study)[key]).lower() for key, text in wanted.items() if text)
     ]
 
 

@@ -1,7 +1,7 @@
 """The `studies` commands: `list`, `show`, `delete`, `copy` and `savings`."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Option, Typer
 
@@ -20,11 +20,13 @@ Names = Annotated[list[str] | None, Argument(metavar="[STUDY]...")]
 Filter = Annotated[str, Option(metavar="TEXT", help="Only where it contains this text.")]
 
 
-def _summary_row(summary: dict[str, Any]) -> tuple[str, ...]:
+def _summary_row(study: "Study") -> tuple[str, ...]:
+    from autotune.analysis.studies import summary_of
+
+    summary, found = summary_of(study), study.recommendation
     hardware = summary["hardware"].get("gpu") or ", ".join(summary["hardware"].values())
     edp = f"{summary['change']['edp']['ratio'] - 1:+.1%}" if summary["setting"] else "-"
-    is_open = summary["verdict"] == "keep" and summary["conclusive"] is False
-    date, verdict = summary["at"][:10], "open" if is_open else summary["verdict"] or "-"
+    date, verdict = summary["at"][:10], found.standing if found else "-"
     return summary["study"], date, summary["user"], hardware, summary["energy_source"], verdict, edp
 
 
@@ -65,13 +67,13 @@ def list_(
         if storage or as_json:
             raise InputError(f"Put the options after `{context.invoked_subcommand}`.")
         return
-    from autotune.analysis.studies import matching
+    from autotune.analysis.studies import matching, summary_of
 
     wanted = {"workload": workload, "hardware": hardware, "user": user, "energy_source": source}
     found = matching(_all(o.store_of(storage)), wanted)
-    rows = [_summary_row(summary) for summary in found]
+    rows = [_summary_row(study) for study in found]
     text = table([("study", "date", "user", "hardware", "joules", "verdict", "EDP"), *rows]) if rows else "No studies."
-    result(text, {"schema": 1, "studies": found}, as_json)
+    result(text, {"schema": 1, "studies": [summary_of(study) for study in found]}, as_json)
 
 
 @app.command()
