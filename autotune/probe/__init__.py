@@ -26,6 +26,23 @@ def connection() -> Channel | None:
     return _channel
 
 
+def is_heard() -> bool:
+    """Tell whether a tuner listens to this process."""
+    return bool((channel := connection()) and channel.open)
+
+
+def emit(kind: str, detail: object = None, result: object = None) -> None:
+    """Report an event once `result` is ready, if a tuner listens."""
+    if channel := connection():
+        channel.emit(kind, detail, result)
+
+
+def finish_waits() -> None:
+    """Wait until the probe's thread is waiting for no device."""
+    if channel := connection():
+        channel.finish_waits()
+
+
 def step(result: object = None, work: float = 1) -> None:
     """Mark the end of one step of the job. It does nothing unless the script is being tuned or measured.
 

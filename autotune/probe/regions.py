@@ -10,11 +10,6 @@ from autotune import probe
 _path: ContextVar[str] = ContextVar("autotune_region", default="")
 
 
-def _emit(kind: str) -> None:
-    if channel := probe.connection():
-        channel.emit(kind, _path.get())
-
-
 class region(ContextDecorator):
     """Names a part of the job, as a `with` block or a decorator. It does nothing in a plain run.
 
@@ -34,8 +29,8 @@ class region(ContextDecorator):
 
     def __enter__(self) -> None:
         _path.set(f"{_path.get()}/{self._name}".lstrip("/"))
-        _emit("enter")
+        probe.emit("enter", _path.get())
 
     def __exit__(self, *_: object) -> None:
-        _emit("leave")
+        probe.emit("leave", _path.get())
         _path.set(_path.get().rpartition("/")[0])

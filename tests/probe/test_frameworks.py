@@ -1,5 +1,6 @@
 """Unedited scripts under the real frameworks: the count of steps is checked against the truth."""
 
+import os
 import subprocess
 import sys
 import textwrap
@@ -93,22 +94,14 @@ STYLES = {
     ),
     "keras-tensorflow": (KERAS % "tensorflow", "calls of "),
     "keras-jax": (KERAS % "jax", "calls of "),
-    "torch": (
-        """
-        import torch
-        model = torch.nn.Linear(8, 1); optimizer = torch.optim.AdamW(model.parameters())
-        for _ in range(240):
-            model(torch.ones(4, 8)).sum().backward(); optimizer.step(); optimizer.zero_grad()
-        """,
-        "calls of AdamW.step",
-    ),
+    "keras-torch": (KERAS % "torch", "calls of backward"),
 }
 
 
 @pytest.mark.parametrize("style", STYLES)
 def test_steps_are_counted(style, tmp_path):
     source, counted = STYLES[style]
-    if style == "torch":
+    if style == "keras-torch":
         pytest.importorskip("lightning_utilities", reason="the PyTorch tests need `make test TORCH=1`")
     (tmp_path / "train.py").write_text(JAX * style.startswith("jax") + textwrap.dedent(source))
     measured = cli_json("measure", "train.py")
@@ -119,16 +112,21 @@ def test_steps_are_counted(style, tmp_path):
 def test_a_step_ends_when_its_work_is_done_not_when_it_is_dispatched(tmp_path):
     source = """
         import time, jax, jax.numpy as jnp
-        from autotune.probe.completion import waiter
+        from autotune.probe.completion import wait_of
         work = jax.jit(lambda w: jax.lax.fori_loop(0, 60, lambda _, w: jnp.tanh(w @ w), w), donate_argnums=0)
-        w = work(jnp.ones((600, 600))); waiter(w)()
-        w = work(w); wait = waiter(w)
+        w = work(jnp.ones((600, 600))); wait_of(w).until_ready()
+        w = work(w); wait = wait_of(w).until_ready
         later = work(w)  # takes the first result's buffer
         assert w.is_deleted() and not wait.__self__.is_ready()
         wait()
         assert not later.is_ready()
+        with jax.set_mesh(jax.make_mesh((2,), ("rows",), axis_types=(jax.sharding.AxisType.Auto,))):
+            sharded = work(jax.device_put(later, jax.P("rows")))
+            wait_of(sharded).until_ready()
+        assert len(sharded.devices()) == 2 and sharded.addressable_data(0).is_ready()
     """
-    subprocess.run([sys.executable, "-c", textwrap.dedent(source)], check=True)
+    env = os.environ | {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
+    subprocess.run([sys.executable, "-c", textwrap.dedent(source)], check=True, env=env)
 
 
 def test_the_marker_does_nothing_in_a_plain_run_and_imports_only_the_standard_library():
@@ -138,7 +136,7 @@ def test_the_marker_does_nothing_in_a_plain_run_and_imports_only_the_standard_li
         import autotune, threading
         autotune.step()
         assert threading.active_count() == 1
-        import autotune.probe.hooks, autotune.probe.channel
+        import autotune.probe.hooks, autotune.probe.channel, autotune.probe.jax_calls
         assert {name.partition(".")[0] for name in set(sys.modules) - before} <= {"autotune", *sys.stdlib_module_names}
     """
     subprocess.run([sys.executable, "-c", textwrap.dedent(source)], check=True)

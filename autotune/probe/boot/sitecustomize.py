@@ -18,6 +18,14 @@ def _start_probe() -> None:
         importlib.import_module("autotune.probe.hooks").install()
 
 
+def _has_own_autotune() -> bool:
+    """Tell whether the script has a module of our name beside it, which must stay the one that it imports."""
+    script = sys.argv[0] if sys.argv and os.path.isfile(sys.argv[0]) else "-m"
+    name = os.path.join(os.path.dirname(os.path.abspath(script)), "autotune")
+    is_package = os.path.isfile(os.path.join(name, "__init__.py"))
+    return os.path.isfile(f"{name}.py") or (is_package and not os.path.isdir(os.path.join(name, "probe", "boot")))
+
+
 def _run_the_one_we_hide() -> None:
     """Run the environment's own sitecustomize, which this file shadows."""
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
@@ -27,6 +35,6 @@ def _run_the_one_we_hide() -> None:
         spec.loader.exec_module(module)
 
 
-if sys.version_info >= (3, 9):  # noqa: UP036
+if sys.version_info >= (3, 9) and not _has_own_autotune():
     _start_probe()
 _run_the_one_we_hide()
