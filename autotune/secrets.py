@@ -4,8 +4,10 @@ import re
 from collections.abc import Sequence
 
 _HIDDEN = "***"
-_WORDS = "password|passwd|passphrase|pwd|secret|token|credentials?|auth|(?:api|access|secret|private|wandb)[_-]?key"
-_NAME = rf"[\w.-]{{0,60}}(?:{_WORDS})"
+_WORDS = "password|passwd|passphrase|pwd|secret|credentials?|auth|(?:api|access|secret|private|wandb)[_-]?key"
+_OF_TOKENIZERS = "eos|bos|eot|pad|unk|sep|cls|mask|stop|start|end|special|image|prompt|placeholder|per|first|last|next"
+_NOT_A_TOKENIZERS = "".join(rf"(?<![\W_]{word}[_-])(?<!^{word}[_-])" for word in _OF_TOKENIZERS.split("|"))
+_NAME = rf"[\w.-]{{0,60}}(?:{_WORDS}|{_NOT_A_TOKENIZERS}token)"
 _OPTION = re.compile(rf"-{_NAME}|--key|--pass", re.IGNORECASE)
 _ASSIGNMENT = re.compile(
     rf"""(\b{_NAME}["']?\s*[=:]\s*|--{_NAME}\s+|\bbearer\s+)("[^"]*"|'[^']*'|[^\s&;]+)""", re.IGNORECASE

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from autotune.errors import InputError
 
 # The exponents of time and of power. Energy is time by power, so EDP is time squared by power.
+SAMPLERS = ("surrogate", "tpe", "random", "grid")
 OBJECTIVES = {"edp": (2, 1), "ed2p": (3, 1), "energy": (1, 1), "time": (1, 0)}
 
 _SCALES: dict[str, dict[str, float]] = {

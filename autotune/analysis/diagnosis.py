@@ -100,11 +100,13 @@ def _load(machine: Machine, job: Sequence[str], say: Say) -> Target:
     if job:
         return Target.parse(job)
     if machine.found.gpus:
-        for name in ("gemm_jax", "gemm_tf"):
+        for name in ("gemm_jax", "gemm_tf", "gemm_torch"):
             variant = bundled_variant(name)
             if not variant.missing:
                 return variant.target
-        say("Nothing here can load the GPU. Install JAX or TensorFlow, or name a job: doctor --self-test train.py")
+        say(
+            "Nothing here can load the GPU. Install JAX, TensorFlow or PyTorch, or name a job after --self-test."
+        )
     return CPU_LOAD
 
 

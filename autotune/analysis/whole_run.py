@@ -18,8 +18,10 @@ class WholeRun:
     reading: Reading
     energy_source: str
     steps: int | None
+    step_s: float | None
+    """From the first step to the last, with all pauses but those for compilation."""
     counted: str | None
-    """What was counted as a step. Both are None if no steps were found."""
+    """What was counted as a step. All three are None if no steps were found."""
     regions: dict[str, Totals]
     stopped: bool
     """Whether the deadline came before the job's end."""
@@ -47,4 +49,5 @@ def measure_whole_run(machine: Machine, target: Target, deadline_s: float) -> Wh
     if machine.source == "simulated":  # the model gives no figures for a part of the job
         regions = {}
     steps = observer.steps
-    return WholeRun(reading, machine.source, steps.count if steps.label else None, steps.label, regions, stopped)
+    count, step_s = (steps.count, observer.paces[steps.label].step_s) if steps.label else (None, None)
+    return WholeRun(reading, machine.source, count, step_s, steps.label, regions, stopped)

@@ -1,72 +1,185 @@
 """The command that goes in front of the real run: `autotune exec`."""
 
 import json
-import os
+import math
+import shutil
 import signal
-import subprocess
 import sys
-from typing import Annotated
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Exit
+from typer import Argument, Context, Exit, Option
 
 from autotune.cli import options as o
+from autotune.cli.console import _plain as plain
 from autotune.cli.console import say
 from autotune.cli.results import recommendation_of
 from autotune.errors import InputError
+from autotune.units import OBJECTIVES, SAMPLERS, one_of, quantity
 
-_PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+if TYPE_CHECKING:
+    from autotune.library.real_run import RealRunResult
+    from autotune.runners.machine import Machine
+    from autotune.store.recommendation import Recommendation
 
-
-def _from_terminal(number: int) -> bool:
-    """Tell whether the terminal sent a signal, and so to the command too. A second Ctrl-C may mean "do not save"."""
-    try:
-        with open("/dev/tty") as terminal:
-            return number in (signal.SIGINT, signal.SIGQUIT) and os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False
-
-
-def _run(command: list[str], *, quiet_stdout: bool) -> int:
-    """Run a command, passing our signals on to it, and return its status as a shell would."""
-    numbers = [getattr(signal, name) for name in _PASSED_ON]
-    early: list[int] = []  # they may come before the command's process is known
-    for number in numbers:
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup, which the command must inherit
-            signal.signal(number, lambda n, _: early.append(n))
-    try:
-        child = subprocess.Popen(command, stdout=sys.stderr if quiet_stdout else None, close_fds=False)
-    except OSError as error:
-        raise InputError(f"{command[0]} cannot be started ({error.strerror}). Check its path.") from None
-    for number in numbers:
-        signal.signal(number, lambda n, _: None if _from_terminal(n) else child.send_signal(n))
-    for number in early:
-        child.send_signal(number)
-    status = child.wait()
-    return 128 - status if status < 0 else status
+_IGNORES_INTERRUPTS = signal.getsignal(signal.SIGINT) == signal.SIG_IGN  # as in a script's background job
+_WITHOUT_TUNE = ("words", "tune", "best_effort", "shared_cpu", "storage", "as_json")
 
 
 def exec_(
+    context: Context,
     words: Annotated[list[str] | None, Argument(metavar="[RECOMMENDATION] -- COMMAND", show_default=False)] = None,
+    tune: Annotated[bool, Option("--tune", help="Tune the command while it runs, with the options below.")] = False,
+    best_effort: Annotated[bool, Option("--best-effort", help="Run it even if the setting cannot be held.")] = False,
     shared_cpu: o.SharedCpu = False,
     storage: o.Storage = None,
     as_json: o.Json = False,
+    objective: Annotated[str | None, Option(help="edp, ed2p, energy or time. [default: edp]")] = None,
+    max_slowdown: o.MaxSlowdown = None,
+    static_power: o.StaticPower = None,
+    power_budget: Annotated[str | None, Option(metavar="WATTS", help="Share this total among the caps.")] = None,
+    space: o.SpaceName = None,
+    sampler: o.Sampler = "surrogate",
+    trials: o.Trials = None,
+    max_time: Annotated[str | None, Option(metavar="DURATION", help="Make no trial later than this.")] = None,
+    progress: o.Progress = None,
+    replicas: Annotated[bool, Option("--replicas", help="Each task runs a job of its own.")] = False,
+    distributed: Annotated[bool, Option("--distributed", hidden=True)] = False,
+    no_robustness: Annotated[bool, Option("--no-robustness", hidden=True)] = False,
+    simulate: o.Simulate = None,
+    meter: o.Meter = "powercap",
+    name: o.Name = None,
+    output: Annotated[Path | None, Option(help="Also save the recommendation here.")] = None,
 ) -> None:
-    """Hold a recommended setting for one command."""
-    from autotune.hardware.knobs import describe
-    from autotune.tuner.hold import holding
+    """Run a command under a recommended setting, or tune it on the way."""
+    from autotune.hardware.discovery import require_linux
 
+    require_linux()
+    if _IGNORES_INTERRUPTS:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
     command = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
     which = (words or [])[: -len(command)]
     if not command or len(which) > 1:
-        raise InputError("Put the command after `--`, as in `autotune exec best.json -- python train.py`.")
-    with o.machine_of() as machine:
-        machine.shared_cpu |= shared_cpu
-        recommendation = recommendation_of(which[0] if which else None, storage)
-        with holding(machine, recommendation, lambda error: say(f"autotune: {error} The command goes on.")):
-            say(f"Holding {describe(recommendation.setting)}, found for {recommendation.workload}.")
+        raise InputError("Put the command after `--`, as in `autotune exec --tune -- python train.py`.")
+    if not tune:
+        _refuse_options_of_tune(context)
+        raise Exit(_hold(command, next(iter(which), None), storage, shared_cpu, best_effort, as_json))
+    if which:
+        raise InputError(f"--tune finds the setting itself. Leave out {which[0]}, or --tune.")
+
+    from autotune.job.target import progress_pattern
+    from autotune.library.training import goal_options
+
+    progress_pattern(progress)
+    objective = one_of(objective or ("edp" if power_budget is None else "time"), OBJECTIVES, "objective")
+    deadline_s = o.deadline_of(max_time)
+    options = {
+        "goal": {"objective": objective, **goal_options(max_slowdown, static_power)},
+        "progress": progress,
+        "power_budget_w": None if power_budget is None else quantity(power_budget, "W", "--power-budget"),
+        "space": space,
+        "sampler": one_of(sampler, SAMPLERS, "sampler"),
+        "trials": trials,
+        "deadline_s": deadline_s if math.isfinite(deadline_s) else None,
+        "replicas": replicas,
+        "shared_cpu": shared_cpu,
+        "simulate": simulate,
+        "meter": one_of(meter, o.METERS, "meter"),
+        "name": name,
+        "storage": storage,
+        "output": output and str(output),
+    }
+    raise Exit(_tune(command, options, as_json))
+
+
+def _refuse_options_of_tune(context: Context) -> None:
+    for parameter in context.command.params:
+        if parameter.name not in _WITHOUT_TUNE and context.params.get(parameter.name or "") != parameter.default:
+            raise InputError(f"{parameter.opts[0]} is an option of --tune. Add that, or leave it out.")
+
+
+def _warn(text: object) -> None:
+    say(f"autotune: {text}")
+
+
+def _chosen(which: str | None, command: list[str], machine: "Machine", storage: str | None) -> "Recommendation":
+    """Load the recommendation that was named; else the one that fits this command and this machine best."""
+    from autotune.job.target import Target
+    from autotune.tuner.lookup import result_for
+
+    found = None if which else result_for(Target(tuple(command)), machine, o.store_of(storage).studies())
+    if not found:
+        return recommendation_of(which, storage)
+    recommendation, is_own = found
+    if not is_own:
+        _warn(f"This command has no result of its own here, so that of {recommendation.study} is used.")
+    return recommendation
+
+
+def _hold(
+    command: list[str], which: str | None, storage: str | None, shared_cpu: bool, best_effort: bool, as_json: bool
+) -> int:
+    """Run the command under a recommendation, and return its status."""
+    from autotune.hardware.knobs import describe
+    from autotune.hardware.sudo import drop_root
+    from autotune.job.foreground import Foreground, as_a_shell_reports
+    from autotune.tuner.hold import holding
+
+    setting, status = {}, None
+    try:
+        with ExitStack() as exits:
+            machine = exits.enter_context(o.machine_of())
+            machine.shared_cpu |= shared_cpu
+            recommendation = _chosen(which, command, machine, storage)
+            exits.enter_context(holding(machine, recommendation, lambda error: _warn(f"{error} The command goes on.")))
+            setting = recommendation.setting
+            say(f"Holding {describe(setting)}, found for {recommendation.workload}.")
             if recommendation.standing == "open question":
                 say(f"{recommendation.headline} Run `autotune run` again to settle it.")
-            status = _run(command, quiet_stdout=as_json)
+            status = Foreground(command, stdout=2 if as_json else None).wait()
+    except Exception as error:
+        if not best_effort or not shutil.which(command[0]):
+            raise
+        _warn(f"{error} The command runs at the present setting." if status is None else error)
+    if status is None:
+        drop_root()
+        setting, status = {}, Foreground(command, stdout=2 if as_json else None).wait()
     if as_json:
-        print(json.dumps({"schema": 1, "setting": recommendation.setting, "status": status}))
-    raise Exit(status)
+        print(json.dumps({"schema": 1, "setting": setting, "status": as_a_shell_reports(status)}))
+    return as_a_shell_reports(status)
+
+
+def _tune(command: list[str], options: dict[str, Any], as_json: bool) -> int:
+    """Run the command and tune it on the way. It ends as the command did."""
+    from autotune.distributed.launcher import this_task
+    from autotune.job.foreground import as_a_shell_reports, die_like
+    from autotune.library.real_run import run_and_tune
+
+    done = run_and_tune(command, options, lambda text: plain(f"autotune: {text}"), stdout=2 if as_json else 1)
+    if (done.summary or {}).get("energy_j") is not None or not this_task(replicas=False, distributed=True).rank:
+        _warn(_summary(done))  # of many tasks, only those with something of their own to tell
+    if as_json:
+        unknown = dict.fromkeys(("energy_j", "energy_source", "counted", "steps", "step_s", "saving"))
+        figures = {key: (done.summary or {}).get(key) for key in unknown}
+        setting = (done.summary or {}).get("setting", {})
+        document = {"schema": 1, "setting": setting, "status": as_a_shell_reports(done.status), "time_s": done.time_s}
+        print(json.dumps(document | figures | {"recommendation": done.recommendation}), flush=True)
+    die_like(done.status)
+    return as_a_shell_reports(done.status)
+
+
+def _summary(done: "RealRunResult") -> str:
+    """Say what the run took and saved, as far as that is known."""
+    run = done.summary or {}
+    text = f"The run took {done.time_s:.1f} s"
+    if run.get("energy_j") is not None:
+        text += f" and {run['energy_j']:,.1f} J ({run['energy_source']})"
+    if run.get("step_s"):
+        text += f": {run['steps']} steps of {run['step_s']:.4g} s, counting {run['counted']}"
+    if saving := run.get("saving"):
+        joules = f"{abs(saving['energy_j']):,.0f} J {'less' if saving['energy_j'] >= 0 else 'more'}"
+        seconds = f"{abs(saving['time_s']):.1f} s {'less' if saving['time_s'] > 0 else 'more'}"
+        how = "simulated" if run["energy_source"] == "simulated" else "estimated"
+        text += f". Against no tuning, search included: {joules}, {seconds} ({how})"
+    return f"{text}."

@@ -1,6 +1,8 @@
 """The command that tunes a script: `autotune run`."""
 
+import os
 import shlex
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +12,21 @@ from autotune.cli import options as o
 from autotune.cli.console import result, say
 from autotune.cli.robustness import require
 from autotune.errors import JobError
-from autotune.units import one_of, quantity
+from autotune.secrets import secrets_in
+from autotune.units import SAMPLERS, one_of, quantity
+
+
+def _has_user() -> bool:
+    """Tell whether someone can be asked: we run in the foreground of a terminal."""
+    try:
+        return os.isatty(2) and os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def _ask(question: str) -> bool:
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 def run(
@@ -29,6 +45,7 @@ def run(
     hang_timeout: o.HangTimeout = "30s",
     progress: o.Progress = None,
     to_completion: Annotated[bool, Option("--to-completion", help="Let the job finish under the winner.")] = False,
+    scratch: Annotated[bool, Option("--scratch", help="Run the job in a fresh copy of the working folder.")] = False,
     no_robustness: Annotated[bool, Option("--no-robustness", help="Skip the check across frameworks.")] = False,
     variant: o.Variants = None,
     probe_limits: o.ProbeLimits = False,
@@ -46,7 +63,6 @@ def run(
     """Find the best setting for a script, and prove it."""
     from autotune.library.script import FollowerResult, RunOptions, tune_script
     from autotune.robustness.after_run import text_of
-    from autotune.search.strategies import SAMPLERS
 
     budget_w = None if power_budget is None else quantity(power_budget, "W", "--power-budget")
     options = RunOptions(
@@ -59,6 +75,7 @@ def run(
         sampler=one_of(sampler, SAMPLERS, "sampler"),
         trials=trials,
         to_completion=to_completion,
+        scratch=scratch,
         check_robustness=not no_robustness,
         variants=variant or [],
         probe_limits=probe_limits,
@@ -72,12 +89,14 @@ def run(
         storage=storage,
         output=output,
     )
-    done = tune_script(options, say)
+    done = tune_script(options, say, _ask if _has_user() else None)
     if isinstance(done, FollowerResult):
         raise Exit(1 if done.job_failed else 0)
     text = f"{text_of(done.recommendation)}\nSaved as {done.saved}"
     if done.recommendation.verdict == "change" and not simulate:
         text += f"\nUse it with:\n  autotune exec {shlex.quote(str(done.saved))} -- {done.target.typed}"
+        if secrets_in(done.target.argv):
+            text += "\nPut your secrets back where it shows ***."
     result(text, done.recommendation.as_json(), as_json)
     if done.job_failure:
         raise JobError(done.job_failure)

@@ -1,6 +1,8 @@
 """Reads what a launcher, such as srun, mpirun or torchrun, says about this process."""
 
 import os
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from autotune.errors import InputError
@@ -45,6 +47,26 @@ def this_task(*, replicas: bool, distributed: bool) -> Task:
                 )
             return Task(int(os.environ[rank]), int(tasks), " ".join(os.environ.get(name, "") for name in job))
     return Task()
+
+
+def task_of_real_run(command: Sequence[str]) -> Task:
+    """Return a real run's place among the tasks of its training, which torchrun's own options may tell.
+
+    Raises if the command spans nodes that we are not started on: tuning one of them would slow them all, unseen.
+    """
+    if (task := this_task(replicas=False, distributed=True)).count > 1:
+        return task
+    options = dict(re.findall(r"--([\w-]+)[= ](\S+)", " ".join(command).replace("_", "-")))
+    nodes, rank, program = options.get("nnodes", "1"), options.get("node-rank", ""), os.path.basename(command[0])
+    if nodes.isdigit() and rank.isdigit():
+        meeting = (options.get(name, "") for name in ("master-addr", "master-port", "rdzv-endpoint", "rdzv-id"))
+        return Task(int(rank), int(nodes), " ".join(meeting))
+    own_nodes = os.environ.get("SLURM_JOB_NUM_NODES", "0" if program == "srun" else "1")
+    if nodes not in ("1", "1:1") or (program in ("srun", "mpirun", "mpiexec") and own_nodes != "1"):
+        raise InputError(
+            "it runs on other nodes too. Put autotune in front of each task, after the launcher."
+        )
+    return task
 
 
 def hide_ranks() -> None:

@@ -72,6 +72,8 @@ class MeasureOrder(Record):
     number: int
     setting: StoredSetting | None
     """None asks for the baseline."""
+    under: StoredSetting = {}
+    """The setting to measure the baseline under."""
 
 
 class NoReading(Record):

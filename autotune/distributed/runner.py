@@ -44,7 +44,7 @@ def _idle(observer: Observer) -> None:
 
 def _finish_at_start(runner: LiveRunner, error: Exception) -> None:
     """Put everything back for good, and let this task's job run to its end, whatever has failed."""
-    observer, machine, say = runner.observer, runner._controls, runner._say
+    observer, machine, say = runner.observer, runner.controls, runner.say
     assert isinstance(machine, Machine)
     goes_on = "" if observer.ending else " The job goes on to its end, at the starting setting."
     say(f"Tuning has failed: {error}{goes_on}")
@@ -73,13 +73,12 @@ class LeadingRunner(LiveRunner):
         observer.on_look.append(self._listen)
 
     def baseline(self, under: Setting | None = None) -> Reading:
-        """Measure the starting setting on all tasks."""
-        assert not under, "only a tuner inside a training starts under a setting"
-        return self._measure_together(None, super().baseline)
+        """Measure the first window on all tasks."""
+        return self._measure_together(lambda: LiveRunner.baseline(self, under), None, under)
 
     def measure(self, setting: Setting, hopeless_s: float = math.inf) -> Reading:
         """Measure a setting on all tasks. No window is cut short, because the tasks must stay in step."""
-        return self._measure_together(dict(setting), lambda: LiveRunner.measure(self, setting))
+        return self._measure_together(lambda: LiveRunner.measure(self, setting), dict(setting))
 
     def hold(self, setting: Setting) -> None:
         """Let the job finish under a setting on all tasks; after an error on any, under the starting one."""
@@ -93,6 +92,13 @@ class LeadingRunner(LiveRunner):
         """End the tuning on all tasks."""
         self._tell_all(StopOrder())
         super().stop()
+
+    def dismiss(self) -> None:
+        """End the tuning on all tasks, whose jobs go on at the starting setting, and listen to them no more."""
+        self._tell_all(HoldOrder(setting={}))
+        self._tell_all(StopOrder())
+        self.observer.on_look.remove(self._listen)
+        self._links = []
 
     def give_up(self, error: Exception) -> None:
         """Let the job finish at the starting setting on all tasks, and wait for those that can still be heard."""
@@ -121,11 +127,13 @@ class LeadingRunner(LiveRunner):
                     self._outcomes[link.rank] = answer.outcome
             link.check()
 
-    def _measure_together(self, setting: dict[str, Value] | None, measure_here: Callable[[], Reading]) -> Reading:
+    def _measure_together(
+        self, measure_here: Callable[[], Reading], setting: dict[str, Value] | None, under: Setting | None = None
+    ) -> Reading:
         self._listen()
         self.orders += 1
         self._outcomes = {}
-        self._tell_all(MeasureOrder(number=self.orders, setting=setting))
+        self._tell_all(MeasureOrder(number=self.orders, setting=setting, under=dict(under or {})))
         own = measure_here()
         return combined([own, *(self._reading_of(link.rank) for link in self._links)])
 
@@ -160,7 +168,7 @@ class _NewOrder(Exception):
 def follow(runner: LiveRunner, leader: Link) -> None:
     """Carry out the orders of task 0. An error is raised, and so ends the job, only without `--to-completion`."""
     runner.limits = replace(runner.limits, deadline_s=math.inf)  # task 0 minds the time
-    first = leader.wait(MeasureOrder)
+    first = None if runner.observer.running else leader.wait(MeasureOrder)
     try:
         _obey(first, runner, leader)
     except Exception as error:
@@ -170,7 +178,7 @@ def follow(runner: LiveRunner, leader: Link) -> None:
         _finish_at_start(runner, error)
 
 
-def _obey(order: Order, runner: LiveRunner, leader: Link) -> None:
+def _obey(order: Order | None, runner: LiveRunner, leader: Link) -> None:
     """Carry out each order until the next one arrives."""
     observer = runner.observer
     held: Setting = {}
@@ -184,8 +192,8 @@ def _obey(order: Order, runner: LiveRunner, leader: Link) -> None:
     while not isinstance(order, StopOrder):
         try:
             if isinstance(order, MeasureOrder):
-                leader.send(MeasureAnswer(number=order.number, outcome=_measure(order.setting, runner)))
-            else:
+                leader.send(MeasureAnswer(number=order.number, outcome=_measure(order, runner)))
+            elif order:
                 held = order.setting
                 runner.hold(held)
             while True:
@@ -197,10 +205,10 @@ def _obey(order: Order, runner: LiveRunner, leader: Link) -> None:
         runner.hold(held)
 
 
-def _measure(setting: Setting | None, runner: LiveRunner) -> Reading | NoReading:
+def _measure(order: MeasureOrder, runner: LiveRunner) -> Reading | NoReading:
     """Measure one window of a setting, or the baseline. Returns the reason if the search can go on without it."""
     try:
-        reading = runner.baseline() if setting is None else runner.measure(setting)
+        reading = runner.baseline(order.under) if order.setting is None else runner.measure(order.setting)
     except BudgetExhaustedError as reason:
         if runner.observer.started_s is None:  # task 0 would wait for ever, as its job takes no step without this one
             raise MachineError("Its meters failed as the job was to start. Run `autotune doctor` there.") from None

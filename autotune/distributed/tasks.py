@@ -124,14 +124,17 @@ class Tasks:
             hardware=machine.hardware, start=self._start(own), refused=refused, warnings=machine.warnings()
         )
 
+    def answer_leader(self) -> None:
+        """As a task other than 0, lock the knobs that task 0 wants to set."""
+        wanted = self._await(self.links[0], KnobsWanted)
+        self.machine.source = "estimated" if wanted.is_estimated else "measured"
+        self.links[0].send(self._claim(wanted.knobs) if self._owner else KnobsAnswer())
+
     def follow(self, target: Target, limits: Limits) -> int:
         """As a task other than 0, run the job and obey task 0. Return the job's status, if it ended by itself."""
-        leader = self.links[0]
-        wanted = self._await(leader, KnobsWanted)
-        self.machine.source = "estimated" if wanted.is_estimated else "measured"
-        leader.send(self._claim(wanted.knobs) if self._owner else KnobsAnswer())
+        self.answer_leader()
         with self.machine.launch(target) as observer:
-            follow(LiveRunner(observer, self.machine, limits, self._say), leader)
+            follow(LiveRunner(observer, self.machine, limits, self._say), self.links[0])
             return observer.ending.status if observer.ending else 0
 
     def runner(self, observer: Observer, controls: Controls, limits: Limits, say: Say) -> LiveRunner:

@@ -1,29 +1,34 @@
 """Runs the user's job as a child process, behind the interface that the tuner uses for any job."""
 
 import os
-import re
 import select
 import signal
 import subprocess
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import FrameType
 from typing import Protocol
 
-from autotune import probe
+import psutil
+
 from autotune.errors import MachineError
-from autotune.job.listener import Event, ProbeListener
+from autotune.job import signals
+from autotune.job.listener import Event, ProbeListener, with_probe
 from autotune.job.messages import StartRequest, StopRequest, encode, parse_report
 from autotune.job.output import Output
+from autotune.job.progress import ProgressReader
+from autotune.job.stopping import freeze_between_writes
 from autotune.job.target import Target
 from autotune.paths import module_command
 from autotune.secrets import secrets_in
 
-GRACE_S = 5.0
-_BOOT = Path(probe.__file__).parent / "boot"
-_NAN = re.compile(r"loss\w*\W{1,4}nan\b|^NaN in the result", re.IGNORECASE)
-_STATED_INTENSITY = re.compile(r"arithmetic intensity: (\d+\.?\d*)")
+GRACE_S = 15.0
+_GRACE_AT_EXIT_S = 5.0
+_STEP_KINDS = ("step", "line", "progress", "output", "call", "backward", "forward")
+_IN_FLIGHT_S = 0.3  # steps that were dispatched before a file was opened may end this much later
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ class Job(Protocol):
         """Start the job, or start it again."""
 
     def stop(self, grace_s: float = GRACE_S) -> None:
-        """Stop the job, giving it `grace_s` to end by itself."""
+        """Stop the job where it stands, giving it `grace_s` to finish a file that it is writing."""
 
     def poll(self) -> tuple[list[Event], Ending | None]:
         """Return the events since the last call, and the job's ending once all its events have been given."""
@@ -63,26 +68,30 @@ class ChildJob:
 
     def __init__(self, target: Target, log: Path, env: dict[str, str]) -> None:
         self._target, self.log = target, log
-        self._listener = ProbeListener()
-        self._output = Output(log, secrets_in(target.argv), self._on_line, terminal=bool(target.progress))
-        self._env = {
-            **env,
-            **target.env,
-            probe.ADDRESS_VARIABLE: self._listener.listen(),
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(_BOOT), env.get("PYTHONPATH")])),
-            "PYTHONUNBUFFERED": "1",
-        }
+        self._listener, self._progress = ProbeListener(), ProgressReader(target.progress)
+        wants_terminal = bool(target.progress) or not target.is_python
+        self._output = Output(log, secrets_in(target.argv), self._on_lines, terminal=wants_terminal)
+        self._env = with_probe({**env, **target.env, "PYTHONUNBUFFERED": "1"}, self._listener.listen())
+        self._running = False
+        self._ending: Ending | None = None
+        self.half_written: set[str] = set()
+        """The files that the job was still writing when it was stopped."""
+        self._exits = ExitStack()
+        descriptors = [self._output.writing]
+        if target.is_real_run:
+            descriptors.append(os.dup(0))
+            self._exits.callback(os.close, descriptors[-1])
         self._supervisor = subprocess.Popen(
-            module_command("autotune.job.supervisor", str(self._output.writing)),
+            module_command("autotune.job.supervisor", *map(str, descriptors)),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            pass_fds=[self._output.writing],
+            pass_fds=descriptors,
             start_new_session=True,
         )
         self.pid = self._supervisor.pid
         """The root of the job's processes, the same after a restart."""
-        self._running = False
-        self._ending: Ending | None = None
+        if target.is_real_run:
+            self._pass_signals_on()
 
     @property
     def last_words(self) -> str:
@@ -94,13 +103,18 @@ class ChildJob:
         """Start the job, dropping the events and output of an earlier run."""
         self._listener.drain()
         self._output.tail.clear()
+        self._progress.restart()
         self._running, self._ending = True, None
-        self._tell(StartRequest(list(self._target.argv), self._env))
+        argv, scratch = self._target.argv_to_run, self._target.scratch
+        self._tell(StartRequest(argv, self._env | ({"PWD": str(scratch)} if scratch else {}), str(scratch or ".")))
 
     def stop(self, grace_s: float = GRACE_S) -> None:
-        """Stop the job, and wait until nothing of it is left."""
-        if self._running:
+        """Stop the job, and wait until nothing of it is left. A real run is waited for instead."""
+        if self._running and not self._target.is_real_run:
+            with suppress(psutil.Error):
+                self.half_written |= freeze_between_writes(psutil.Process(self.pid), self._has_stepped, grace_s)
             self._tell(StopRequest(grace_s))
+        if self._running:
             self._collect()
 
     def poll(self) -> tuple[list[Event], Ending | None]:
@@ -112,12 +126,37 @@ class ChildJob:
 
     def close(self) -> None:
         """Stop the job and its supervisor, and close the log."""
-        with suppress(MachineError):
-            self.stop()
-        with suppress(OSError):
-            self._supervisor.communicate()
-        self._listener.close()
-        self._output.close()
+        with self._exits:
+            try:
+                with suppress(MachineError):
+                    self.stop(_GRACE_AT_EXIT_S)
+            finally:
+                with suppress(OSError):
+                    self._supervisor.communicate()
+                self._listener.close()
+                self._output.close()
+
+    def _pass_signals_on(self) -> None:
+        """Give a real run our signals. Those that end us still do, once the job has ended in its own way."""
+        bystander = signals.Bystander(in_our_group=False)
+        self._exits.callback(bystander.close)
+
+        def pass_on(number: int, frame: FrameType | None) -> None:
+            bystander.wait_for_sender()
+            if self._running and bystander.for_us_alone({number}):
+                with suppress(psutil.Error, OSError, ValueError):
+                    job = min(psutil.Process(self.pid).children(), key=lambda child: child.create_time())
+                    (os.killpg if number in _ENDING_SIGNALS else os.kill)(job.pid, number)
+            if callable(handler := handlers[number]):
+                handler(number, frame)
+
+        numbers = set(signals.passed_on()) - signals.STOPS - {signal.SIGCONT, signal.SIGWINCH}
+        handlers = {number: signal.signal(number, pass_on) for number in numbers}
+        for number, before in handlers.items():
+            self._exits.callback(signal.signal, number, before)
+
+    def _has_stepped(self, since_s: float) -> bool:
+        return any(e.kind in _STEP_KINDS and e.at_s > since_s + _IN_FLIGHT_S for e in self._listener.events.copy())
 
     def _tell(self, request: StartRequest | StopRequest) -> None:
         assert self._supervisor.stdin
@@ -140,10 +179,6 @@ class ChildJob:
         self._ending = Ending(report.status, report.began_s, report.ended_s, last_line[:100].strip())
         self._listener.wait_for_readers()
 
-    def _on_line(self, line: str) -> None:
-        if self._target.progress and self._target.progress.search(line):
-            self._listener.events.append(Event(0, "line", time.monotonic(), 1))
-        if _NAN.search(line):
-            self._listener.events.append(Event(0, "nan", time.monotonic(), None))
-        elif stated := _STATED_INTENSITY.match(line):
-            self._listener.events.append(Event(0, "intensity", time.monotonic(), float(stated[1])))
+    def _on_lines(self, lines: list[str]) -> None:
+        now_s = time.monotonic()
+        self._listener.events.extend([*self._progress.events(lines, now_s), *self._progress.remarks(lines, now_s)])

@@ -2,14 +2,21 @@
 
 import itertools
 import json
+import os
 import shutil
 import socket
 import tempfile
 import threading
+import time
 from collections import deque
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from autotune import probe
+
+_BOOT = Path(probe.__file__).parent / "boot"
 
 
 class Event(NamedTuple):
@@ -21,14 +28,19 @@ class Event(NamedTuple):
     detail: Any
 
 
-def private_socket() -> tuple[socket.socket, Path]:
-    """Open a listening socket in a new folder that only this user can enter. Return it with its address."""
+def with_probe(env: Mapping[str, str], address: str) -> dict[str, str]:
+    """Return an environment in which every Python starts the probe, and reports to this address."""
+    path = os.pathsep.join(filter(None, [str(_BOOT), env.get("PYTHONPATH")]))
+    return {**env, probe.ADDRESS_VARIABLE: address, "PYTHONPATH": path}
+
+
+def listen_privately(listener: socket.socket) -> Path:
+    """Have a socket listen in a new folder that only this user can enter, and return its address."""
     short = len(tempfile.gettempdir()) < 70  # a socket's path holds 107 bytes
     address = Path(tempfile.mkdtemp(prefix="autotune-", dir=None if short else "/tmp")) / "probe"
-    listener = socket.socket(socket.AF_UNIX)
     listener.bind(str(address))
     listener.listen(256)
-    return listener, address
+    return address
 
 
 class ProbeListener:
@@ -42,9 +54,14 @@ class ProbeListener:
 
     def listen(self) -> str:
         """Start accepting probes, and return the address for the job's environment."""
-        self._listener, self._address = private_socket()
-        threading.Thread(target=self._accept, args=(self._listener,), daemon=True).start()
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._address = listen_privately(self._listener)
+        self.accept_on(self._listener)
         return str(self._address)
+
+    def accept_on(self, listener: socket.socket) -> None:
+        """Follow each probe that connects to a listening socket."""
+        threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
 
     def follow(self, connection: socket.socket) -> None:
         """Read one probe's events from a connection, in the background."""
@@ -58,8 +75,9 @@ class ProbeListener:
 
     def wait_for_readers(self) -> None:
         """After the job's end, wait briefly until its last events have been read."""
+        deadline_s = time.monotonic() + 1
         for reader in self._readers:
-            reader.join(1)
+            reader.join(max(0, deadline_s - time.monotonic()))
 
     def close(self) -> None:
         """Stop accepting probes, and remove the socket."""

@@ -12,10 +12,11 @@ class StartRequest(NamedTuple):
 
     argv: list[str]
     env: dict[str, str]
+    folder: str = "."
 
 
 class StopRequest(NamedTuple):
-    """Asks the supervisor to stop the job, waiting `grace_s` before each harsher signal."""
+    """Asks the supervisor to stop the job. Its clients of containers and clusters get `grace_s` to end."""
 
     grace_s: float
 
@@ -36,9 +37,9 @@ def encode(message: StartRequest | StopRequest | EndReport) -> bytes:
 def parse_request(line: bytes) -> StartRequest | StopRequest:
     """Validate a line from the tuner. Raise `ValueError` if it is no request."""
     match json.loads(line):
-        case {"argv": list(argv), "env": dict(env)}:
+        case {"argv": list(argv), "env": dict(env), "folder": str(folder)}:
             if argv and all(isinstance(text, str) for text in (*argv, *env.values())):
-                return StartRequest(argv, env)
+                return StartRequest(argv, env, folder)
         case {"grace_s": int(grace_s) | float(grace_s)}:
             return StopRequest(grace_s)
     raise ValueError("The line is no request to start or stop a job.")

@@ -25,6 +25,14 @@ def python() -> str:
     return sys.executable
 
 
+def progress_pattern(written: str | None) -> re.Pattern[str] | None:
+    """Compile the value of `--progress`."""
+    try:
+        return re.compile(written) if written else None
+    except re.error as error:
+        raise InputError(f"--progress {written!r} is no regular expression ({error}). Try 'step (\\d+)'.") from None
+
+
 @dataclass(frozen=True)
 class Target:
     """A command to tune, with the pattern of the output lines that count as steps."""
@@ -33,16 +41,17 @@ class Target:
     progress: re.Pattern[str] | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     """Added to the tuner's environment."""
+    is_real_run: bool = False
+    """Whether the user wants its results: it then gets our input and our signals, and is never stopped."""
+    scratch: Path | None = None
+    """A copy of the working folder to run it in."""
 
     @classmethod
     def parse(cls, words: Sequence[str], progress: str | None = None) -> "Target":
         """Build a target from the words on the command line, checking that it can be run."""
         if not words:
             raise InputError("Nothing to run. Name a script, as in `train.py`, or a command after `--`.")
-        try:
-            pattern = re.compile(progress) if progress else None
-        except re.error as error:
-            raise InputError(f"--progress {progress!r} is no regular expression ({error}). Try 'step \\d+'.") from None
+        pattern = progress_pattern(progress)
         first, *arguments = words
         workloads = paths.bundled("workloads", ".py")
         if first in workloads and not Path(first).is_file():
@@ -65,6 +74,19 @@ class Target:
         return next((file for file in files if os.path.isfile(file)), None)
 
     @property
+    def is_python(self) -> bool:
+        """Whether the command is a Python interpreter, which can be told not to buffer its output."""
+        return self.shown[0] == "python"
+
+    @property
+    def argv_to_run(self) -> list[str]:
+        """The command, in which paths into the working folder lead into the scratch copy, if there is one."""
+        if not self.scratch:
+            return list(self.argv)
+        into_folder = re.compile(rf"(^|=){re.escape(os.getcwd())}(?=/|$)")
+        return [into_folder.sub(lambda found: f"{found[1]}{self.scratch}", word) for word in self.argv]
+
+    @property
     def label(self) -> str:
         """A short name for the job: its module, script or program."""
         module = self.argv[2] if self.argv[1:2] == ("-m",) and len(self.argv) > 2 else None
@@ -83,7 +105,9 @@ class Target:
     @property
     def typed(self) -> str:
         """The command as the user would type it again, without its secrets."""
-        return shlex.join(redact_arguments(["python" if word == python() else word for word in self.argv]))
+        on_path = shutil.which("python")
+        is_same = on_path and Path(on_path).parent == Path(self.argv[0]).parent and self.is_python
+        return shlex.join(redact_arguments(["python", *self.argv[1:]] if is_same else self.argv))
 
     def fingerprint(self) -> str:
         """Return a digest of the script's content, the arguments and the environment, which identifies the job."""

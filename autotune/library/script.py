@@ -1,7 +1,7 @@
 """Tunes a script from start to end, as `autotune run` does: machine, store, search, confirmation, robustness."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,12 +11,14 @@ from autotune.distributed.runner import outlasting_errors
 from autotune.distributed.tasks import Tasks, meeting
 from autotune.errors import InputError
 from autotune.hardware.sudo import drop_root
+from autotune.job.folder import WorkingFolder
 from autotune.job.target import Target
 from autotune.robustness.after_run import CheckOptions, with_robustness
 from autotune.runners.live import Limits, LiveRunner
 from autotune.runners.machine import Machine, Say
 from autotune.runners.simulated import open_machine
 from autotune.search.goal import Goal
+from autotune.store.location import file_of, resolve
 from autotune.store.recommendation import Recommendation
 from autotune.tuner.available import AvailableSpace, available_space
 from autotune.tuner.power_budget import space_under
@@ -40,6 +42,7 @@ class RunOptions:
     sampler: str = "surrogate"
     trials: int | None = None
     to_completion: bool = False
+    scratch: bool = False
     check_robustness: bool = True
     variants: Sequence[str] = ()
     probe_limits: bool = False
@@ -72,24 +75,36 @@ class FollowerResult:
     job_failed: bool
 
 
-def tune_script(options: RunOptions, say: Say) -> RunResult | FollowerResult:
-    """Tune the script that the options name. Under sudo, root is given up as soon as the guard runs."""
+def tune_script(options: RunOptions, say: Say, ask: Callable[[str], bool] | None = None) -> RunResult | FollowerResult:
+    """Tune the script that the options name. Under sudo, root is given up as soon as the guard runs.
+
+    `ask` puts a question to the user, where there is one.
+    """
     task = launcher.this_task(replicas=options.replicas, distributed=options.distributed)
     is_distributed = options.distributed and task.count > 1
     if is_distributed and (options.simulate or options.power_budget_w is not None):
         raise InputError("--simulate and --power-budget are for one node. Leave them out, or --distributed.")
     must_survive = options.to_completion or is_distributed
-    limits = replace(options.limits, must_survive=must_survive, to_completion=options.to_completion)
-    options = replace(options, limits=limits)
+    if options.scratch and must_survive:
+        raise InputError("--scratch is for a job that may be launched again. Leave it out: this one runs once.")
     if options.replicas:
         launcher.hide_ranks()
     with ExitStack() as exits:
-        tasks = exits.enter_context(meeting(task, say, options.meter)) if is_distributed else None
+        tasks = (
+            exits.enter_context(meeting(task, say, options.meter, options.limits.deadline_s))
+            if is_distributed
+            else None
+        )
         machine = tasks.machine if tasks else exits.enter_context(open_machine(say, options.simulate, options.meter))
         drop_root()
         machine.shared_cpu |= options.shared_cpu
         _require_writable(options.output)
-        target = Target.parse(list(options.words), options.progress)
+        target = replace(Target.parse(list(options.words), options.progress), is_real_run=options.to_completion)
+        own_files = filter(None, (options.output, file_of(resolve(options.storage))))
+        folder = WorkingFolder(say, ask, scratch=options.scratch, own_files=list(own_files))
+        exits.callback(folder.close)
+        limits = replace(options.limits, must_survive=must_survive, to_completion=options.to_completion, folder=folder)
+        options = replace(options, limits=limits)
         if tasks and task.rank:
             return FollowerResult(job_failed=bool(tasks.follow(target, limits)) and options.to_completion)
         return _lead(options, machine, target, task, tasks, say)

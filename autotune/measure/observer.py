@@ -1,7 +1,7 @@
 """Watches a running job: polls its events and the meters, and cuts windows out of them."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean, median_low
@@ -16,7 +16,7 @@ from autotune.measure.energy import EnergyLog
 from autotune.measure.heat import TEMPERATURE, HeatLog
 from autotune.measure.reading import Reading
 from autotune.measure.regions import Regions
-from autotune.measure.rhythm import Rhythm, steps_between
+from autotune.measure.rhythm import Pace, Rhythm, steps_between
 from autotune.measure.sizes import WorkBySize
 from autotune.measure.steps import Steps
 from autotune.measure.window import Sizing, Window
@@ -80,6 +80,10 @@ class Observer:
         self.job_waits = False
         """Whether the baseline suggests that the job waits for its input."""
         self._work = WorkBySize()
+        self.paces: dict[str, Pace] = defaultdict(Pace)
+        """For each kind of step that the job has taken."""
+        self.only_steps_are_life = False
+        """Whether a job that is busy with something else, such as an evaluation, counts as standing still."""
 
     @property
     def running(self) -> bool:
@@ -101,7 +105,7 @@ class Observer:
         self.job.start()
 
     def stop(self, grace_s: float) -> None:
-        """End the job, giving it `grace_s` after each signal."""
+        """End the job, giving it `grace_s` to finish a file that it is writing."""
         self.job.stop(grace_s)
         self.started_s = None
 
@@ -206,7 +210,8 @@ class Observer:
                 raise JobEndedError(
                     self.ending, self._read(window) if window.batches > 1 and not self.ending.status else None
                 )
-            if now_s - max(self.steps.last_event_s, began_s) > patience_s:
+            alive_s = self.steps.last_step_s if self.only_steps_are_life else self.steps.last_event_s
+            if now_s - max(alive_s, began_s) > patience_s:
                 raise JobHungError
 
     def _window_from(self, start_s: float) -> Window:
@@ -235,6 +240,7 @@ class Observer:
             self.rhythm, self._heard_of, self._heard_s = Rhythm(), self.steps.label, -math.inf
         if marks := self.steps.since(self._heard_s):
             self._heard_s = marks[-1].at_s
+            self.paces[self.steps.label or ""].add(steps_between(marks))
             for step in steps_between(self._work.weigh(marks)):
                 self.rhythm.add(step)
         for pause in self.rhythm.left_out[-2:]:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 
 LONGEST_PERIOD = 16
 FEWEST_REPEATS = 3
@@ -36,3 +36,15 @@ def dominant(names: Sequence[str], seconds: Sequence[float]) -> tuple[Pattern, f
             position += length
     best = max(filled, key=filled.__getitem__, default=())
     return best, filled[best] / (sum(seconds) or 1)
+
+
+def evenly_spaced(names: Sequence[str]) -> Pattern:
+    """Return a call that comes once in each period of a sequence too long for `dominant`. It is empty if none does."""
+    places = defaultdict(list)
+    for place, name in enumerate(names):
+        places[name].append(place)
+    for name, at in places.items():
+        gaps = {later - earlier for earlier, later in pairwise(at)}
+        if len(at) > FEWEST_REPEATS and len(gaps) == 1 and LONGEST_PERIOD < max(gaps) > len(names) - 1 - at[-1]:
+            return (name,)
+    return ()

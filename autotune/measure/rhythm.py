@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
-from autotune.measure.steps import Mark
+from autotune.measure.tracks import Mark
 
 _LONG_FACTOR = 3.0
 _SHORTEST_PAUSE_S = 0.15
@@ -33,6 +33,24 @@ class Step(NamedTuple):
 def steps_between(marks: Sequence[Mark]) -> list[Step]:
     """List the steps that marks enclose. Start-up and compilation are no part of the job."""
     return [Step(last.at_s, mark.at_s, mark.work) for last, mark in pairwise(marks) if mark.clean]
+
+
+@dataclass
+class Pace:
+    """All the steps of one kind that a job has taken, with their pauses."""
+
+    work: float = 0.0
+    seconds: float = 0.0
+
+    def add(self, steps: Sequence[Step]) -> None:
+        """Count more steps."""
+        self.work += sum(step.work for step in steps)
+        self.seconds += sum(step.length_s for step in steps)
+
+    @property
+    def step_s(self) -> float | None:
+        """The mean time of one unit of work."""
+        return self.seconds / self.work if self.work else None
 
 
 @dataclass

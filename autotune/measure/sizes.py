@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from autotune.measure.steps import Mark
+from autotune.measure.tracks import Mark
 
 _FEWEST_STEPS = 8
 _SMALLEST_EXPLAINED = 0.5  # of the variance of the steps' times

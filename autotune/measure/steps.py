@@ -1,121 +1,24 @@
-"""Turns a job's events into step ends."""
+"""Turns a job's events into step ends, and chooses which of its sources of steps is counted."""
 
 import math
 from bisect import bisect_left
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterable
-from itertools import groupby
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
 from autotune.job.listener import Event
-from autotune.measure.period import Pattern, dominant, same_cycle
+from autotune.measure.period import Pattern
+from autotune.measure.tracks import FoundSteps, Mark, StatedSteps, Track
 
-_RECENT_CALLS = 400
-_CLEAR_SHARE = 0.5
-_GONE_AFTER_S = 10.0
-_STATED = {"step": "autotune.step() markers", "line": "output lines that match --progress"}
-
-
-class Mark(NamedTuple):
-    """The end of one step."""
-
-    at_s: float
-    work: float
-    clean: bool
-    """False if start-up or a compilation happened since the last mark."""
-    size: float = 0
-    """The elements of the step's batches, where a framework shows them."""
-
-
-class StatedSteps:
-    """Steps that the job names itself."""
-
-    def __init__(self, label: str) -> None:
-        self.label, self.count = label, 0
-        self.marks: list[Mark] = []
-        self._clean = False
-
-    def add(self, at_s: float, work: float) -> None:
-        """Note the end of a step."""
-        self.count += 1
-        self.marks.append(Mark(at_s, work, self._clean))
-        self._clean = True
-
-    def spoil(self) -> None:
-        """Keep the present step out of every window, as it holds a compilation."""
-        self._clean = False
-
-
-class FoundSteps:
-    """Steps as periods of the dominant sequence of top-level calls."""
-
-    def __init__(self, pattern: Pattern = ()) -> None:
-        self.pattern = pattern
-        self.marks: list[Mark] = []
-        self.calls: Counter[str] = Counter()
-        self.sizes: dict[str, float] = {}
-        self._spent_s: dict[str, float] = defaultdict(float)
-        self._recent: deque[tuple[str, float, float]] = deque(maxlen=_RECENT_CALLS)
-        self._since_mark: deque[str] = deque(maxlen=_RECENT_CALLS)
-        self._clean = self._timed = False
-        self._looked_s = self._marked_s = -math.inf
-
-    @property
-    def label(self) -> str:
-        runs = ((name, len(list(run))) for name, run in groupby(self.pattern))
-        return "calls of " + " + ".join(name if n == 1 else f"{n} x {name}" for name, n in runs)
-
-    @property
-    def count(self) -> int:
-        return min((self.calls[name] // self.pattern.count(name) for name in self.pattern), default=0)
-
-    def add(self, name: str, at_s: float) -> None:
-        """Note the end of a call."""
-        took_s = at_s - self._recent[-1][1] if self._timed else 0.0
-        self._timed = True
-        self._recent.append((name, at_s, took_s))
-        self.calls[name] += 1
-        self._spent_s[name] += took_s
-        self._match(name, at_s)
-
-    def spoil(self) -> None:
-        """Keep the present step out of every window, as it holds a compilation."""
-        self._clean = self._timed = False
-
-    def reconsider(self, *, settled: bool, final: bool) -> None:
-        """Look for the dominant sequence anew. Once `settled`, another wins only if ours has gone."""
-        if not self._recent:
-            return
-        now_s = self._recent[-1][1]
-        if not final and now_s - self._looked_s < 0.25:
-            return
-        if settled and self.pattern and now_s - max(self._marked_s, self._first_s()) < _GONE_AFTER_S:
-            return
-        self._looked_s = now_s
-        names, _, seconds = zip(*self._recent, strict=True)
-        if not (final or sum(seconds) >= 0.5 or len(names) == _RECENT_CALLS):
-            return
-        pattern, share = dominant(names, seconds)
-        margin = 3 if settled else 1
-        if share >= _CLEAR_SHARE and not same_cycle(pattern, self.pattern):  # noqa: SIM102
-            if self._time_in(pattern) > margin * self._time_in(self.pattern):
-                self.pattern, self.marks, self._clean = pattern, [], False
-                self._since_mark.clear()
-                for name, at_s, _ in self._recent:
-                    self._match(name, at_s)
-
-    def _first_s(self) -> float:
-        return self._recent[-1][1] - sum(self._spent_s.values())
-
-    def _time_in(self, pattern: Pattern) -> float:
-        return sum(self._spent_s[name] for name in set(pattern))
-
-    def _match(self, name: str, at_s: float) -> None:
-        self._since_mark.append(name)
-        if self.pattern and name == self.pattern[-1] and tuple(self._since_mark)[-len(self.pattern) :] == self.pattern:
-            self.marks.append(Mark(at_s, 1, self._clean, sum(self.sizes.get(each, 0) for each in self.pattern)))
-            self._since_mark.clear()
-            self._clean, self._marked_s = True, at_s
+_NAMED = ("progress", "line", "step")
+"""The sources that the user names: a number or the lines that --progress finds, and markers."""
+_CALLS = ("call", "backward", "forward")
+"""A framework's compiled functions and optimizer steps; PyTorch's backward passes; its forward passes."""
+_SOURCES = (*_NAMED, *_CALLS, "output")
+"""In order of preference."""
+_LABELS = {"step": "autotune.step() markers", "line": "output lines that match --progress"}
+_WAIT_FOR_OPTIMIZER_S = {"backward": 6.0, "forward": 60.0}
+_WAIT_FOR_FRAMEWORK_S = 20.0
+_SHORTEST_SILENCE_S, _LONGEST_SILENCE_S = 20.0, 300.0
 
 
 class Steps:
@@ -127,86 +30,147 @@ class Steps:
         self.frameworks: dict[str, str] = {}
         self.shapes: dict[str, list[str]] = {}
         self.intensity: float | None = None
+        self.failed_wait: str | None = None
+        """Why the probe could not wait for a device, so that steps are timed when they are dispatched."""
         self.last_event_s = -math.inf
+        self._settled_source = ""
         self._pattern: Pattern = ()
+        self._has_optimizer = False
         self.restart()
 
     def restart(self) -> None:
         """Begin counting anew, for a job that is started again."""
-        self.saw_nan = False
-        self._stated: dict[str, dict[int, StatedSteps]] = {kind: {} for kind in ("line", "step")}
-        self._found: dict[int, FoundSteps] = defaultdict(lambda: FoundSteps(self._pattern))
+        self.nans: Counter[str] = Counter()
+        """How often each loss was printed as NaN."""
+        self.turned_nan: set[str] = set()
+        """Those that had been a number before."""
+        self.source = ""
+        self._stated: dict[tuple[str, int | str], StatedSteps] = {}
+        self._found: dict[tuple[str, int], FoundSteps] = {}
+        self._counted: list[Track] = []
 
     def settle(self) -> None:
         """Fix the present kind of step as the one that is measured."""
-        self.settled = self.label
-        self._pattern = next((track.pattern for track in self._tracks() if isinstance(track, FoundSteps)), ())
+        self.settled, self._settled_source, self._pattern = self.label, self.source, self._present_pattern()
 
     def add(self, events: Iterable[Event], *, final: bool = False) -> None:
         """Take in a job's events. With `final`, no more will come."""
-        for process, kind, at_s, detail in events:
-            self.last_event_s = max(self.last_event_s, at_s)
-            if kind in _STATED:
-                if process not in self._stated[kind]:
-                    self._stated[kind][process] = StatedSteps(_STATED[kind])
-                is_size = isinstance(detail, int | float) and 0 < detail < math.inf
-                self._stated[kind][process].add(at_s, detail if is_size else 1)
-            elif kind == "call":
-                self._found[process].add(detail, at_s)
-            elif kind == "size":
-                self._found[process].sizes[detail[0]] = detail[1]
-            elif kind == "compile":
-                self._found[process].spoil()
-                if process in self._stated["step"]:
-                    self._stated["step"][process].spoil()
-            elif kind == "framework":
-                self.frameworks[detail[0]] = detail[1]
-            elif kind == "shapes":
-                self.shapes.setdefault(*detail)
-            elif kind == "nan":
-                self.saw_nan = True
-            elif kind == "intensity":
-                self.intensity = detail
+        for event in events:
+            self._take(event)
+            if event.kind != "output" or self.source in ("", "output"):  # a hung job may go on printing
+                self.last_event_s = max(self.last_event_s, event.at_s)
+        is_named = any(source in _NAMED for source, _ in self._stated)
         for found in self._found.values():
-            if any(self._stated.values()):
+            if is_named:
                 found.marks.clear()
             else:
                 found.reconsider(settled=bool(self.settled), final=final)
+        self._choose(final)
 
-    def _tracks(self) -> list[StatedSteps | FoundSteps]:
-        """List the processes that take the kind of step which came first, and not their helpers."""
-        tracks: list[StatedSteps | FoundSteps] = [*(self._stated["line"] or self._stated["step"]).values()]
-        tracks = tracks or [track for track in self._found.values() if track.count]
-        return [track for track in tracks if track.label == tracks[0].label]
+    def _take(self, event: Event) -> None:
+        process, kind, at_s, detail = event
+        if kind in _CALLS:
+            self._found_track(kind, process).add(detail, at_s)
+        elif kind in ("progress", "output"):
+            label, work = detail
+            self._stated.setdefault((kind, label), StatedSteps(label)).add(at_s, work, round(work))
+        elif kind in _LABELS:
+            work = detail if isinstance(detail, int | float) and 0 < detail < math.inf else 1
+            track = self._stated.setdefault((kind, process), StatedSteps(_LABELS[kind]))
+            track.add(at_s, work, round(work) if kind == "line" else 1)
+        elif kind == "size":
+            for source in _CALLS:
+                self._found_track(source, process).sizes[detail[0]] = detail[1]
+        elif kind == "compile":
+            for (_, owner), each in self._all():
+                if owner == process:
+                    each.spoil()
+        elif kind == "framework":
+            self.frameworks[detail[0]] = detail[1]
+        elif kind == "optimizer":
+            self._has_optimizer = True
+        elif kind == "shapes":
+            self.shapes.setdefault(*detail)
+        elif kind == "nan":
+            self.nans[detail[0]] += 1
+            if detail[1]:
+                self.turned_nan.add(detail[0])
+        elif kind == "intensity":
+            self.intensity = detail
+        elif kind == "failed wait":
+            self.failed_wait = detail
+
+    def _found_track(self, source: str, process: int) -> FoundSteps:
+        if (source, process) not in self._found:
+            self._found[source, process] = FoundSteps(self._pattern if source == self._settled_source else ())
+        return self._found[source, process]
+
+    def _all(self) -> Iterator[tuple[tuple[str, int | str], Track]]:
+        yield from self._stated.items()
+        yield from self._found.items()
+
+    def _choose(self, final: bool) -> None:
+        """Count the best source that is still active: its first kind of step, in every process that takes it."""
+        now_s = max((track.last_s for _, track in self._all()), default=0.0)
+        active: dict[str, list[Track]] = {}
+        for (source, _), track in self._all():
+            is_ripe = final or source == self._settled_source or now_s - track.first_s >= self._wait_s(source)
+            if track.count and is_ripe and (source in _NAMED or not _has_gone(track, now_s)):
+                active.setdefault(source, []).append(track)
+        if self.settled and self._settled_source == "backward" and "backward" in active:
+            active.pop("call", None)  # micro-batches were chosen since the optimizer steps are so far apart
+        if source := next((source for source in _SOURCES if source in active), ""):
+            labels = [track.label for track in active[source]]
+            label = self.label if source not in _NAMED and self.label in labels else labels[0]
+            self.source, self._counted = source, [track for track in active[source] if track.label == label]
+
+    def _wait_s(self, source: str) -> float:
+        """Return how long a source waits for a better one. A training may evaluate or prepare its data first."""
+        if source == "output":
+            return _WAIT_FOR_FRAMEWORK_S if self.frameworks else 0.0
+        return _WAIT_FOR_OPTIMIZER_S.get(source, 0.0) if self._has_optimizer else 0.0
+
+    def _present_pattern(self) -> Pattern:
+        return next((track.pattern for track in self._counted if isinstance(track, FoundSteps)), ())
 
     @property
     def label(self) -> str | None:
-        return next((track.label for track in self._tracks()), None)
+        """What is counted as a step, in words."""
+        return self._counted[0].label if self._counted else None
 
     @property
     def count(self) -> int:
-        return max((track.count for track in self._tracks()), default=0)
+        return max((track.count for track in self._counted), default=0)
+
+    @property
+    def last_step_s(self) -> float:
+        return max((track.marks[-1].at_s for track in self._counted if track.marks), default=-math.inf)
 
     @property
     def step_shapes(self) -> list[str]:
         """The shapes of the arrays that go into a step, where a framework showed them."""
-        return sorted({shape for name in self._pattern for shape in self.shapes.get(name, [])})
+        pattern = self._pattern if self.settled else self._present_pattern()
+        return sorted({shape for name in pattern for shape in self.shapes.get(name, [])})
 
     @property
     def ambiguous(self) -> list[str]:
         """The most called functions, if there were many calls and no sequence dominates."""
-        calls = sum((track.calls for track in self._found.values()), Counter[str]())
+        calls = sum((track.calls for track in self._found.values() if not track.pattern), Counter[str]())
         return [name for name, _ in calls.most_common(4)] if calls.total() >= 200 and not self.label else []
 
     def since(self, start_s: float) -> list[Mark]:
         """Return the slowest process's marks from `start_s` on."""
-        recent = (track.marks[bisect_left(track.marks, (start_s,)) :] for track in self._tracks())
+        recent = (track.marks[bisect_left(track.marks, (start_s,)) :] for track in self._counted)
         active = [marks for marks in recent if len(marks) > 1]
         return max(active, key=lambda marks: (marks[-1].at_s - marks[0].at_s) / (len(marks) - 1), default=[])
 
     def forget(self, before_s: float) -> None:
         """Drop old marks. Each process keeps the one at which its present step began."""
-        stated = (track for tracks in self._stated.values() for track in tracks.values())
-        everyone: list[StatedSteps | FoundSteps] = [*stated, *self._found.values()]
-        for track in everyone:
+        for _, track in self._all():
             del track.marks[: max(0, bisect_left(track.marks, (before_s,)) - 1)]
+
+
+def _has_gone(track: Track, now_s: float) -> bool:
+    """Tell whether a source has been silent, while others went on, for longer than an evaluation would take."""
+    allowed_s = min(max(_SHORTEST_SILENCE_S, 3 * (track.last_s - track.first_s)), _LONGEST_SILENCE_S)
+    return now_s - track.last_s > allowed_s

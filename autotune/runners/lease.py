@@ -28,28 +28,28 @@ class Lease:
         """Settings that take over while the job is in these regions."""
         self._machine = machine
         self._wanted: Setting = {}
-        self._in_force: Setting = {}
+        self.in_force: Setting = {}
         self._renewed_s, self._is_given_up = -math.inf, False
 
     def set(self, setting: Setting) -> float:
         """Put a setting in force, and return the seconds that it needs to settle."""
-        self._wanted = self._in_force = setting
+        self._wanted = self.in_force = setting
         self._is_given_up = False
         return self._machine.apply(setting)
 
     def keep(self, now_s: float, region: str) -> str | None:
         """Renew the lease when that is due, and follow the job into its region. Returns why it was lost, if it was."""
         wanted = {} if self._is_given_up else self.regions.get(region, self._wanted)
-        if wanted == self._in_force and now_s - self._renewed_s < RENEWAL_S:
+        if wanted == self.in_force and now_s - self._renewed_s < RENEWAL_S:
             return None
         self._renewed_s = now_s
         lost = self._machine.beat()
         if is_given_up(lost):
             self.set({})
             self._is_given_up = True
-        elif lost or wanted != self._in_force:
+        elif lost or wanted != self.in_force:
             self._machine.apply(wanted)
-            self._in_force = wanted
+            self.in_force = wanted
         return lost
 
 

@@ -9,18 +9,21 @@ from typing import Protocol
 from autotune.errors import JobError
 from autotune.hardware.knobs import KnobRefusedError, Setting, describe
 from autotune.job.child import GRACE_S
+from autotune.job.folder import WorkingFolder
 from autotune.measure.observer import InvalidWindowError, JobEndedError, JobHungError, Observer, StaleBaselineError
 from autotune.measure.pauses import Pauses
 from autotune.measure.reading import Reading
 from autotune.measure.window import Sizing
 from autotune.runners.lease import Lease, Settable, is_given_up
+from autotune.runners.nans import NanJudge
 from autotune.runners.timeline import SettingTimeline
 from autotune.runners.validity import disturbance, ignored_knob
 from autotune.search.runner import BudgetExhaustedError, SettingFailedError
 
 _ATTEMPTS = 3
 _SHORTEST_PARTIAL_S = 0.25
-_QUIET_START_S = 20.0
+_QUIET_START_S, _LONGEST_START_S = 30.0, 300.0
+_MARK_STEPS = "call autotune.step() at the end of each step, or give --progress REGEX"
 _LONGEST_BACKLOG_S = 15.0
 _CLEAR_LEAD, _STALE_BASELINE = 0.015, 0.15
 
@@ -45,6 +48,8 @@ class Limits:
     hang_s: float = 30.0
     grace_s: float = GRACE_S
     sizing: Sizing = Sizing()  # noqa: RUF009
+    folder: WorkingFolder | None = None
+    """Is asked before each launch."""
 
 
 class _Failure(Exception):
@@ -59,13 +64,16 @@ class LiveRunner:
         self.whole_runs = False
         """Whether the job has no steps, so that each window is a run from start to end."""
         self.launches = self.windows = 0
-        self._controls, self._say, self._clock = controls, say, observer.clock
+        self.controls, self.say, self._clock = controls, say, observer.clock
         self._lease, self._timeline = Lease(controls), SettingTimeline()
         self._baseline: Reading | None = None
         self._start_up_s = self._measuring_s = 0.0
         self._standstills = 0
         self._lost: str | None = None
-        self._told_of_wait = self._holding = self._nan_is_failure = False
+        self._holding = False
+        self._told: set[str] = set()
+        self._nans = NanJudge(observer, lambda is_over: self.wait_under({}, is_over))
+        observer.only_steps_are_life = limits.must_survive  # a real run must not spend an evaluation under a trial
         self._start_s, self._may_have_backlog, self._start_checked = math.nan, False, False
         observer.on_look.append(self._keep_up)
 
@@ -80,6 +88,11 @@ class LiveRunner:
         """How many nodes like this one the readings cover."""
         own_domains = len(self.observer.energy.traces)
         return len(self._baseline.watts) / own_domains if self._baseline and own_domains else 1
+
+    @property
+    def in_force(self) -> Setting:
+        """The setting that the job runs under now."""
+        return self._lease.in_force
 
     @property
     def regions(self) -> Mapping[str, Setting]:
@@ -107,6 +120,11 @@ class LiveRunner:
         self._timeline.begin(self.observer.rhythm.work, setting)
         return self._lease.set(setting)
 
+    def begin(self) -> None:
+        """Start the job, or start to watch one that is running. The first measurement does so otherwise."""
+        self.observer.start()
+        self.launches += 1
+
     def baseline(self, under: Setting | None = None) -> Reading:
         """Measure the first window. It settles what counts as a step, or that there are none."""
         self._baseline, self.observer.steps.settled, self.whole_runs = None, None, False
@@ -115,7 +133,7 @@ class LiveRunner:
         except _Failure as failure:
             raise self._own_fault(failure) from None
         self.observer.settle(reading)
-        self._nan_is_failure = not (self.observer.steps.saw_nan or self.limits.must_survive)
+        self._nans.accept_those_so_far()
         self._baseline, self.windows, self._measuring_s = reading, 0, 0.0
         self.observer.waited_for_effect_s = 0.0
         self._start_s = math.nan if under else reading.time_s
@@ -131,7 +149,7 @@ class LiveRunner:
             if self.limits.must_survive:
                 cause = f"The job {failure} under {describe(setting)}, which may or may not be the cause."
                 raise JobError(f"{cause} {self.observer.job.last_words}") from None
-            self._say(f"The job {failure} under {describe(setting)}; trying that again.")
+            self.say(f"The job {failure} under {describe(setting)}; trying that again.")
             return self._second_chance(setting, hopeless_s)
         finally:
             self._measuring_s += self._clock.now() - began_s if not self._standstills else self.window_s
@@ -164,7 +182,7 @@ class LiveRunner:
             self.observer.look()
             self.observer.forget()
             if is_given_up(self._lost):
-                self._say(f"The setting is given up: {self._lost}.")
+                self.say(f"The setting is given up: {self._lost}.")
             self._lost = None
 
     def stop(self) -> None:
@@ -219,18 +237,18 @@ class LiveRunner:
         for attempt in range(1, _ATTEMPTS + 1):
             try:
                 reading = self._reading(setting, hopeless_s if attempt == 1 else math.inf)
-                if lost := self._lost or self._controls.beat():
+                if lost := self._lost or self.controls.beat():
                     raise InvalidWindowError(lost)
-                if self._nan_is_failure and self.observer.steps.saw_nan:
+                reading = self.controls.translate(reading, self.observer)
+                if self._baseline and not self.limits.must_survive and self._nans.is_failure(at_start=not setting):
                     self.stop()
                     raise _Failure("gave a NaN")
-                reading = self._controls.translate(reading, self.observer)
                 self._check(setting, reading, last=attempt == _ATTEMPTS)
                 return reading
             except InvalidWindowError as invalid:
                 if attempt == _ATTEMPTS:
                     raise
-                self._say(f"Measuring again: {invalid.args[0]}.")
+                self.say(f"Measuring again: {invalid.args[0]}.")
         raise AssertionError("unreachable")
 
     def _check(self, setting: Setting, reading: Reading, *, last: bool) -> None:
@@ -244,7 +262,7 @@ class LiveRunner:
         if reason := disturbance(reading, self._baseline):
             if not last:
                 raise InvalidWindowError(reason)
-            self._say(f"Going on, although {reason}. The confirmation compares under the same conditions.")
+            self.say(f"Going on, although {reason}. The confirmation compares under the same conditions.")
             self._baseline = replace(self._baseline, counters=reading.counters)
 
     def _reading(self, setting: Setting, hopeless_s: float) -> Reading:
@@ -254,12 +272,15 @@ class LiveRunner:
             raise BudgetExhaustedError(
                 "the job ended" + ("" if self.limits.must_survive else ", and --max-restarts was reached")
             )
+        if fresh and self.limits.folder and not self.limits.to_completion:
+            self.set({})
+            if not self.limits.folder.prepare_launch():
+                raise BudgetExhaustedError("the job was not to be started again")
         settle_s, self._lost = self.set(setting), None
         try:
             if fresh:
-                self.launches += 1
                 self._clock.sleep(settle_s if self.whole_runs else 0)
-                self.observer.start()
+                self.begin()
             if self.whole_runs:
                 return self._whole_run()
             return self.observer.window(
@@ -277,6 +298,7 @@ class LiveRunner:
                 return ended.partial
             if not self._baseline and ended.ending.ended_s > ended.ending.began_s:
                 self.whole_runs = True
+                self._say_once(f"The job ended before it had taken enough steps. To mark them, {_MARK_STEPS}.")
                 return self._whole_run()
             if fresh and not self.limits.must_survive:
                 raise InvalidWindowError("the job ended before it had taken enough steps") from None
@@ -312,13 +334,27 @@ class LiveRunner:
             return
         if now_s > self.limits.deadline_s:
             raise BudgetExhaustedError("--max-time was reached")
-        if not (self._baseline or self._told_of_wait or self.observer.steps.label):
+        steps = self.observer.steps
+        if steps.failed_wait:
+            self._say_once(
+                f"Warning: the job's device could not be waited for ({steps.failed_wait}), so steps are timed as they "
+                "are dispatched. That is right only if the job itself waits for each."
+            )
+        if not (self._baseline or steps.label):
             self._tell_of_wait(now_s - (self.observer.started_s or now_s))
 
     def _tell_of_wait(self, waited_s: float) -> None:
-        calls = self.observer.steps.ambiguous
-        if calls or waited_s > _QUIET_START_S:
-            self._told_of_wait = True
-            why = f"The steps are ambiguous: {', '.join(calls)} follow no fixed order." if calls else "No steps so far."
-            remedy = "call autotune.step() at the end of each step, or give --progress REGEX"
-            self._say(f"{why} Without steps, each trial is a whole run. To mark them, {remedy}.")
+        """Explain a long wait for the first steps. Imports, data and compilation can take minutes."""
+        if waited_s < _QUIET_START_S:
+            return
+        if calls := self.observer.steps.ambiguous:
+            self._say_once(f"So far {', '.join(calls)} follow no fixed order, so no steps are counted.", "waiting")
+        else:
+            self._say_once("No steps so far. The job may still be starting up.", "waiting")
+        if waited_s > _LONGEST_START_S:
+            self._say_once(f"Still no steps. If the job is past its start-up, {_MARK_STEPS}.", "advice")
+
+    def _say_once(self, text: str, topic: str = "") -> None:
+        if (topic or text) not in self._told:
+            self._told.add(topic or text)
+            self.say(text)

@@ -17,6 +17,7 @@ from autotune.tuner import reuse
 from autotune.tuner.early_trials import EarlyTrials
 from autotune.tuner.payback import PaybackPolicy, payback_of
 from autotune.tuner.pooling import agree, reading_of
+from autotune.tuner.saving import SavingEstimate
 from autotune.tuner.session import Session
 from autotune.tuner.tuning import Tuning
 
@@ -29,8 +30,14 @@ class OnlineTuner:
     """Finds or recalls a setting for a running job, holds it, and tunes again when the job changes."""
 
     def __init__(
-        self, session: Session, store: Store, total_steps: float | None, publish: Callable[[Recommendation], None]
+        self,
+        session: Session,
+        store: Store,
+        total_steps: float | None,
+        publish: Callable[[Recommendation], None],
+        saving: SavingEstimate | None = None,
     ) -> None:
+        self._saving = saving or SavingEstimate(session.runner.observer)
         self._session, self._runner, self._store, self._publish = session, session.runner, store, publish
         self._policy = PaybackPolicy(session.runner, total_steps or math.inf)
         self._start_s = math.nan
@@ -46,6 +53,7 @@ class OnlineTuner:
                     patience *= 2  # a job that keeps changing is followed ever more slowly
                 except StaleBaselineError as change:
                     why = str(change)
+                self._saving.end()
                 self._session.say(f"{why}; tuning again.")
                 is_first = False
         self._runner.hold({})
@@ -57,10 +65,13 @@ class OnlineTuner:
         earlier, failed = study.recommendation, [failure.setting for failure in study.failures]
         if not (earlier and reuse.answers(earlier, identity, session.available.space, session.goal(), failed)):
             return self._search(early)
+        work = self._saving.work
         if not self._still_holds(earlier):
             return self._search()
         notes = [*earlier.notes, "A stored result, which a short recheck agreed with."]
-        self._publish(earlier.model_copy(update={"trials": 0, "payback": None, "notes": notes}))
+        recalled = earlier.model_copy(update={"trials": 0, "payback": None, "notes": notes})
+        self._saving.begin(recalled, work)
+        self._publish(recalled)
         return earlier.setting
 
     def _still_holds(self, earlier: Recommendation) -> bool:
@@ -77,6 +88,8 @@ class OnlineTuner:
         steps = self._runner.observer.steps
         early = early or EarlyTrials(self._session.measure_baseline(), first_step=steps.count)
         self._start_s = early.baseline.time_s
+        work_of_a_step = self._runner.observer.paces[steps.label or ""].work / max(1, steps.count)
+        work = self._saving.work - (steps.count - early.first_step) * work_of_a_step
         tuning = Tuning(self._session, self._store, early, self._policy)
         outcome = tuning.attempt()
         setting = outcome.setting if outcome.verdict == "change" else {}
@@ -84,7 +97,9 @@ class OnlineTuner:
         windows = [reading for _, reading in tuning.recorder.windows]
         span = early.first_step, steps.count
         payback = payback_of(windows, self._runner.window_s, tuning.baseline, outcome.change, tuning.goal, span)
-        self._publish(tuning.recommend(replace(outcome, payback=payback)))
+        recommendation = tuning.recommend(replace(outcome, payback=payback))
+        self._saving.begin(recommendation, work)
+        self._publish(recommendation)
         return setting
 
     def _watch(self, setting: Setting, patience: int) -> str:
@@ -115,6 +130,8 @@ class OnlineTuner:
             try:
                 return self._runner.measure(setting)
             except BudgetExhaustedError:
+                if self._runner.observer.clock.now() > self._runner.limits.deadline_s:
+                    self._runner.hold(setting)
                 if not self._runner.observer.running:
                     raise
 

@@ -45,6 +45,11 @@ class Request:
         """Build the request for a script or a command."""
         return cls(target.label, target.fingerprint(), target.shown, **options)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the user leaves the choice and the number of trials to us."""
+        return self.sampler == "surrogate" and not self.trials and self.power_budget_w is None
+
     def identity(self, machine: Machine, steps: Steps) -> Identity:
         """Return what names this job's study on a machine."""
         variables = {name: redact(value) for name, value in os.environ.items() if name.startswith(_FRAMEWORK_VARIABLES)}

@@ -5,11 +5,11 @@ Nothing here imports Optuna or the store, so a training can measure its baseline
 
 import shlex
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
-from autotune.errors import AutotuneError
-from autotune.job.child import Job
+from autotune.job.child import ChildJob, Job
+from autotune.job.folder import WorkingFolder
 from autotune.job.target import Target
 from autotune.measure.observer import Observer
 from autotune.measure.reading import Reading
@@ -72,17 +72,24 @@ def launch(
     say(f"Starting {shlex.join(target.shown)}. {_fate_of_job(limits)}.")
     if any(gauge().get("gpu_processes") for gauge in machine.found.gauges):
         say("Warning: a GPU of this job is in use already. Name only your own in CUDA_VISIBLE_DEVICES.")
-    with machine.launch(target) as observer:
-        runner = make_runner(observer, machine, replace(limits, sizing=machine.sizing or limits.sizing), say)
+    folder = limits.folder or WorkingFolder(say)
+    limits = replace(limits, sizing=machine.sizing or limits.sizing, folder=folder)
+    with ExitStack() as exits:
+        exits.callback(folder.tell_of_changes)
+        observer = exits.enter_context(machine.launch(replace(target, scratch=folder.scratch)))
+        runner = make_runner(observer, machine, limits, say)
         try:
             yield Session(machine, runner, available, request, say)
-        except AutotuneError as error:
+        except Exception as error:
             if limits.to_completion and observer.running:
                 say(f"Tuning has failed: {error} The job goes on to its end, at the starting setting.")
                 machine.release(quietly=True)
                 observer.wait_for_end()
             raise
         runner.stop()
+        if isinstance(observer.job, ChildJob) and observer.job.half_written:
+            files = ", ".join(sorted(observer.job.half_written))
+            say(f"Warning: the job was stopped while it had these open for writing, so they may be cut short: {files}")
 
 
 def attach(
@@ -94,15 +101,17 @@ def attach(
     request: Request,
     limits: Limits,
     say: Say,
+    make_runner: MakeRunner = LiveRunner,
 ) -> Session:
     """Open a session on a job that somebody else started, as process `pid`."""
     observer = machine.watch(job, pid)
     observer.steps.frameworks.update(frameworks)
-    return Session(machine, LiveRunner(observer, machine, limits, say), available, request, say)
+    return Session(machine, make_runner(observer, machine, limits, say), available, request, say)
 
 
 def _fate_of_job(limits: Limits) -> str:
     if limits.must_survive:
         return "It runs once, and is not started again"
     again = f"started again up to {limits.max_restarts} times if it ends sooner"
-    return f"It is stopped when the answer is in, and {again}: mind its checkpoints"
+    where = ", in a scratch copy of this folder" if limits.folder and limits.folder.scratch else ": mind its files"
+    return f"It is stopped when the answer is in, and {again}{where}"

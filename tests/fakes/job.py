@@ -19,7 +19,10 @@ parser.add_argument("--nan-below", type=float, default=0)
 parser.add_argument("--pid-file", type=Path)
 parser.add_argument("--strict", action="store_true")
 parser.add_argument("--fork", action="store_true", help="leave a child running, as a data loader does")
+parser.add_argument("--steps-from-file", action="store_true", help="so that two runs have the same arguments")
 args = parser.parse_args()
+if args.steps_from_file:
+    args.steps = int(Path("steps").read_text())
 host = Host.at(os.environ["FAKE_NVML"])
 card = host.cards[0] if host.count else SimpleNamespace(speed=1, slowdown=1)
 

@@ -1,0 +1,120 @@
+"""Runs a command in our place: with our input, terminal and process group, and every signal that we get."""
+
+import ctypes
+import os
+import resource
+import select
+import signal
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+
+from autotune.errors import InputError
+from autotune.job import signals
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Foreground:
+    """A running command that the user's shell can stop, continue and signal as if it had started it itself."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        *,
+        env: Mapping[str, str] | None = None,
+        stdout: int | None = None,
+        stderr: int | None = None,
+        dies_with_us: bool = False,
+    ) -> None:
+        """Start the command. With `dies_with_us`, even SIGKILL passes through."""
+        prctl = ctypes.CDLL(None).prctl
+        with ExitStack() as exits:
+            self._signalled = self._catch_signals(exits)
+            self._bystander = signals.Bystander(in_our_group=True)
+            exits.callback(self._bystander.close)
+            try:
+                self._process = subprocess.Popen(
+                    command,
+                    env=env,
+                    stdout=stdout,
+                    stderr=stderr,
+                    close_fds=False,
+                    preexec_fn=(lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)) if dies_with_us else None,
+                )
+            except OSError as error:
+                raise InputError(f"{command[0]} cannot be started ({error.strerror}). Check its path.") from None
+            self._exits = exits.pop_all()
+        self.pid = self._process.pid
+        self._stop: int | None = None
+        """The signal by which we were asked to stop, as by Ctrl-Z."""
+
+    def wait(self, on_resize: Sequence[Callable[[], None]] = ()) -> int:
+        """Pass signals on until the command has ended. Return its status, which is negative for a signal."""
+        with self._exits:
+            while (status := self._process.poll()) is None:
+                select.select([self._signalled], [], [])
+                if received := self._received():
+                    self._bystander.wait_for_sender()
+                    self._pass_on(received | self._received(), on_resize)
+                self._stop_with_command()
+        return status
+
+    @staticmethod
+    def _catch_signals(exits: ExitStack) -> int:
+        """Have every signal's number written to a pipe, and return the end to read."""
+        signalled, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        exits.callback(os.close, signalled)
+        exits.callback(os.close, wake)
+        exits.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(wake))
+        for number in (signal.SIGCHLD, *signals.passed_on()):
+            before = signal.signal(number, lambda *_: None)
+            if number in signals.STOPS:  # the others stay caught: a late one must not cost the command's status
+                exits.callback(signal.signal, number, before)
+        return signalled
+
+    def _received(self) -> set[int]:
+        with suppress(BlockingIOError):
+            return set(os.read(self._signalled, 4096)) - {signal.SIGCHLD}
+        return set()
+
+    def _pass_on(self, received: set[int], on_resize: Sequence[Callable[[], None]]) -> None:
+        missed = self._bystander.for_us_alone(received)
+        if os.getpgid(self.pid) != os.getpgrp():
+            missed = received
+        if signal.SIGWINCH in received and on_resize:
+            for resize in on_resize:
+                resize()
+            missed.add(signal.SIGWINCH)  # again, now that its own terminal has the new size
+        for number in sorted(missed, reverse=True):  # SIGCONT after any stop
+            with suppress(PermissionError):  # such as sudo, which is root's
+                self._process.send_signal(number)
+        if signal.SIGCONT in received:
+            self._stop = None
+        else:
+            self._stop = next(iter(received & signals.STOPS), self._stop)
+
+    def _stop_with_command(self) -> None:
+        """Stop once the command has, which gives the shell its prompt back."""
+        if not self._stop or self._process.returncode is not None:
+            return
+        state = os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        if state and state.si_code == os.CLD_STOPPED:
+            number, self._stop = self._stop, None
+            handler = signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+            signal.signal(number, handler)
+
+
+def as_a_shell_reports(status: int) -> int:
+    """Turn the status of a command that a signal killed into 128 plus the signal's number."""
+    return 128 - status if status < 0 else status
+
+
+def die_like(status: int) -> None:
+    """If a signal killed the command, die by the same one: a shell's loop ends only on a true SIGINT."""
+    if status < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would take the place of the command's
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        signal.raise_signal(-status)
