@@ -16,6 +16,7 @@ from autotune.cli.console import _plain as plain
 from autotune.cli.console import say
 from autotune.cli.results import recommendation_of
 from autotune.errors import InputError
+from autotune.hardware.sudo import as_caller
 from autotune.units import OBJECTIVES, SAMPLERS, one_of, quantity
 
 if TYPE_CHECKING:
@@ -74,8 +75,10 @@ def exec_(
     progress_pattern(progress)
     objective = one_of(objective or ("edp" if power_budget is None else "time"), OBJECTIVES, "objective")
     deadline_s = o.deadline_of(max_time)
+    with as_caller():
+        goal = {"objective": objective, **goal_options(max_slowdown, static_power)}
     options = {
-        "goal": {"objective": objective, **goal_options(max_slowdown, static_power)},
+        "goal": goal,
         "progress": progress,
         "power_budget_w": None if power_budget is None else quantity(power_budget, "W", "--power-budget"),
         "space": space,
@@ -122,7 +125,6 @@ def _hold(
 ) -> int:
     """Run the command under a recommendation, and return its status."""
     from autotune.hardware.knobs import describe
-    from autotune.hardware.sudo import drop_root
     from autotune.job.foreground import Foreground, as_a_shell_reports
     from autotune.tuner.hold import holding
 
@@ -143,7 +145,6 @@ def _hold(
             raise
         _warn(f"{error} The command runs at the present setting." if status is None else error)
     if status is None:
-        drop_root()
         setting, status = {}, Foreground(command, stdout=2 if as_json else None).wait()
     if as_json:
         print(json.dumps({"schema": 1, "setting": setting, "status": as_a_shell_reports(status)}))

@@ -68,13 +68,20 @@ class LeadingRunner(LiveRunner):
         self.orders = 0
         """How many windows have been ordered. The first one starts the job on all tasks."""
         self._links = links
+        self._combined_start: Reading | None = None
         self._outcomes: dict[int, Reading | NoReading] = {}
         """The answers to the latest order, by rank."""
         observer.on_look.append(self._listen)
 
     def baseline(self, under: Setting | None = None) -> Reading:
         """Measure the first window on all tasks."""
-        return self._measure_together(lambda: LiveRunner.baseline(self, under), None, under)
+        self._combined_start = self._measure_together(lambda: LiveRunner.baseline(self, under), None, under)
+        return self._combined_start
+
+    @property
+    def start(self) -> Reading:
+        """The baseline of all tasks together, with which the other readings compare."""
+        return self._combined_start or super().start
 
     def measure(self, setting: Setting, hopeless_s: float = math.inf) -> Reading:
         """Measure a setting on all tasks. No window is cut short, because the tasks must stay in step."""

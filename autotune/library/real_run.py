@@ -23,6 +23,7 @@ from autotune.job.foreground import Foreground
 from autotune.job.listener import listen_privately, with_probe
 from autotune.job.relay import Relay
 from autotune.library.messages import OUTPUT_HEADER, TUNED_FROM_OUTSIDE, Reply
+from autotune.library.training import _check_settings as check_settings
 from autotune.paths import module_command
 
 _READY_S = 4.0  # the job waits no longer for the meters
@@ -49,6 +50,7 @@ class _Sidecar:
         self.probes = exits.enter_context(socket.socket(socket.AF_UNIX))
         self._output, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         exits.enter_context(self._output)
+        self._is_leaving = False
         self._is_ready = threading.Event()
         self._cpus = os.sched_getaffinity(0)
         descriptors = self.probes.fileno(), theirs.fileno()
@@ -88,8 +90,11 @@ class _Sidecar:
     def close(self) -> None:
         """Wait for the sidecar and its guard to end. If the sidecar does not, kill it, and the guard restores."""
         self._listener.join(_FAREWELL_S)
+        self._is_leaving = True
         self.kill()
         self._listener.join(_FAREWELL_S)
+        if self._listener.is_alive():
+            self.say("The guard has not ended, so its settings may remain. Run `autotune restore`.")
 
     def kill(self) -> None:
         """End the sidecar at once."""
@@ -117,7 +122,8 @@ class _Sidecar:
         if status := self._process.wait():
             if "pinning" in self.details:
                 cores.pin(cores.ProcessTree(os.getpid()), sorted(self._cpus))
-            self.say(f"The tuner ended with status {status}, and tunes this run no more. {''.join(other_lines)}")
+            how = "did not end in time" if self._is_leaving else f"ended with status {status}"
+            self.say(f"The tuner {how}; {check_settings()} {''.join(other_lines)}".strip())
         self._is_ready.set()
 
 

@@ -149,7 +149,7 @@ class _Sidecar:
         session.runner.hold({})
         run = self._summed_up(session, started.at_s, saving.end() or self._saving_of_whole_run)
         send("summary", run.as_json())
-        if store and store.is_done():
+        if store:
             self._record(session, store, run)
 
     def _open_machine(self) -> Machine:

@@ -87,7 +87,7 @@ class LiveRunner:
     def nodes(self) -> float:
         """How many nodes like this one the readings cover."""
         own_domains = len(self.observer.energy.traces)
-        return len(self._baseline.watts) / own_domains if self._baseline and own_domains else 1
+        return len(self.start.watts) / own_domains if self._baseline and own_domains else 1
 
     @property
     def in_force(self) -> Setting:
