@@ -159,12 +159,23 @@ def test_printed_commands_do_what_the_guard_does_and_undo_it(sysfs, guard_of, sw
         folder, name = switch.split("/")
         sysfs.put(sysfs.cpus / folder, **{name: int(name == "boost")})
     setting = {"cpu_boost": "off", "cpu_governor": "performance", "cpu_epp": "performance", "cpu_freq_mhz": 1500}
+    assert_commands_match_the_guard(sysfs, guard_of, setting, None)
+
+
+@pytest.mark.parametrize("second_khz", [2400000, 1200000])
+def test_printed_commands_keep_each_policys_own_ceiling(sysfs, guard_of, second_khz):
+    for number, khz in enumerate((2400000, second_khz, 2400000)):
+        sysfs.policy(number, scaling_max_freq=khz)
+    assert_commands_match_the_guard(sysfs, guard_of, {"cpu_freq_mhz": 1500}, discover())
+
+
+def assert_commands_match_the_guard(sysfs, guard_of, setting, found):
     before, start = sysfs.snapshot(), {name: known.start for name, known in discover().ranges().items()}
     guard = guard_of(setting)
     guard.set(setting)
     expected = sysfs.snapshot()
     guard.close()
-    for commands, state in zip(shell_commands(setting, start, []), (expected, before), strict=True):
+    for commands, state in zip(shell_commands(setting, start, [], found), (expected, before), strict=True):
         script = "\n".join(['sudo() { "$@"; }', *commands]).replace(" /sys/", f" {shlex.quote(str(sysfs.root))}/")
         assert script.count(" /sys") == 0
         subprocess.run(["sh", "-ec", script], check=True, capture_output=True)

@@ -1,14 +1,16 @@
 """Finds the kernel's cpufreq policies, and writes frequency ceilings."""
 
-import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
+from autotune.hardware import shell
 from autotune.hardware.device_knob import State
 from autotune.hardware.drivers import sysfs
 from autotune.hardware.inventory import Scope
 from autotune.hardware.values import Range, Value, tidy
 
-POLICIES = "/sys/devices/system/cpu/cpufreq/policy*"
+_FOLDER = "devices/system/cpu/cpufreq"
+EVERY_POLICY = ("policy*",)
 PREFERENCE = "energy_performance_preference"
 NO_POLICY = (
     "the kernel has no cpufreq policy, as in a virtual machine or when the BIOS owns frequency scaling",
@@ -50,16 +52,15 @@ class Ceiling(sysfs.FileKnob):
             self._put(self._files[::-1], state[::-1])
 
 
-def write_command(file: str, value: Value) -> str:
-    """Return the shell command that writes a value to one file of every policy."""
-    return f"echo {shlex.quote(str(value))} | sudo tee {POLICIES}/{file}"
+def write_command(file: str, value: Value, names: Sequence[str] = EVERY_POLICY) -> str:
+    """Return the shell command that writes a value to one file of some policies; by default, of all."""
+    return shell.tee(value, " ".join(f"/sys/{_FOLDER}/{name}/{file}" for name in names))
 
 
 def policies(scope: Scope) -> list[Path]:
     """List the policies that have an online core of the job's."""
-    chosen = []
-    for policy in sorted((sysfs.root() / "devices/system/cpu/cpufreq").glob("policy*")):
-        online = sysfs.cpu_list(sysfs.text(policy / "affected_cpus"))
-        if sysfs.text(policy / "scaling_governor") and (scope.cpus is None or online & set(scope.cpus)):
-            chosen.append(policy)
-    return chosen
+    chosen = sorted((sysfs.root() / _FOLDER).glob("policy*"), key=str)
+    if scope.cpus is not None:
+        own = set(scope.cpus)
+        chosen = [policy for policy in chosen if own & sysfs.cpu_list(sysfs.text(policy / "affected_cpus"))]
+    return [policy for policy in chosen if sysfs.text(policy / "scaling_governor")]

@@ -27,7 +27,7 @@ def root() -> Path:
 def text(path: Path) -> str | None:
     """Return a file's first line, or None if it cannot be read."""
     try:
-        with open(path, "rb", buffering=0) as file:
+        with open(path, "rb", buffering=0) as file:  # quicker than read_text, and a server has thousands of these
             return file.readall().decode().partition("\n")[0].strip()
     except (OSError, ValueError):
         return None
@@ -56,7 +56,8 @@ def has_package(cpus: Sequence[int] | None, package: int) -> bool:
 def identity(folder: Path) -> str:
     """Name a folder's device: alike for every user and mount of one sysfs, and differently in any other tree."""
     status = folder.stat()
-    return f"{folder.resolve().name}@{status.st_dev}.{status.st_ino}"
+    name = folder.resolve().name if folder.is_symlink() else folder.name
+    return f"{name}@{status.st_dev}.{status.st_ino}"
 
 
 def write(path: Path, value: int | str | None) -> None:
