@@ -11,8 +11,10 @@ if TYPE_CHECKING:
 
 def _repair_leftovers() -> None:
     """Undo what a killed run left. Other commands start a guard, which does that for them."""
+    from autotune.hardware.discovery import require_linux
     from autotune.hardware.guard.client import repair_leftovers
 
+    require_linux()
     undone = repair_leftovers()
     for line in (*(f"Repaired after an earlier run: {line}." for line in undone.restored), *undone.failures):
         say(line)

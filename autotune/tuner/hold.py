@@ -20,6 +20,7 @@ from autotune.space.space import default_axis
 from autotune.store.recommendation import Recommendation
 
 _FOLLOW_S = 0.05
+_SLOWING_DOWN = "If a job has only just ended on it, try again in a minute."
 
 
 def typed_recommendation(written: str, machine: Machine) -> Recommendation:
@@ -78,7 +79,7 @@ def _raising_values(machine: Machine, recommendation: Recommendation) -> dict[tu
         starts = [knob.range.start for knob in machine.found.knobs if knob.name == name]
         was_named = name in recommendation.start and is_above(name, value, recommendation.start[name])
         if name in locked:
-            notes[name, value] = f"{name}={value} is left out: {locked[name]}."
+            notes[name, value] = f"{name}={value} is left out: {locked[name]}. {_SLOWING_DOWN}"
         elif starts and not was_named and all(is_above(name, value, start) for start in starts):
             notes[name, value] = f"{name}={value} is left out: it is limited to {machine.ranges[name].start} here."
     return notes

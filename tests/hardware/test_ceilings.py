@@ -2,15 +2,14 @@
 
 import os
 
-import pynvml
 import pytest
 
 from autotune.errors import InputError
 from autotune.hardware import discovery
+from autotune.hardware.guard import client
 from autotune.hardware.guard.leases import Leases
 from autotune.hardware.guard.policy import Policy
 from autotune.hardware.guard.record import Record, state_folder
-from autotune.hardware.guard.restoring import Repair
 from autotune.hardware.inventory import Scope
 from autotune.hardware.knobs import KnobRefusedError
 from autotune.runners.machine import Machine
@@ -24,12 +23,8 @@ def discover():
 
 
 @pytest.fixture
-def record():
-    return Record(state_folder(), os.geteuid())
-
-
-@pytest.fixture
-def leases_of(record):
+def leases_of():
+    record = Record(state_folder(), os.geteuid())
     locks = record.locks("test")
 
     def claim(*knobs, policy=None):
@@ -141,6 +136,12 @@ def test_a_recommendation_keeps_an_administrators_clock_lock(host):
     assert "locked already" in said
 
 
+def test_the_clock_of_a_driver_that_has_just_loaded_is_no_lock(host):
+    card = host.add(busy_percent=0)
+    card.persistence, card.seen_mhz = 0, 1095
+    assert held(card, setting={"gpu_clock_mhz": 900}) == ((500_000, 900, 0), "")
+
+
 def test_only_a_gpu_setting_is_held_beside_another_cpu(card, sysfs):
     sysfs.policy()
     state, said = held(card, setting={"gpu_cap_w": 250}, hardware={"cpu": "Z80"})
@@ -150,22 +151,15 @@ def test_only_a_gpu_setting_is_held_beside_another_cpu(card, sysfs):
 
 
 @pytest.mark.parametrize("may_be_set", [True, False])
-def test_a_held_setting_turns_persistence_mode_on_until_it_is_restored(
-    card, leases_of, record, monkeypatch, may_be_set
-):
-    modes = [0]
-
-    def set_mode(handle, mode):
-        if not may_be_set:
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-        modes.append(mode)
-
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetPersistenceMode", lambda handle: modes[-1])
-    monkeypatch.setattr(pynvml, "nvmlDeviceSetPersistenceMode", set_mode)
-    leases = leases_of("gpu_cap_w")
-    leases.set({"gpu_cap_w": 250})
-    assert modes == [0]
-    assert ["forgets" in warning for warning in leases.hold()] == [True] * (not may_be_set)
-    leases._locks.release_all()
-    Repair(asked=True, held=True).run(record, discover, record.locks("restore"))
-    assert (modes, card.limit_mw) == ([0, 1, 0] if may_be_set else [0], 500_000)
+def test_apply_turns_persistence_mode_on_until_restore_or_warns(host, card, guard_of, may_be_set):
+    card.persistence = 0
+    if not may_be_set:
+        host.fail(SetPersistenceMode=3)
+    guard = guard_of()
+    guard.set({"gpu_cap_w": 250})
+    assert not card.persistence
+    assert ["forgets" in warning for warning in guard.hold()] == ([] if may_be_set else [True])
+    guard.close()
+    assert (card.persistence, card.limit_mw) == (may_be_set, 250_000)
+    assert not client.restore().failures
+    assert (card.persistence, card.limit_mw) == (0, 500_000)

@@ -46,7 +46,7 @@ OUTSIDE = [  # the numbers are none that a guard writes
     *(("policy0", k.CEILING, 2100000), ("policy0", k.FLOOR, 900000), ("policy0", k.PREFERENCE, "balance_performance")),
     *(("policy0", k.GOVERNOR, "performance"), ("policy0", k.GOVERNOR, "powersave")),
 ]
-ACCOUNTS = {"root": 0, "root at another home": 0, "elevated": 0, "user": 1000}
+USER = 1000
 
 starts = st.builds(
     k.Start,
@@ -62,7 +62,7 @@ starts = st.builds(
 drawn_settings = st.tuples(*(st.sampled_from([None, None, *values]) for values in CHOICES.values())).map(
     lambda values: {name: value for name, value in zip(CHOICES, values, strict=True) if value}
 )
-users = st.sampled_from(list(ACCOUNTS))
+users = st.sampled_from(["root", "root again", "user"])
 moments = st.integers(0, 12)
 
 
@@ -91,8 +91,10 @@ class Host(RuleBasedStateMachine):
         self.guards, self.told, self.accounts = {}, [], set()
         self.written_outside, self.was_killed_at_work = False, False
 
-    @initialize(start=starts)
-    def boot(self, start):
+    @initialize(start=starts, elevates=st.booleans())
+    def boot(self, start, elevates):
+        """The site's users either go through the elevated guard, or may write the settings themselves."""
+        self.elevates = elevates
         self.kernel, self.twin = k.Kernel(start), k.Kernel(start)
         self.switch_to(self.kernel)
         self.owners_values = defaultdict(set)
@@ -102,10 +104,16 @@ class Host(RuleBasedStateMachine):
         for file, value in self.twin.snapshot().items():
             self.owners_values[file].add(value)
 
+    def _is_elevated(self, user):
+        return self.elevates and user == "user"
+
+    def _process(self, user):
+        return Process(self.top, USER if user == "user" and not self.elevates else 0)
+
     def _start(self, user):
-        process = Process(self.top, ACCOUNTS[user])
+        process = self._process(user)
         self.accounts.add(process.uid)
-        self.guards[user] = Server(process, Policy(hold=True) if user == "elevated" else None), process
+        self.guards[user] = Server(process, Policy(hold=True) if self._is_elevated(user) else None), process
 
     def _ask(self, user, **request):
         answer = self.guards[user][0].answer(request)
@@ -142,7 +150,7 @@ class Host(RuleBasedStateMachine):
         self.kernel.sleep(0)
 
     def _restore(self, user):
-        process = Process(self.top, ACCOUNTS[user])
+        process = self._process(user)
         try:
             self._hear(Server(process).answer({"op": "restore", "job": None}))
         finally:
@@ -220,11 +228,10 @@ class Host(RuleBasedStateMachine):
         shown, owners = self.kernel.snapshot(), self.twin.snapshot()
         caps_w = [owners[gpu, k.CAP] / 1000 for gpu in k.GPUS]
         if (cap_w := setting.get("gpu_cap_w")) and not (self.written_outside and self.was_killed_at_work):
-            is_named = cap_w > max(*caps_w, *(max(self.owners_values[gpu, k.CAP]) / 1000 for gpu in k.GPUS))
-            assert not (is_named and user == "elevated")
-            if is_named or cap_w <= max(caps_w):
-                expected = [cap_w if is_named else min(cap_w, own) for own in caps_w]
-                assert [shown[gpu, k.CAP] / 1000 for gpu in k.GPUS] == expected
+            allowed = [[min(cap_w, own) for own in caps_w]]
+            if cap_w > max(caps_w) and not self._is_elevated(user):  # so the user has named it
+                allowed.append([cap_w, cap_w])
+            assert [shown[gpu, k.CAP] / 1000 for gpu in k.GPUS] in allowed
         if self.written_outside:
             return
         if mhz := setting.get("cpu_freq_mhz"):
@@ -235,7 +242,7 @@ class Host(RuleBasedStateMachine):
                 assert is_named or shown[policy, k.CEILING] <= own_khz
         for name in (k.GOVERNOR, k.PREFERENCE):
             assert all(setting.get(KNOB_OF[name], shown[p, name]) == shown[p, name] for p in k.POLICIES)
-        if user == "elevated" and setting.get("cpu_boost") == "on":
+        if self._is_elevated(user) and setting.get("cpu_boost") == "on":
             assert not owners[k.SWITCH, k.NO_TURBO]
 
     def _wrong_files(self):
@@ -260,7 +267,7 @@ class Host(RuleBasedStateMachine):
         finally:
             for _, process in self.guards.values():
                 process.end()
-            for uid in set(ACCOUNTS.values()):
+            for uid in (0, USER):
                 for entry in (journal := record.Record(self.top / str(uid), uid).journal).entries():
                     journal.drop(entry)
 
@@ -271,7 +278,7 @@ class Host(RuleBasedStateMachine):
         bystander = record.Record(self.top / "2000", 2000)
         on_record = leftovers(bystander, lambda: discovery.discover(Scope()))
         assert not self._unreported([*given_up, *(left.text for left in on_record)])
-        for jammed in (self.kernel.jammed, set())[not self.kernel.jammed :]:
+        for jammed in [self.kernel.jammed, set()] if self.kernel.jammed else [set()]:
             self.kernel.jammed, self.told = jammed, []
             self._restore("user")
             self._restore("root")
@@ -291,7 +298,7 @@ def test_the_machine_ends_as_it_began_or_the_output_says_what_does_not(tmp_path,
     for folder in (*policies, cpus / k.SWITCH, tmp_path / "shared"):
         folder.mkdir(parents=True)
     identities = {folder: folder.name for folder in (*policies, cpus / k.SWITCH)}
-    journals = [(uid, tmp_path / str(uid) / "journal") for uid in set(ACCOUNTS.values())]
+    journals = [(uid, tmp_path / str(uid) / "journal") for uid in (0, USER)]
 
     def discover(scope):
         found = Inventory(tunable_gpus=nvml.all_gpus())

@@ -173,6 +173,16 @@ def test_root_neither_replays_nor_overwrites_a_users_change(open_host, guard_of)
     assert open_host.card.limit_mw == 500_000
 
 
+def test_a_users_entry_neither_blocks_the_prolog_nor_fails_the_epilog(open_host, guard_of, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    assert open_host.run("apply", "--setting", "gpu_cap_w=300", user=NOBODY, CUDA_VISIBLE_DEVICES="0")[1] == 0
+    undone = client.restore("7")
+    assert (len(undone.warnings), undone.failures) == (1, [])
+    monkeypatch.setenv("SLURM_SCRIPT_CONTEXT", "prolog_slurmd")
+    guard_of().set({"gpu_cap_w": 250})
+    assert open_host.card.limit_mw == 250_000
+
+
 def test_a_guard_that_is_killed_under_sudo_leaves_the_command_that_restores(open_host):
     hardware = discovery.hardware_of(Inventory(gpus={"GPU-0": open_host.card.name.decode()}))
     saved = {"study": "", "workload": "", "verdict": "change", "objective": "edp", "setting": {"gpu_cap_w": 300}}

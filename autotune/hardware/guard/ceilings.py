@@ -83,9 +83,11 @@ def slow_clocks(found: Inventory) -> list[SlowClock]:
     for knob in locks:
         if not (gpu := gpus.get(knob.device)):
             continue
+        if gpu.get("PersistenceMode") == 0 and not gpu.processes():
+            continue  # a lock would not have lasted, and a driver that has just loaded runs the clock at any speed
         clock = _MEMORY_CLOCK if isinstance(SPECS[knob.name].effect, MemoryClock) else _CORE_CLOCK
         seen_mhz, top_mhz = gpu.get("ClockInfo", clock) or 0, float(knob.range.start)
-        is_default = seen_mhz == gpu.get("DefaultApplicationsClock", clock)  # as when the driver has just loaded
+        is_default = seen_mhz == gpu.get("DefaultApplicationsClock", clock)
         if _RESTING_SHARE * top_mhz < seen_mhz < top_mhz - 1 and not is_default:
             rates = gpu.get("UtilizationRates")
             is_idle = rates is not None and not rates.gpu and not gpu.processes()

@@ -81,7 +81,7 @@ def _parse(path: Path) -> Entry | None:
         return None
     has_names = isinstance(entry.device, str) and entry.knob in WRITE_ORDER
     has_states = isinstance(entry.old, list) and isinstance(entry.written, list | None)
-    return entry if has_names and has_states and entry.format == FORMAT else None
+    return entry if has_names and has_states and isinstance(entry.held, bool) and entry.format == FORMAT else None
 
 
 def _is_of_this_boot(path: Path) -> bool:

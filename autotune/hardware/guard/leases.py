@@ -14,6 +14,7 @@ from autotune.hardware.guard.restoring import Undone as Undone
 from autotune.hardware.guard.restoring import await_writes, by_name, is_in_force, knobs_by_key, undo
 from autotune.hardware.inventory import Inventory
 from autotune.hardware.knobs import MOVES, UNITS, Knob, KnobRefusedError, Setting, State, Value
+from autotune.hardware.slurm import in_prolog
 
 if TYPE_CHECKING:
     from autotune.hardware.guard.policy import Policy
@@ -101,7 +102,12 @@ class Leases:
                     raise Busy(damage_report(path))
 
     def _require_no_entry_of_others(self, knobs: list[Knob]) -> None:
-        """Likewise. Only its owner can clear such an entry, so one that is no longer in force does not count."""
+        """Likewise. Only its owner can clear such an entry, so one that is no longer in force does not count.
+
+        Nor does any where root acts for users because they cannot write: it could only be forged, to block the node.
+        """
+        if self._policy or in_prolog():
+            return
         by_key = knobs_by_key(self._found)
         for uid, journal in self._record.of_others():
             for entry in filter(self._is_in_the_way(knobs), journal.entries()):

@@ -29,10 +29,11 @@ class PersistenceMode(Knob):
         self._restore([1 if value == "on" else 0])
 
     def _restore(self, state: State) -> None:
-        self._gpu.set("SetPersistenceMode", int(state[0]))
+        if state != self.read():
+            self._gpu.set("SetPersistenceMode", int(state[0]))
 
     def _probe(self) -> None:
-        self._restore(self.read())
+        self._gpu.set("SetPersistenceMode", int(self.read()[0]))
 
 
 def persistence_modes(found: Inventory) -> list[PersistenceMode]:

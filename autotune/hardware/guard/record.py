@@ -29,7 +29,7 @@ def _owner(folder: Path) -> int | None:
 def _for_this_machine(place: Path) -> Path:
     """Return the folder in a place that holds this machine's state. A stand-in for /sys is another machine."""
     root = sysfs.root().resolve()
-    if "AUTOTUNE_SYSFS" not in os.environ or os.path.ismount(root):
+    if root == Path("/sys") or os.path.ismount(root):
         return place
     inode = root.stat().st_ino if os.path.exists(root) else 0
     return place / "stand-ins" / f"{zlib.crc32(bytes(root)):08x}.{inode}"
@@ -50,7 +50,8 @@ def state_folder() -> Path:
 
 def every_journal() -> list[tuple[int, Path]]:
     """List the journal folders of this host, each with the account that owns it."""
-    places = [ROOT_STATE, *(place for folder in _OPEN_FOLDERS for place in folder.glob("autotune-[0-9]*"))]
+    named = (place for folder in _OPEN_FOLDERS for place in folder.glob("autotune-[0-9]*"))
+    places = [ROOT_STATE, *(place for place in named if place.name == f"autotune-{_owner(place)}")]
     folders = [(_owner(place), _for_this_machine(place) / "journal") for place in places]
     folders.append((0, ROOT_STATE / "journal"))  # release 0.1.0 wrote here for a stand-in too
     return [(uid, folder) for uid, folder in dict.fromkeys(folders) if uid is not None and _owner(folder) == uid]

@@ -89,12 +89,15 @@ class _Restore:
         self._changes, self._journal, self._undone = changes, journal, undone
         self._moved = {MOVES.get(knob.name) for knob in changes}
         self._unconfirmed: dict[Knob, State] = {}
+        self._postponed: list[Knob] = []
 
     def run(self) -> None:
         for knobs in reversed(by_name(self._changes)):
             self._each(knobs, self._write)
             await_writes([knob for knob in knobs if knob in self._unconfirmed])
             self._each(list(self._unconfirmed), self._confirm)  # a ceiling may show only once turbo is back
+        postponed = [knob for knob in self._postponed if knob in self._unconfirmed]
+        self._each(postponed, lambda knob: knob.restore(self._unconfirmed[knob]))
         for _ in _polls(_READ_BACK_S):
             self._each(list(self._unconfirmed), self._confirm)
             if not self._unconfirmed:
@@ -124,10 +127,15 @@ class _Restore:
             )
             self._journal.drop(entry)
             return
-        if knob.name in self._moved:  # for a while it may show neither value, and we may be killed then
-            self._keep(replace(entry, old=state, written=None))
-        knob.restore(state)
         self._unconfirmed[knob] = state
+        if knob.name not in self._moved:
+            knob.restore(state)
+            return
+        self._keep(replace(entry, old=state, written=None))  # it may show neither value for a while, and we may die
+        try:
+            knob.restore(state)
+        except MachineError:  # such as a floor above the base frequency, until turbo is back
+            self._postponed.append(knob)
 
     def _confirm(self, knob: Knob) -> None:
         if knob.read() == self._unconfirmed[knob]:
