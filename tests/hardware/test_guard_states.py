@@ -137,6 +137,8 @@ class Host(RuleBasedStateMachine):
             has_cause = self.written_outside or self.kernel.jammed or isinstance(error, KnobRefusedError)
             assert has_cause, error
             return False
+        if not self.kernel.jammed:
+            self._check_in_force(user, setting)
         return True
 
     def _close(self, user):
@@ -169,8 +171,7 @@ class Host(RuleBasedStateMachine):
 
     @rule(user=users, setting=drawn_settings)
     def set(self, user, setting):
-        if self._set(user, setting) and not self.kernel.jammed:
-            self._check_in_force(user, setting)
+        self._set(user, setting)
 
     @precondition(lambda self: self.guards)
     @rule(setting=drawn_settings)
@@ -316,6 +317,6 @@ def test_the_machine_ends_as_it_began_or_the_output_says_what_does_not(tmp_path,
     monkeypatch.setattr(sysfs, "identity", identities.get)
     monkeypatch.setattr(record, "every_journal", lambda: journals)
     monkeypatch.setattr(locks, "_shared_folder", lambda: tmp_path / "shared")
-    sequences = int(os.environ.get("GUARD_SEQUENCES", 150))
+    sequences = int(os.environ.get("GUARD_SEQUENCES", 300))
     options = settings(max_examples=sequences, stateful_step_count=8, suppress_health_check=list(HealthCheck))
     run_state_machine_as_test(lambda: Host(tmp_path, switch_to), settings=options)
