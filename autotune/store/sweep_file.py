@@ -155,7 +155,7 @@ class _RowParser:
             for name, value in setting.items():
                 if not isinstance(value, str) and value > _LARGEST_KNOB_VALUE:
                     raise InputError(f"{name} is {value:g}, which no machine takes. Check its unit.")
-            self._settings[cells] = setting
+            self._settings[cells] = {name: value for name, value in setting.items() if value != 0}  # 0 means no limit
         return self._settings[cells]
 
     def _energy_parts(self, named: Mapping[str, str], energy_j: float) -> list[float | None]:
@@ -204,7 +204,7 @@ def read_sweep(path: Path) -> Sweep:
             raise InputError(f"{where}: {row.workload} has two different default settings. Mark only one.")
         if lifted := sorted(defaults[row.workload].keys() - row.setting.keys()):
             raise InputError(
-                f"{where}: {lifted[0]} is empty, though the default has a value. Write the value in force."
+                f"{where}: {lifted[0]} is empty or 0, though the default has a value. Write the value in force."
             )
     return Sweep(path.stem, _with_one_spelling_of_each_family([row for _, row in numbered]))
 

@@ -32,6 +32,7 @@ def read(tmp_path, text):
         "\ufeff" + PLAIN.replace("\n", "\r\n"),
         PLAIN.replace(",", ";").replace(".", ","),
         PLAIN.replace(",", "\t"),
+        PLAIN.replace("a,1,,", "a,1,0,"),
         PLAIN.replace("\n", ",remarks\n"),
         PLAIN.replace("workload,is_default", " Workload , Is Default").replace("time_s", "TIME_S"),
         "My sweep,,,,,\n\n" + PLAIN.replace("\na,0", "\n,,,,,\n\na,FALSE").replace(",200,", ",200 W,"),
