@@ -26,7 +26,7 @@ T = TypeVar("T")
 _PATIENCE_S = 4.0  # of silence, after which the store counts as unavailable
 _LONGEST_READ_S = 20.0  # of a store that is slow, but answers
 _LONGEST_CLOSING_S = 3.0
-_BRIEF_S = 1.0  # the wait past a deadline, after Ctrl-C, and for a store that has failed before
+_BRIEF_S = 1.0  # the wait near a deadline, after Ctrl-C, and for a store that has failed before
 _SHARE_OF_TIME_LEFT = 0.2  # the most that one wait may take from a search with a deadline
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 2.0, 120.0
 
@@ -40,7 +40,7 @@ class DurableStore(Store):
         Args:
             url: Its path or URL, or None for the usual one.
             say: Hears when the store goes away and comes back.
-            deadline_s: On the monotonic clock. No wait lasts more than a second beyond it.
+            deadline_s: On the monotonic clock. Waits shrink towards it, down to a second.
             takes_turns: Whether other workers are known to search the same study.
         """
         self._deadline_s, self._takes_turns = deadline_s, takes_turns
@@ -196,11 +196,10 @@ class DurableStore(Store):
         return self._ask(lambda server: server._do(action))
 
     def _wait_for(self, call: Callable[[], T], longest_s: float) -> T:
-        now_s = time.monotonic()
-        affordable_s = 0 if self._is_away else _SHARE_OF_TIME_LEFT * (self._deadline_s - now_s)
-        until_s = min(now_s + min(longest_s, max(_BRIEF_S, affordable_s)), self._deadline_s + _BRIEF_S)
+        left_s = self._deadline_s - time.monotonic()
+        affordable_s = min(_BRIEF_S, left_s) if self._is_away else max(_BRIEF_S, _SHARE_OF_TIME_LEFT * left_s)
         try:
-            return self._worker.call(call, _PATIENCE_S, until_s)
+            return self._worker.call(call, _PATIENCE_S, time.monotonic() + min(longest_s, affordable_s))
         except TimeoutError:
             raise silence_of(self.url) from None
 

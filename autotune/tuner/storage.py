@@ -18,7 +18,7 @@ _INSTEAD = "Use PostgreSQL, or a journal file: --storage studies.journal"
 def open_store(url: str | None, say: Say, *, many_nodes: bool = False, deadline_s: float = math.inf) -> Iterator[Store]:
     """Open the store with its outbox, and try once more at the end to send what is waiting there.
 
-    No wait for it lasts more than a second beyond `deadline_s`, on the monotonic clock.
+    Waits for it shrink towards `deadline_s`, on the monotonic clock, down to a second.
     """
     url = resolve(url)
     if many_nodes and url.startswith("sqlite"):

@@ -42,12 +42,7 @@ def outboxes():
 @pytest.fixture
 def impatient(monkeypatch):
     """Call this once the store is open, to shorten its waits."""
-
-    def shorten():
-        monkeypatch.setattr(durable, "_PATIENCE_S", 0.2)
-        monkeypatch.setattr("autotune.store.store._PATIENCE_S", 0.2)
-
-    return shorten
+    return lambda: monkeypatch.setattr(durable, "_PATIENCE_S", 0.2)
 
 
 @contextmanager
@@ -64,23 +59,21 @@ def locked(file):
 
 
 @pytest.mark.parametrize("file", ["studies.db", "studies.journal"])
-def test_a_search_ends_while_its_file_is_locked_and_every_trial_arrives(file, impatient):
+def test_a_search_ends_while_its_file_is_locked_and_every_trial_arrives(file, impatient, monkeypatch):
+    monkeypatch.setattr("autotune.store.journal._STALE_LOCK_S", 1000)
     store = DurableStore(file, (said := []).append)
     tuning = Tuning.begin(session_in(World()), store)
+    assert store.send()
     impatient()
     with locked(file):
         result = tuning.recommend(tuning.attempt())
         store.close()
         assert result.confirmed and outboxes()
     wait_until(lambda: not outboxes())
-    assert store.trials(result.study) == tuning.history.trials
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("autotune.store.store._PATIENCE_S", 15)
-        plain = Store(file)
-        assert [each.state for each in plain.frozen_trials(result.study)] == [TrialState.COMPLETE] * len(
-            tuning.history.trials
-        )
-        assert plain.study(result.study).recommendation == result
+    plain = Store(file)
+    assert plain.trials(result.study) == tuning.history.trials
+    assert not plain.frozen_trials(result.study, TrialState.RUNNING, TrialState.FAIL)
+    assert plain.study(result.study).recommendation == result
     assert any("stopped process" in line for line in said)
 
 
@@ -110,7 +103,8 @@ def test_a_worker_that_sees_another_takes_turns_but_not_behind_a_stopped_one(mon
     assert [survey.standing for survey in surveys] == [[], [first], [first, second]]
 
 
-def test_a_server_that_is_silent_from_the_start(impatient):
+def test_a_server_that_is_silent_from_the_start(impatient, monkeypatch):
+    monkeypatch.setattr("autotune.store.store._PATIENCE_S", 0.2)
     impatient()
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"postgresql://team@127.0.0.1:{silent.getsockname()[1]}/db"
@@ -130,6 +124,15 @@ def test_no_wait_goes_far_beyond_the_deadline(monkeypatch):
         store = DurableStore("studies.db", (said := []).append, deadline_s=time.monotonic() - 1)
         assert store.open(IDENTITY).identity == IDENTITY
         assert "does not answer" in said[0]
+
+
+def test_a_store_that_answers_is_still_waited_for_after_the_deadline(monkeypatch):
+    monkeypatch.setattr(durable, "_BRIEF_S", 30)
+    monkeypatch.setattr(Store, "open", lambda *arguments, slow=Store.open: time.sleep(0.1) or slow(*arguments))
+    store = DurableStore("studies.db", (said := []).append, deadline_s=time.monotonic() - 60)
+    store.add_trial(store.open(IDENTITY).name, trial_at(100), 1.0)
+    store.close()
+    assert not said and not outboxes()
 
 
 def test_ctrl_c_ends_a_wait_for_a_locked_file(store):
