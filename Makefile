@@ -2,12 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/requirements.done $(if $(TORCH),.venv/requirements-torch.done)
 
+NEWER := $(if $(NEWER_PYTHON),.venv/newer/done)
+
 .PHONY: demo test lint
 
 demo: $(INSTALLED)
 	$(BIN)/autotune run mlp_jax --objective edp --max-time 110s
 
-test: $(INSTALLED)
+test: $(INSTALLED) $(NEWER)
 	$(BIN)/pytest -n 3 --dist worksteal
 
 lint: $(INSTALLED)
@@ -18,6 +20,11 @@ lint: $(INSTALLED)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+.venv/newer/done: requirements.txt
+	$(NEWER_PYTHON) -m venv .venv/newer
+	.venv/newer/bin/python -m pip install --quiet -c requirements.txt jax cloudpickle
+	touch $@
 
 .venv/%.done: %.txt pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -r $<

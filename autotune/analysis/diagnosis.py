@@ -104,9 +104,7 @@ def _load(machine: Machine, job: Sequence[str], say: Say) -> Target:
             variant = bundled_variant(name)
             if not variant.missing:
                 return variant.target
-        say(
-            "Nothing here can load the GPU. Install JAX, TensorFlow or PyTorch, or name a job after --self-test."
-        )
+        say("Nothing here can load the GPU. Install JAX, TensorFlow or PyTorch, or name a job after --self-test.")
     return CPU_LOAD
 
 

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 from typing import Any
 
+from autotune.measure.change import Change
 from autotune.store.recommendation import Recommendation
+from autotune.store.runs import RealRun, runs_in
 from autotune.store.study import Study
 
-_KWH_IN_A_WATT_DAY = 24e-3
+_KWH_IN_A_WATT_DAY, _JOULES_IN_A_KWH = 24e-3, 3.6e6
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,10 @@ class Savings:
     time: float
     energy: float
     kwh_saved_a_day: float
+    runs: int
+    """Those of `exec --tune`. The last two figures are estimates for all of them together."""
+    kwh_saved: float
+    hours_added: float
 
 
 def summary_of(study: Study) -> dict[str, Any]:
@@ -51,22 +57,30 @@ def matching(studies: Iterable[Study], wanted: Mapping[str, str]) -> list[Study]
 
 
 def savings_by_user(studies: Iterable[Study]) -> list[Savings]:
-    """Add up each user's gains, counting only those that were measured and confirmed."""
-    by_user = defaultdict(list)
+    """Add up each user's gains that were measured and confirmed, and what their measured real runs have saved."""
+    results, runs = defaultdict(list), defaultdict(list)
     for study in studies:
         found = study.recommendation
         if found and found.confirmed and found.energy_source == "measured":
-            by_user[found.origin.user].append(found)
-    return [_savings_of(user, by_user[user]) for user in sorted(by_user)]
+            results[found.origin.user].append(found)
+        for run in runs_in(study.attributes):
+            if run.energy_source == "measured":
+                runs[run.origin.user].append(run)
+    return [_savings_of(user, results[user], runs[user]) for user in sorted({*results, *runs})]
 
 
-def _savings_of(user: str, results: Sequence[Recommendation]) -> Savings:
+def _savings_of(user: str, results: Sequence[Recommendation], runs: Sequence[RealRun]) -> Savings:
     saved_w = sum(each.baseline.power_w * (1 - each.change.energy.ratio) for each in results if each.baseline)
+    changes = [each.change for each in results] or [Change()]
+    savings = [run.saving for run in runs if run.saving]
     return Savings(
         user=user,
         workloads=len(results),
-        edp=geometric_mean(each.change.edp.ratio for each in results),
-        time=geometric_mean(each.change.time.ratio for each in results),
-        energy=geometric_mean(each.change.energy.ratio for each in results),
+        edp=geometric_mean(change.edp.ratio for change in changes),
+        time=geometric_mean(change.time.ratio for change in changes),
+        energy=geometric_mean(change.energy.ratio for change in changes),
         kwh_saved_a_day=_KWH_IN_A_WATT_DAY * saved_w,
+        runs=len(runs),
+        kwh_saved=sum(saving.energy_j for saving in savings) / _JOULES_IN_A_KWH,
+        hours_added=-sum(saving.time_s for saving in savings) / 3600,
     )

@@ -23,6 +23,7 @@ from autotune.cli import (
     sweeps,
 )
 from autotune.cli.console import complain
+from autotune.cli.job_command import JobCommand
 from autotune.errors import AutotuneError
 from autotune.hardware.sudo import drop_root
 
@@ -34,8 +35,10 @@ COMMANDS = (
     *(analysis.report, analysis.explain, analysis.compare, budget.budget, budget.calibrate),
     *(sweeps.sweep, sweeps.replay, sweeps.import_, sweeps.export, sweeps.counters),
 )
+TAKE_A_SCRIPT = (run.run, measure.measure, machine.doctor, robustness.robustness, sweeps.sweep)
 for command in COMMANDS:
-    app.command(command.__name__.rstrip("_").replace("_", "-"))(command)
+    kind = JobCommand if command in TAKE_A_SCRIPT else None
+    app.command(command.__name__.rstrip("_").replace("_", "-"), cls=kind)(command)
 app.add_typer(studies.app, name="studies")
 ROOTS_OWN = ("restore", "install-guard")
 OPEN_THE_MACHINE = ("run", "exec", "apply", "measure", "doctor", "robustness", "techniques", "sweep", "calibrate")

@@ -23,9 +23,7 @@ Side = Annotated[str, Argument(metavar="STUDY|SWEEP.csv:WORKLOAD")]
 
 def _subjects(which: str | None, workload: str | None, storage: str | None) -> "list[Subject]":
     from autotune.analysis.subject import subjects_named
-    from autotune.hardware.sudo import drop_root
 
-    drop_root()
     file, separator, named = (which or "").partition(".csv:")
     composed = unicodedata.normalize("NFC", named or workload or "") or None  # as the names in a sweep are
     return subjects_named(f"{file}.csv" if separator else which, composed, lambda: o.store_of(storage))

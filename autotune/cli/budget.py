@@ -54,10 +54,8 @@ def budget(
 ) -> None:
     """Plan the best performance under a total of watts."""
     from autotune.analysis.fleet import plan_regions, share_of_node
-    from autotune.hardware.sudo import drop_root
     from autotune.store.modules import read_modules, read_profile, stored_modules
 
-    drop_root()
     total_w = quantity(watts, "W", "The budget")
     if not profile:
         if modules:

@@ -13,7 +13,7 @@ from autotune.errors import MachineError
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def _plain(text: object) -> str:
+def plain(text: object) -> str:
     """Replace control characters, so that text from a job or a store cannot steer the terminal."""
     return _CONTROL.sub("?", str(text))
 
@@ -21,7 +21,7 @@ def _plain(text: object) -> str:
 def say(text: str) -> None:
     """Print a line of progress."""
     with suppress(OSError):  # a terminal that has hung up must not stop the clean-up
-        print(_plain(text), file=sys.stderr, flush=True)
+        print(plain(text), file=sys.stderr, flush=True)
 
 
 def complain(error: Exception) -> None:
@@ -33,7 +33,7 @@ def result(text: object, document: object, as_json: bool) -> None:
     """Print a command's result. With `as_json` that is the document, and the text goes to standard error."""
     if as_json:
         say(str(text))
-    print(json.dumps(document, indent=2) if as_json else _plain(text))
+    print(json.dumps(document, indent=2) if as_json else plain(text))
 
 
 def write_file(path: Path, text: str) -> None:

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Context, Exit, Option
 
 from autotune.cli import options as o
-from autotune.cli.console import _plain as plain
-from autotune.cli.console import say
+from autotune.cli.console import plain, say
 from autotune.cli.results import recommendation_of
 from autotune.errors import InputError
 from autotune.hardware.sudo import as_caller

@@ -29,6 +29,7 @@ def _text(run: "WholeRun") -> str:
         *((f"  {domain}", f"{joules:.1f} J") for domain, joules in run.joules.items()),
         ("power", f"{reading.power_w:.1f} W, {run.energy_source}"),
         ("steps", f"{run.steps}, counting {run.counted}" if run.counted else "none found"),
+        *([("pace", f"{run.step_s:.4g} s a step")] if run.step_s else []),
         *((name, f"{value:.4g}") for name, value in reading.counters.items()),
     ]
     for name, totals in run.regions.items():
@@ -49,6 +50,7 @@ def _document(run: "WholeRun") -> dict[str, object]:
         "energy_source": run.energy_source,
         "domains": run.joules,
         "steps": run.steps,
+        "step_s": run.step_s,
         "counted": run.counted,
         "counters": run.reading.counters,
         "stopped": run.stopped,

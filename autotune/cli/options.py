@@ -79,7 +79,7 @@ def store_of(url: str | None) -> "Store":
     """Open the store for a command that measures nothing."""
     from autotune.store.store import Store
 
-    return Store(url)
+    return Store(url, say)
 
 
 def limits_of(max_time: str | None, max_restarts: int, hang_timeout: str) -> "Limits":

@@ -16,10 +16,8 @@ Which = Annotated[str | None, Argument(metavar="[RECOMMENDATION]", help="A file 
 
 def recommendation_of(which: str | None, storage: str | None) -> "Recommendation":
     """Load the recommendation in a file or a study; by default, the latest in the store."""
-    from autotune.hardware.sudo import drop_root
     from autotune.store.recommendation import Recommendation
 
-    drop_root()
     if which and (os.path.isfile(which) or "/" in which or which.lower().endswith(".json")):
         return Recommendation.load(which)
     store = o.store_of(storage)

@@ -43,13 +43,14 @@ def robustness(
 ) -> None:
     """Check whether a setting holds across frameworks, or other variants of a job."""
     from autotune.cli.results import recommendation_of
+    from autotune.hardware.knobs import describe
     from autotune.job.target import Target
     from autotune.robustness import variants
     from autotune.robustness.check import check_setting
     from autotune.tuner.storage import open_store
 
     goal, limits = o.goal_of(objective, max_slowdown, static_power), o.limits_of(max_time, max_restarts, hang_timeout)
-    with o.machine_of(simulate) as machine, open_store(storage, say) as store:
+    with o.machine_of(simulate) as machine, open_store(storage, say, deadline_s=limits.deadline_s) as store:
         variant_set = variants.given(variant or [], progress)
         variant_set = variant_set or (variants.keras_back_ends(Target.parse(words, progress)) if words else None)
         earlier = recommendation_of(recommendation, storage) if recommendation or not variant_set else None
@@ -57,7 +58,8 @@ def robustness(
             machine, store, goal, limits, say, variant_set, earlier, space=space, probe_limits=probe_limits
         )
     document = {"schema": 1, "energy_source": machine.source, **found.as_json()}
-    result(f"{found}\n  joules: {machine.source}", document, as_json)
+    best = f"\n  best for all: {describe(found.setting)}" if found.safe_range else ""
+    result(f"{found}{best}\n  joules: {machine.source}", document, as_json)
     if require_robust:
         require(found)
 

@@ -62,7 +62,6 @@ def run(
 ) -> None:
     """Find the best setting for a script, and prove it."""
     from autotune.library.script import FollowerResult, RunOptions, tune_script
-    from autotune.robustness.after_run import text_of
 
     budget_w = None if power_budget is None else quantity(power_budget, "W", "--power-budget")
     options = RunOptions(
@@ -92,7 +91,7 @@ def run(
     done = tune_script(options, say, _ask if _has_user() else None)
     if isinstance(done, FollowerResult):
         raise Exit(1 if done.job_failed else 0)
-    text = f"{text_of(done.recommendation)}\nSaved as {done.saved}"
+    text = f"{done.recommendation}\nSaved as {done.saved}"
     if done.recommendation.verdict == "change" and not simulate:
         text += f"\nUse it with:\n  autotune exec {shlex.quote(str(done.saved))} -- {done.target.typed}"
         if secrets_in(done.target.argv):

@@ -41,7 +41,8 @@ def _trial_row(trial: "Trial") -> tuple[str, ...]:
 
 def _savings_row(saved: "Savings") -> tuple[object, ...]:
     changes = (f"{ratio - 1:+.1%}" for ratio in (saved.edp, saved.time, saved.energy))
-    return saved.user, saved.workloads, *changes, f"{saved.kwh_saved_a_day:.2f}"
+    real_runs = saved.runs, f"{saved.kwh_saved:.3g}", f"{saved.hours_added:.3g}"
+    return saved.user, saved.workloads, *changes, f"{saved.kwh_saved_a_day:.2f}", *real_runs
 
 
 def _all(store: "Store") -> "list[Study]":
@@ -123,11 +124,15 @@ def copy(
 
 @app.command()
 def savings(storage: o.Storage = None, as_json: o.Json = False) -> None:
-    """Show what each user's results save. Only gains that were measured and confirmed count."""
+    """Show what each user's results and real runs save. Only gains that were measured and confirmed count."""
     from autotune.analysis.studies import savings_by_user
 
     found = savings_by_user(_all(o.store_of(storage)))
     rows, users = [_savings_row(saved) for saved in found], [asdict(saved) for saved in found]
-    text = table([("user", "workloads", "EDP", "time", "energy", "kWh"), *rows])
-    note = "Measured. kWh is what is saved on one day's work of each workload, where its setting is used."
+    header = "user", "workloads", "EDP", "time", "energy", "kWh a day", "runs", "kWh saved", "hours added"
+    text = table([header, *rows])
+    note = (
+        "Measured. kWh a day is what is saved on one day's work of each workload, where its setting is used.\n"
+        "The last two columns are estimated, for the runs of `exec --tune`, their searches included."
+    )
     result(f"{text}\n{note}" if rows else "No measured, confirmed gain yet.", {"schema": 1, "users": users}, as_json)

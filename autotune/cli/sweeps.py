@@ -14,7 +14,7 @@ from autotune import paths
 from autotune.cli import options as o
 from autotune.cli.console import result, say, table, write_file
 from autotune.errors import InputError
-from autotune.units import one_of, quantity
+from autotune.units import SAMPLERS, one_of, quantity
 
 if TYPE_CHECKING:
     from autotune.store.store import Store
@@ -127,13 +127,10 @@ def replay(
 ) -> None:
     """Run the search against a recorded sweep."""
     from autotune.hardware.knobs import describe
-    from autotune.hardware.sudo import drop_root
     from autotune.runners.replay import knowledge_by_family, recordings_of, start_replay
-    from autotune.search.strategies import SAMPLERS
     from autotune.store.sweep_file import read_sweep
     from autotune.surrogate.prior import shipped_forests
 
-    drop_root()
     goal, sampler = o.goal_of(objective, max_slowdown, "0"), one_of(sampler, SAMPLERS, "sampler")
     deviation, recordings = quantity(noise, "%", "--noise"), recordings_of(read_sweep(file))
     knowledge = knowledge_by_family(recordings, shipped_forests(), cold=cold)

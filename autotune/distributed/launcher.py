@@ -63,9 +63,7 @@ def task_of_real_run(command: Sequence[str]) -> Task:
         return Task(int(rank), int(nodes), " ".join(meeting))
     own_nodes = os.environ.get("SLURM_JOB_NUM_NODES", "0" if program == "srun" else "1")
     if nodes not in ("1", "1:1") or (program in ("srun", "mpirun", "mpiexec") and own_nodes != "1"):
-        raise InputError(
-            "it runs on other nodes too. Put autotune in front of each task, after the launcher."
-        )
+        raise InputError("it runs on other nodes too. Put autotune in front of each task, after the launcher.")
     return task
 
 

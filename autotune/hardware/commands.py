@@ -31,7 +31,10 @@ def shell_commands(
         for pair in _for_devices(spec, setting[name], start.get(name), found)
         or [_pair(spec, setting[name], start.get(name), gpus)]
     ]
-    return list(dict.fromkeys(make for make, _ in pairs)), list(dict.fromkeys(undo for _, undo in pairs if undo))
+    moved = [SPECS[name].moves or "" for name in setting]  # a governor changes the EPP, and does not change it back
+    moved = [name for name in moved if isinstance(start.get(name), str) and name not in setting]
+    undos = [*(undo for _, undo in pairs if undo), *(SPECS[name].command(start[name], gpus) for name in moved)]
+    return list(dict.fromkeys(make for make, _ in pairs)), list(dict.fromkeys(undos))
 
 
 def shell_remarks(setting: Setting, gpus: Sequence[str]) -> list[str]:

@@ -4,7 +4,7 @@ The job's environment is only read. The names hold in any process of the host, w
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from autotune.hardware import slurm
 from autotune.hardware.drivers import amdgpu, cuda, nvml, rocm
@@ -25,6 +25,15 @@ def reachable() -> list[str]:
     nodes, cards = rocm.nodes(), amdgpu.cards()
     addresses = list(cards) if nodes is None else [node.address for node in nodes]
     return [gpu.uuid for gpu in nvml.all_gpus() if gpu] + amdgpu.names(addresses)
+
+
+def variables_for(gpus: Sequence[str]) -> dict[str, str]:
+    """Return the variables under which a job of ours sees only these GPUs, which an inventory names."""
+    if not amdgpu.are_named(gpus):
+        return {cuda.VARIABLE: ",".join(gpus)}
+    positions = [str(place) for place, node in enumerate(rocm.nodes() or []) if node.address in gpus]
+    all_of_them = ",".join(map(str, range(len(positions))))  # the other two variables index what the first leaves
+    return dict(zip(rocm.VARIABLES, (",".join(positions), all_of_them, all_of_them), strict=True)) if positions else {}
 
 
 def of_this_process() -> str:

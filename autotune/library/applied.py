@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from autotune.errors import AutotuneError
+from autotune.library.messages import is_tuned_from_outside
 from autotune.library.trouble import Trouble, say
 from autotune.runners.machine import Machine
 from autotune.store.recommendation import Recommendation
@@ -27,7 +28,7 @@ def applied(recommendation: Recommendation | str | os.PathLike[str], *, strict: 
     try:
         if not isinstance(recommendation, Recommendation):
             recommendation = Recommendation.load(recommendation)
-        if (recommendation.setting or recommendation.regions) and os.environ.get("AUTOTUNE_TUNING") != "1":
+        if (recommendation.setting or recommendation.regions) and not is_tuned_from_outside():
             with ExitStack() as entering:
                 entering.enter_context(holding(entering.enter_context(Machine(say)), recommendation, trouble.report))
                 exits = entering.pop_all()

@@ -12,7 +12,7 @@ Kind = Literal["note", "trouble", "result", "pinning", "ready", "summary"]
 OUTPUT_HEADER = "Bd"
 """Precedes a piece of the job's output on its way to the sidecar: the stream's number, and the time."""
 TUNED_FROM_OUTSIDE = "AUTOTUNE_EXEC"
-"""Is set for a job of `exec --tune`, whose own calls of the library then only mark steps."""
+"""Is set for a job of `exec --tune`. AUTOTUNE_TUNING is not, since a script may skip its saving on seeing that."""
 
 
 class Reply(NamedTuple):
@@ -54,3 +54,8 @@ def die_with(parent: int) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def is_tuned_from_outside() -> bool:
+    """Tell whether `run` or `exec --tune` is tuning this process, whose calls of the library then only mark steps."""
+    return "1" in (os.environ.get("AUTOTUNE_TUNING"), os.environ.get(TUNED_FROM_OUTSIDE))

@@ -23,7 +23,7 @@ from autotune.job.foreground import Foreground
 from autotune.job.listener import listen_privately, with_probe
 from autotune.job.relay import Relay
 from autotune.library.messages import OUTPUT_HEADER, TUNED_FROM_OUTSIDE, Reply
-from autotune.library.training import _check_settings as check_settings
+from autotune.library.trouble import check_settings
 from autotune.paths import module_command
 
 _READY_S = 4.0  # the job waits no longer for the meters

@@ -1,11 +1,11 @@
 """Tunes a script from start to end, as `autotune run` does: machine, store, search, confirmation, robustness."""
 
-import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from autotune import paths
 from autotune.distributed import launcher
 from autotune.distributed.runner import outlasting_errors
 from autotune.distributed.tasks import Tasks, meeting
@@ -98,7 +98,8 @@ def tune_script(options: RunOptions, say: Say, ask: Callable[[str], bool] | None
         machine = tasks.machine if tasks else exits.enter_context(open_machine(say, options.simulate, options.meter))
         drop_root()
         machine.shared_cpu |= options.shared_cpu
-        _require_writable(options.output)
+        if options.output:
+            paths.require_writable(options.output)
         target = replace(Target.parse(list(options.words), options.progress), is_real_run=options.to_completion)
         own_files = filter(None, (options.output, file_of(resolve(options.storage))))
         folder = WorkingFolder(say, ask, scratch=options.scratch, own_files=list(own_files))
@@ -127,7 +128,8 @@ def _lead(
         shapes=[f"{task.count} tasks"] if tasks else [],
         power_budget_w=options.power_budget_w,
     )
-    with open_store(options.storage, say, many_nodes=options.replicas and task.count > 1) as store:
+    many_nodes = options.replicas and task.count > 1
+    with open_store(options.storage, say, many_nodes=many_nodes, deadline_s=options.limits.deadline_s) as store:
         make_runner = tasks.runner if tasks else LiveRunner
         with (
             launch(machine, target, available, request, options.limits, say, make_runner) as session,
@@ -139,6 +141,8 @@ def _lead(
         if options.check_robustness and not (tasks or task.rank or options.power_budget_w):
             recommendation = with_robustness(recommendation, saved, session, target, store, check)
             _save(recommendation, options.output)
+    if options.output and paths.is_stream(options.output):
+        recommendation.save(options.output)
     return RunResult(recommendation, saved, target, job_failure)
 
 
@@ -160,14 +164,10 @@ def _let_finish(runner: LiveRunner, recommendation: Recommendation, say: Say) ->
     return f"The job {ending}. {runner.observer.job.last_words}" if ending and ending.status else None
 
 
-def _require_writable(output: Path | None) -> None:
-    if output and (output.is_dir() or not os.access(output.parent, os.W_OK)):
-        raise InputError(f"--output {output} cannot be written. Name a file in a folder that exists.")
-
-
 def _save(recommendation: Recommendation, output: Path | None) -> Path:
     """Save in the usual place, and as `output` too. Returns the path to show."""
     usual = recommendation.save_as_latest()
-    if output:
-        recommendation.save(output)
-    return output or usual
+    if not output or paths.is_stream(output):  # a stream gets the result once, at the end
+        return usual
+    recommendation.save(output)
+    return output

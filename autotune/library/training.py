@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from autotune import config, probe
 from autotune.errors import InputError
-from autotune.library.messages import Reply
-from autotune.library.trouble import Trouble, say
+from autotune.library.messages import Reply, is_tuned_from_outside
+from autotune.library.trouble import Trouble, check_settings, say
 from autotune.paths import module_command
 from autotune.probe.channel import Channel
 from autotune.units import OBJECTIVES, one_of, quantity
@@ -64,7 +64,7 @@ class Tuner:
         return Recommendation.model_validate(self._result) if self._result else None
 
     def __enter__(self) -> "Tuner":
-        if os.environ.get("AUTOTUNE_TUNING") == "1":  # `autotune run` is tuning this job already
+        if is_tuned_from_outside():
             return self
         try:
             self._start()
@@ -131,17 +131,7 @@ class Tuner:
                 with suppress(OSError):
                     os.sched_setaffinity(int(thread.name), self._cpus)
             how = "did not end in time" if self._leaving else f"ended with status {status}"
-            self._trouble.report(f"The tuner {how}; {_check_settings()} {''.join(other_lines)}".strip())
-
-
-def _check_settings() -> str:
-    """Repair what a guard that died with its tuner has left, and say how things stand."""
-    from autotune.hardware.guard.client import recover
-
-    undone = recover()
-    if undone.failures:
-        return " ".join(["the old settings are NOT all back.", *undone.failures])
-    return " ".join(["the old settings are back.", *undone.warnings])
+            self._trouble.report(f"The tuner {how}; {check_settings()} {''.join(other_lines)}".strip())
 
 
 def tuning(

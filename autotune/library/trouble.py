@@ -35,3 +35,13 @@ class Trouble:
         if error := self.pending:
             self.pending = None
             raise error
+
+
+def check_settings() -> str:
+    """Repair what a guard that died with its tuner has left, and say how things stand."""
+    from autotune.hardware.guard.client import recover
+
+    undone = recover()
+    if undone.failures:
+        return " ".join(["the old settings are NOT all back.", *undone.failures])
+    return " ".join(["the old settings are back.", *undone.warnings])

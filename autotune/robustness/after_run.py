@@ -63,11 +63,6 @@ def with_robustness(
     return recommendation
 
 
-def text_of(recommendation: Recommendation) -> str:
-    """Return a recommendation as text, without the check's own best setting, which would be a second one."""
-    return "\n".join(line for line in str(recommendation).split("\n") if not line.startswith("  best for all: "))
-
-
 def _choose(
     recommendation: Recommendation, session: Session, target: Target, options: CheckOptions
 ) -> VariantSet | str:

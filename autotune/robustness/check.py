@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from autotune.errors import JobError
+from autotune.hardware import visible_gpus
 from autotune.hardware.knobs import UNITS, Setting, Value, part_of
 from autotune.measure.observer import InvalidWindowError, StaleBaselineError
 from autotune.measure.window import Sizing
@@ -108,7 +109,7 @@ class RobustnessCheck:
         for position, variant in enumerate(variant_set.variants):
             share_s = (self._limits.deadline_s - time.monotonic()) / (len(variant_set.variants) - position)
             if variant_set.basis == "proxy" and self._machine.narrowed_to:
-                env = {**variant.target.env, "CUDA_VISIBLE_DEVICES": ",".join(self._machine.narrowed_to)}
+                env = {**variant.target.env, **visible_gpus.variables_for(self._machine.narrowed_to)}
                 variant = replace(variant, target=replace(variant.target, env=env))
             reason = variant.missing or ("--max-time was reached" if share_s < 5 else None)
             self._say(
@@ -173,7 +174,7 @@ def check_setting(
         machine.narrow(earlier.gpus)
     available = available_space(machine, goal, space, say, all_gpus=bool(earlier))
     if earlier and not available.refusal:
-        lock_for(machine, earlier)
+        earlier = lock_for(machine, earlier)
     if not variant_set:
         variant_set = nearest_proxy(earlier.baseline, frameworks_of(earlier)) if earlier else nearest_proxy(None)
     check = RobustnessCheck(machine, available, goal, store, limits, say)

@@ -75,7 +75,7 @@ class Machine:
         """False where other tasks meter some of the job's GPUs on this node."""
         self._said: set[str] = set()
         self._strays: set[str] = set()
-        self._say, self._system, self._exits = say, system or System(), ExitStack()
+        self.say, self._system, self._exits = say, system or System(), ExitStack()
         self._idle_cpus = len(self.cpus)
         self._neighbours: Neighbours | None = None
         self._outsiders: Neighbours | None = None
@@ -130,8 +130,8 @@ class Machine:
             if quietly:
                 undone = Undone(warnings=undone.failures)
             if any("reset" in line for line in undone.restored):
-                self._say("Clock locks were reset, not restored: a lock cannot be read back.")
-            tell_of(undone, self._say)
+                self.say("Clock locks were reset, not restored: a lock cannot be read back.")
+            tell_of(undone, self.say)
 
     @property
     def domains(self) -> list[str]:
@@ -154,11 +154,11 @@ class Machine:
         try:
             self.narrow(used)
         except OutdatedGuardError as error:
-            self._say(str(error))
+            self.say(str(error))
             return False
         self._narrow_observer(observer, domains_before - set(self.domains))
         numbers = ", ".join(str(visible.index(uuid)) for uuid in used)
-        self._say(
+        self.say(
             f"The job uses {len(used)} of the {len(visible)} GPUs that it can see (GPU {numbers}), "
             "so the rest are neither changed nor counted."
         )
@@ -178,7 +178,7 @@ class Machine:
         for warning in self.warnings():
             if warning not in self._said:
                 self._said.add(warning)
-                self._say(f"Warning: {warning}")
+                self.say(f"Warning: {warning}")
 
     def job_has_strayed(self) -> bool:
         """Tell whether the job has been seen on a GPU outside its scope, as when it sets the variables itself."""
@@ -310,7 +310,7 @@ class Machine:
         if self.may_have_idle_gpus:  # two samples, since another job's GPU may rest at the moment of one
             self._before_launch = [self._idle_by_gpu(), {gauge.uuid: gauge() for gauge in self.found.gauges}]
         job = ChildJob(target, log, self._environment_of_job(tuning=tuning))
-        self._say(f"The job's output goes to {log}")
+        self.say(f"The job's output goes to {log}")
         try:
             observer = self.watch(job, job.pid)
             if not tuning:  # a tuning checks once, after its baseline
@@ -320,7 +320,7 @@ class Machine:
             try:
                 self.apply({})
             except MachineError as error:
-                self._say(str(error))
+                self.say(str(error))
             finally:
                 self._tree = None
                 job.close()

@@ -14,7 +14,6 @@ from autotune.search.surrogate_strategy import SurrogateStrategy
 from autotune.space.space import Space, pins_lowest
 from autotune.surrogate.data import Observation, Situation
 from autotune.surrogate.prior import Knowledge, Prior
-from autotune.units import SAMPLERS as SAMPLERS
 
 _MOST_REUSED = 24  # the best ones; more would slow each choice and add little
 

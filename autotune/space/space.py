@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from autotune.hardware.effects import ClockSwitch, CoreCap, CoreClock, CoreCount, Governor
 from autotune.hardware.effects import pins_lowest as pins_lowest
@@ -62,6 +62,8 @@ class Space:
     """
     most_trials: int | None = None
     """For the space of one stage."""
+    with_extremes: "Space | None" = field(default=None, compare=False)
+    """For a cautious space: the one that it was narrowed from."""
 
     @classmethod
     def of(cls, start: Setting, ranges: Mapping[str, Range], settings: Iterable[Setting]) -> "Space":
@@ -129,6 +131,10 @@ class Space:
         parts = ((stage, set(stage.knobs)) for stage in self.stages)
         return all({k: setting[k] for k in setting if k in knobs} in stage.settings for stage, knobs in parts)
 
+    def admits(self, proved: Setting) -> bool:
+        """Tell whether a setting that the job is known to survive may be held. Caution is for untried ones."""
+        return proved in self or (self.with_extremes is not None and proved in self.with_extremes)
+
     def varied(self, setting: Setting, stage: "Space") -> list[Setting]:
         """List the variants of a setting, with the knobs of one stage in all their combinations."""
         knobs = set(stage.knobs)
@@ -152,7 +158,8 @@ class Space:
     def _mapped(self, change: Callable[[Setting], Setting]) -> "Space":
         stages = (stage._mapped(change) for stage in self.stages)
         space = Space.of(self.start, self.ranges, map(change, self.settings))
-        return replace(space, stages=tuple(stage for stage in stages if stage.knobs), most_trials=self.most_trials)
+        kept, whole = tuple(stage for stage in stages if stage.knobs), self.with_extremes
+        return replace(space, stages=kept, most_trials=self.most_trials, with_extremes=whole and whole._mapped(change))
 
     def away_from_extremes(self) -> "Space":
         """Narrow the space for a job that must not crash: no knob at its lowest, and no clock near it."""
@@ -177,7 +184,7 @@ class Space:
             setting = {name: eased(name, value) for name, value in setting.items()}
             return setting if all(safe(*item) for item in setting.items()) else {}
 
-        return self._mapped(cautious)
+        return replace(self._mapped(cautious), with_extremes=self)
 
 
 def _groups(axes: Axes, start: Setting, *, crossed: bool) -> list[list[Setting]]:

@@ -106,7 +106,7 @@ class Robustness(Record):
                 for n, v in self.safe_range.items()
                 if v
             )
-            lines += [f"  safe for all: {'; '.join(safe)}", f"  best for all: {describe(self.setting)}"]
+            lines.append(f"  safe for all: {'; '.join(safe)}")
         return "\n".join(lines)
 
 

@@ -115,7 +115,7 @@ def lock_for(machine: Machine, recommendation: Recommendation) -> Recommendation
     setting = lowering(recommendation.setting)
     regions = {region: lowering(own) for region, own in recommendation.regions.items()}
     for note in (*notes, *raising.values(), *_notes_on_lower_devices(machine, setting)):
-        machine._say(note)
+        machine.say(note)
     return recommendation.model_copy(update={"setting": setting, "regions": regions})
 
 

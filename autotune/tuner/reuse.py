@@ -24,6 +24,6 @@ def answers(
         and earlier.start == space.start
         and earlier.max_slowdown == goal.max_slowdown
         and abs(earlier.static_power_w - goal.static_w) <= _SAME_STATIC_POWER * node_w
-        and earlier.setting in space
+        and space.admits(earlier.setting)
         and all(earlier.searched.get(name, 0) >= len(space.values(name)) for name in space.knobs)
     )

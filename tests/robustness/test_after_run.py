@@ -11,7 +11,7 @@ import pytest
 from autotune.hardware.knobs import describe
 from autotune.job.target import Target
 from autotune.robustness import check, variants
-from autotune.robustness.after_run import CheckOptions, text_of, with_robustness
+from autotune.robustness.after_run import CheckOptions, with_robustness
 from autotune.runners.live import Limits
 from autotune.tuner.session import attach
 from autotune.tuner.tuning import tune_session
@@ -60,7 +60,7 @@ def run(store, monkeypatch):
 def require_skipped(run, reason, **options):
     result = run.checked(**options)
     assert (result.robustness.result, result.robustness.variants, run.launched) == ("inconclusive", {}, [])
-    (line,) = [line for line in text_of(result).splitlines() if "obustness" in line]
+    (line,) = [line for line in str(result).splitlines() if "obustness" in line]
     assert "not checked" in line and reason in line
 
 
@@ -104,7 +104,7 @@ def test_three_frameworks_are_checked_from_the_jobs_own_and_one_setting_is_named
     assert run.launched == ["mlp_torch", "mlp_jax", "mlp_tf"]
     assert result.robustness.result == "framework-specific"
     assert result.setting == run.recommendation.setting != result.robustness.setting
-    text = text_of(result)
+    text = str(result)
     assert describe(result.setting) in text and describe(result.robustness.setting) not in text
     assert "best for all" not in text and "safe for all" in text and "This verdict holds for the job" in text
     assert run.store.study(result.study).recommendation.robustness == result.robustness

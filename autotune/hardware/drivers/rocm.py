@@ -33,6 +33,12 @@ def _kfd() -> Path:
     return sysfs.root() / "class/kfd/kfd"
 
 
+def _under_kfd(pattern: str) -> list[Path]:
+    with suppress(OSError):
+        return list(_kfd().glob(pattern))
+    return []
+
+
 def _can_open(render_minor: int) -> bool:
     beside_sysfs = sysfs.root().parent / "dev/dri"
     folder = beside_sysfs if beside_sysfs.exists() else Path("/dev/dri")
@@ -55,7 +61,7 @@ def _node(folder: Path) -> Node | None:
 
 def nodes() -> list[Node] | None:
     """List the GPUs that this process can open, in ROCm's order. None if the kernel does not show that order."""
-    folders = sorted(_kfd().glob("topology/nodes/[0-9]*"), key=lambda folder: int(folder.name))
+    folders = sorted(_under_kfd("topology/nodes/[0-9]*"), key=lambda folder: int(folder.name))
     found = []
     for folder in folders:
         with suppress(OSError):
@@ -93,7 +99,7 @@ def visible(addresses: Sequence[str]) -> list[str] | None:
 
 def users() -> dict[str, set[int]]:
     """Return the processes that have a queue on each GPU, by its PCI address."""
-    queues = list(_kfd().glob("proc/[0-9]*/queues/*/gpuid"))
+    queues = _under_kfd("proc/[0-9]*/queues/*/gpuid")
     addresses = {gpu.gpu_id: gpu.address for gpu in nodes() or []} if queues else {}
     pids: dict[str, set[int]] = {}
     for file in queues:
