@@ -73,9 +73,9 @@ class _Sidecar:
         self._listener.start()
         self._is_ready.wait(_READY_S)
 
-    def tell_of_start(self, pid: int, at_s: float) -> None:
-        """Name the job's process."""
-        self._tell({"pid": pid, "at_s": at_s})
+    def tell_of_start(self, at_s: float) -> None:
+        """Tell when the job began."""
+        self._tell({"at_s": at_s})
 
     def tell_of_output(self, stream: int, data: bytes) -> None:
         """Show the sidecar some output. What it cannot take at once, it does not see."""
@@ -154,7 +154,7 @@ def run_and_tune(
         env = with_probe(os.environ | {TUNED_FROM_OUTSIDE: "1"}, str(address))
         began_s = time.monotonic()
         job = Foreground(command, env=env, stdout=output.writing, stderr=errors.writing, dies_with_us=True)
-        sidecar.tell_of_start(job.pid, began_s)
+        sidecar.tell_of_start(began_s)
         relays = {output, errors}
         for relay in relays:
             relay.start()

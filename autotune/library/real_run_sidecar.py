@@ -73,7 +73,6 @@ class _Options(Record):
 
 
 class _Started(Record):
-    pid: int
     at_s: float
 
 
@@ -129,9 +128,9 @@ class _Sidecar:
         """Follow the run from before its start to its end, and sum it up."""
         machine = self._open_machine()
         available = self._available(machine)
+        session = self._attach(machine, available)
         send("ready", None)
         started = _Started.model_validate_json(sys.stdin.readline())
-        session = self._attach(machine, available, started.pid)
         self._listen(probes, output, session.runner)
         saving, store = SavingEstimate(session.runner.observer), None
         try:
@@ -188,7 +187,8 @@ class _Sidecar:
             send("pinning", None)
         return available
 
-    def _attach(self, machine: Machine, available: AvailableSpace, pid: int) -> Session:
+    def _attach(self, machine: Machine, available: AvailableSpace) -> Session:
+        """Begin to meter. The job will be a child of our parent."""
         options, tasks = self._options, self._tasks
         request = Request.of(
             self._target,
@@ -200,10 +200,9 @@ class _Sidecar:
             power_budget_w=options.power_budget_w,
         )
         limits = Limits(options.deadline_s or math.inf, must_survive=True, to_completion=True, sizing=SHORT_WINDOWS)
-        root = pid if os.path.exists(f"/proc/{pid}") else os.getppid()  # a short job has ended already
         make_runner = tasks.runner if tasks and not tasks.task.rank else LiveRunner
         job = AttachedJob(self._listener)
-        session = attach(machine, job, root, {}, available, request, limits, self._say, make_runner)
+        session = attach(machine, job, os.getppid(), {}, available, request, limits, self._say, make_runner)
         session.runner.begin()
         return session
 
@@ -309,6 +308,8 @@ def _headline(recommendation: Recommendation) -> str:
     if recommendation.verdict != "change":
         return f"{recommendation.headline} The job runs at the starting setting."
     change, proof = recommendation.change, "confirmed" if recommendation.confirmed else "not confirmed"
+    if not recommendation.trials:
+        proof = "stored, and rechecked"
     ratios = {"EDP": change.edp, "time": change.time, "energy": change.energy}
     figures = ", ".join(f"{name} {each.ratio - 1:+.1%}" for name, each in ratios.items())
     return f"Holding {describe(recommendation.setting)}: {figures} ({recommendation.energy_source}, {proof})."

@@ -1,0 +1,200 @@
+"""Checks our assumptions on a real card, changing nothing: python -m studies.real_gpu [--fake-nvml] [FILE]
+
+It takes under 8 minutes, and writes one file. With --fake-nvml it runs on the CPU, over the tests' stand-in library.
+"""
+
+import argparse
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean, median, quantiles
+from typing import Any
+
+from autotune.hardware import discovery
+from autotune.hardware.drivers import nvml
+from autotune.hardware.inventory import Inventory, Scope
+from autotune.job.listener import ProbeListener, with_probe
+from autotune.measure.steps import Steps
+from studies import probe_cost
+from studies.common import RESULTS, markdown
+
+# Each job times its steps twice: waiting for each, which is the truth, and then running ahead as scripts do.
+TIMING = """
+import json, sys, time
+def timed(count, waits):
+    began = time.monotonic()
+    for _ in range(count):
+        step()
+        if waits: synchronise()
+    dispatched = time.monotonic()
+    synchronise()
+    return began, dispatched, time.monotonic()
+timed(5, True)
+began, _, ended = timed(5, True)
+count = max(20, round(float(sys.argv[1]) * 5 / (ended - began)))
+print(json.dumps({"device": device, "count": count, "waiting": timed(count, True), "ahead": timed(count, False)}))
+"""
+JAX = """
+import jax, jax.numpy as jnp
+device = jax.devices()[0].platform
+w = jnp.ones((8192, 8192) if device == "gpu" else (512, 512))
+update = jax.jit(lambda w: jnp.tanh(jnp.tanh(w @ w) @ w), donate_argnums=0)
+def step():
+    global w
+    w = update(w)
+def synchronise(): w.block_until_ready()
+"""
+TORCH = """
+import torch
+device, size = ("cuda", 4096) if torch.cuda.is_available() else ("cpu", 256)
+model = torch.nn.Sequential(*(torch.nn.Linear(size, size) for _ in range(4))).to(device)
+x, synchronise = torch.rand(size, size, device=device), torch.cuda.synchronize if device == "cuda" else lambda: None
+"""
+TRAINING = "optimizer = torch.optim.SGD(model.parameters(), 0)\ndef step(): model(x).sum().backward(); optimizer.step()"
+INFERENCE = "def step():\n    with torch.no_grad(): model(x)"
+JOBS = {
+    "JAX, with donation": ("jax", JAX),
+    "PyTorch, training": ("torch", TORCH + TRAINING),
+    "PyTorch, inference": ("torch", TORCH + INFERENCE),
+}
+CALLS = {
+    "TotalEnergyConsumption": (),
+    "PowerUsage": (),
+    "UtilizationRates": (),
+    "ClockInfo": (0,),
+    "Temperature": (0,),
+    "CurrentClocksEventReasons": (),
+}
+LONGEST_JOB_S = 80
+
+
+def step_times(found: Inventory, seconds: float) -> str:
+    """Compare the probe's steps with the truth, and read the GPU's counters under each load."""
+    rows = [["Job", "On", "Counted", "True ms", "Probe's median ms", "Probe's mean ms", "Dispatch ms"]]
+    counters: dict[str, dict[str, float]] = {}
+    for name, (framework, source) in JOBS.items():
+        if not importlib.util.find_spec(framework):
+            rows.append([name, "not installed", *"-" * 5])
+            continue
+        report, steps, samples = _watch(source + TIMING, found, seconds)
+        (began_s, _, waited_s), (start_s, dispatched_s, end_s) = report["waiting"], report["ahead"]
+        ends_s = [mark.at_s for mark in steps.since(0)][-report["count"] :]
+        lengths_s = [later - earlier for earlier, later in pairwise(ends_s)]
+        true_s, dispatch_s = (waited_s - began_s) / report["count"], (dispatched_s - start_s) / report["count"]
+        figures = (f"{1e3 * each:.2f}" for each in (true_s, median(lengths_s), fmean(lengths_s), dispatch_s))
+        rows.append([name, report["device"], steps.failed_wait or str(steps.label), *figures])
+        busy = [sample for at_s, sample in samples if began_s < at_s < end_s]
+        counters[name] = {key: fmean(s[key] for s in busy if key in s) for key in {key for s in busy for key in s}}
+    keys = sorted({key for each in counters.values() for key in each})
+    cells = ([key, *(f"{each[key]:.3g}" if key in each else "missing" for each in counters.values())] for key in keys)
+    gpm = "GPM answers." if "sm_active" in keys else "GPM gave nothing."
+    return f"{markdown(rows)}\n\nThe first GPU's counters meanwhile. {gpm}\n\n{markdown([['', *counters], *cells])}"
+
+
+def _watch(
+    source: str, found: Inventory, seconds: float
+) -> tuple[dict[str, Any], Steps, list[tuple[float, Mapping[str, float]]]]:
+    listener, steps, samples = ProbeListener(), Steps(), []
+    command, env = [sys.executable, "-c", source, str(seconds)], with_probe(os.environ, listener.listen())
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE) as job:
+        deadline_s = time.monotonic() + LONGEST_JOB_S
+        while job.poll() is None and time.monotonic() < deadline_s:
+            samples.append((time.monotonic(), found.gauges[0]()))
+            steps.add(listener.drain())
+            time.sleep(0.15)
+        job.kill()
+        report = json.loads(job.communicate()[0])
+    listener.wait_for_readers()
+    steps.add(listener.drain(), final=True)
+    listener.close()
+    return report, steps, samples
+
+
+def counter_period(found: Inventory, seconds: float) -> str:
+    """Poll each GPU's meter as fast as it answers, and time its advances."""
+    rows = [["Meter", "Read by", "Period that we assume", "Median period", "5% to 95%", "Mean watts"]]
+    for meter in [meter for meter in found.meters if meter.domain.startswith("gpu")][:2]:
+        ticks: list[tuple[float, float]] = []
+        deadline_s = time.monotonic() + seconds
+        while time.monotonic() < deadline_s:
+            if (joules := meter.read()) is not None and (not ticks or joules != ticks[-1][1]):
+                ticks.append((time.monotonic(), joules))
+            time.sleep(0.001)
+        gaps_ms = [1e3 * (later[0] - earlier[0]) for earlier, later in pairwise(ticks[1:])]
+        low, *_, high = quantiles(gaps_ms, n=20, method="inclusive")
+        watts = (ticks[-1][1] - ticks[1][1]) / (ticks[-1][0] - ticks[1][0])
+        periods = f"{1e3 * meter.tick_s:.0f} ms", f"{median(gaps_ms):.1f} ms", f"{low:.1f} to {high:.1f} ms"
+        rows.append([meter.domain, meter.method, *periods, f"{watts:.0f}"])
+    return markdown(rows)
+
+
+def latency(found: Inventory) -> str:
+    """Time NVML's getters, and one reading of all counters."""
+    gpu = next(gpu for gpu in nvml.all_gpus() if gpu and gpu.uuid in found.gpus)
+    calls: dict[str, Callable[[], object]] = {name: partial(gpu.get, name, *rest) for name, rest in CALLS.items()}
+    rows = [["Call", "Median ms", "Longest ms", "Failed"]]
+    for name, call in (calls | {"All counters, with GPM": found.gauges[0]}).items():
+        took_ms, failures = [], 0
+        for _ in range(8):
+            time.sleep(0.12)
+            began_s = time.perf_counter()
+            failures += call() is None
+            took_ms.append(1e3 * (time.perf_counter() - began_s))
+        rows.append([name, f"{median(took_ms):.3f}", f"{max(took_ms):.3f}", f"{failures} of 8"])
+    return markdown(rows)
+
+
+def again_on_a_fake_card(arguments: list[str]) -> int:
+    """Build the tests' stand-in for NVML, with one H100, and run this study over it."""
+    checkout = Path(__file__).parents[1]
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "libnvidia-ml.so.1")
+        subprocess.run(["cc", "-shared", "-fPIC", "-o", library, checkout / "tests/fakes/nvml.c", "-lm"], check=True)
+        env = os.environ | {"LD_LIBRARY_PATH": folder, "FAKE_NVML": f"{folder}/state", "AUTOTUNE_SYSFS": folder}
+        card = f"from tests.fakes.gpus import Host; Host.at({env['FAKE_NVML']!r}).add('H100 80GB HBM3')"
+        subprocess.run([sys.executable, "-c", card], cwd=checkout, check=True)
+        return subprocess.run([sys.executable, "-m", "studies.real_gpu", *arguments], env=env).returncode
+
+
+def main(file: Path, seconds: float) -> None:
+    os.environ["AUTOTUNE_READ_ONLY"] = "1"
+    began_s, found = time.monotonic(), discovery.discover(Scope.of_this_process())
+    if not (found.gauges and found.driver):
+        sys.exit("No NVIDIA GPU was found. `autotune doctor` says why; --fake-nvml runs without one.")
+    checks: dict[str, Callable[[], str]] = {
+        "Step times": lambda: step_times(found, seconds),
+        "The energy counter": lambda: counter_period(found, seconds),
+        "NVML's latency": lambda: latency(found),
+        "The probe's cost": lambda: f"{probe_cost.METHOD}\n\n{probe_cost.table(turns=max(4, round(8 * seconds)))}",
+    }
+    parts = []
+    for title, check in checks.items():
+        try:
+            parts.append(f"## {title}\n\n{check()}")
+        except Exception as error:  # the other checks must still run
+            parts.append(f"## {title}\n\nFAILED: {error!r}")
+    card = "**a stand-in for NVML, not a real card**" if "FAKE_NVML" in os.environ else f"driver {found.driver}"
+    about = f"Measured on {', '.join(found.gpus.values())} ({card}), in {time.monotonic() - began_s:.0f} s."
+    text = "\n\n".join(["# On a real GPU", f"Made by `python -m studies.real_gpu`. {about}", *parts]) + "\n"
+    file.write_text(text)
+    print(text)
+    sys.exit(1 if "FAILED" in text else 0)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", nargs="?", type=Path, default=RESULTS / "real_gpu.md")
+    parser.add_argument("--fake-nvml", action="store_true")
+    parser.add_argument("--seconds", type=float, default=5, help="of each timing")
+    options = parser.parse_args()
+    if options.fake_nvml:
+        sys.exit(again_on_a_fake_card([str(options.file), "--seconds", str(options.seconds)]))
+    main(options.file, options.seconds)
