@@ -22,11 +22,21 @@ from autotune.store.records import now
 from autotune.store.worker import note_progress
 
 _ENTRY_START = re.compile(rb'(?=\{"op_code": ?\d+, ?"worker_id")')
+_HEAD_BYTES = 1 << 20
 _STALE_LOCK_S = 10  # a lock that is held this long belongs to a process that has died or was stopped
 
 
 def _timestamp() -> str:
     return now().isoformat(timespec="microseconds")
+
+
+def _require_journal(file: Path) -> None:
+    """Refuse a file of another kind, such as a training's log. It would be taken for a damaged journal, and mended."""
+    with file.open("rb") as opened:
+        head = opened.read(_HEAD_BYTES).strip(b"\0\r\n")
+    is_empty_or_torn = b'{"op_code"'.startswith(head)
+    if b'"op_code"' not in head and not is_empty_or_torn:
+        raise ValueError("the file is not a journal, and is left as it is")
 
 
 def _creation_of(trial: NewTrial, study: int, at: str) -> Entry:
@@ -49,10 +59,10 @@ class Journal(Backend):
 
     def __init__(self, file: Path, say: Say) -> None:
         self._file, self._say = file, say
-        self._state, self._worker = JournalState(), f"{uuid.uuid4()}-0"
-        self._offset = self._lines = 0
+        self._worker = f"{uuid.uuid4()}-0"
         if not file.exists():
             file.touch()
+        self._rewind()
         if self._read():
             try:
                 with self._writing():
@@ -60,15 +70,26 @@ class Journal(Backend):
             except OSError:
                 say(f"The last line of {file} is cut short, and is passed over.")
 
+    def _rewind(self) -> None:
+        """Forget what has been read."""
+        _require_journal(self._file)
+        self._state = JournalState()
+        self._offset = self._lines = 0
+        self._last_line = b""
+
     def _read(self) -> bytes:
         """Take in the lines that are new. Return what follows the last whole one: it is torn, or being written."""
         with self._file.open("rb") as file:
-            file.seek(self._offset)
+            file.seek(self._offset - len(self._last_line))
+            if file.read(len(self._last_line)) != self._last_line:  # it was replaced, and now numbers things otherwise
+                self._rewind()
+                file.seek(0)
             for line in file:
                 if not line.endswith(b"\n"):
                     return line
                 self._offset += len(line)
                 self._lines += 1
+                self._last_line = line
                 if line.strip() and not self._apply(line):
                     self._salvage(line)
                 note_progress()
@@ -183,7 +204,8 @@ class Journal(Backend):
         ]
         end = {"state": state, "values": None if value is None else [value], "datetime_complete": _timestamp()}
         with self._writing():
-            if not self._state.unfinished(key):
+            if not (trial := self._state.unfinished(key)):
                 return False
             self._append(*details, {"op_code": Operation.FINISH_TRIAL, "trial_id": key, **end})
-        return True
+        self._read()  # had we been stopped, another process may have taken the lock and ended the trial first
+        return user_attrs.keys() <= json.loads(trial.attributes).keys()

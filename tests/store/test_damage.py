@@ -10,8 +10,9 @@ import optuna
 import pytest
 from optuna.storages.journal import JournalFileBackend
 
+from autotune.errors import MachineError
 from autotune.store import outbox
-from autotune.store.store import Store
+from autotune.store.store import Store, copy_study
 from tests.fakes.worker import IDENTITY
 from tests.store.test_silence import reservation_at, trial_at
 
@@ -70,6 +71,47 @@ def test_a_torn_last_line_is_set_aside_and_the_journal_stays_plain_optuna():
     assert len(said) == 2 and "set aside" in said[0]
     assert Path(f"{FILE}.damaged").read_bytes() == 2 * (torn + b"\n")
     assert as_optuna_sees(FILE, JOBS[1].study) == [({"gpu_cap_w": w}, w / 400) for w in (400, 300, 200)]
+
+
+@pytest.mark.parametrize("content", [b"epoch 1\nepoch 2: 40%", b'{"loss": 1}\n', b"SQLite format 3\0\1\2"])
+def test_a_file_that_is_no_journal_is_refused_and_left_alone(content):
+    Path("train.log").write_bytes(content)
+    with pytest.raises(MachineError, match="not a journal"):
+        Store("train.log")
+    assert [file.read_bytes() for file in Path().glob("train.log*")] == [content]
+
+
+@pytest.mark.parametrize("torn", [b'{"op_', b'{"op_code":0,"wor', b"\0\0\0"])
+def test_a_journal_whose_only_line_is_torn_opens(torn):
+    FILE.write_bytes(torn)
+    assert fill(str(FILE)) == ids_in(Store(str(FILE)))
+
+
+@pytest.mark.parametrize("kept", [JOBS[1:2], JOBS[::-1]])
+def test_a_worker_follows_its_journal_when_a_clean_copy_replaces_it(kept):
+    ids, running, clean = fill(str(FILE)), Store(str(FILE)), Store("clean.journal")
+    for job in kept:
+        copy_study(running.study(job.study), running, clean)
+    FILE.write_bytes(Path("clean.journal").read_bytes())
+    running.add_trial(kept[0].study, later := trial_at(100), 1.0)
+    ids[kept[0].study].append(later.id)
+    assert ids_in(Store(str(FILE))) == ids_in(running) == {job.study: ids[job.study] for job in kept}
+
+
+def test_a_worker_that_was_stopped_with_the_journals_lock_loses_no_trial(monkeypatch):
+    store, other = Store(str(FILE)), Store(str(FILE))
+    study = store.open(IDENTITY).name
+    store.add_reservation(study, mine := reservation_at(100))
+    append = store._backend._append
+
+    def be_overtaken(*entries):
+        Path(f"{FILE}.lock").unlink()
+        other.give_up(study, mine)
+        append(*entries)
+
+    monkeypatch.setattr(store._backend, "_append", be_overtaken)
+    store.add_trial(study, trial := trial_at(100).model_copy(update={"id": mine.id}), 1.0)
+    assert other.trials_with_values(study) == [(trial, 1.0)]
 
 
 def test_a_damaged_record_in_a_database_is_passed_over():
