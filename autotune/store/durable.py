@@ -150,7 +150,7 @@ class DurableStore(Store):
 
         with suppress(StorageUnavailableError):
             self._wait_for(retry, longest_s)
-        return self._outbox.first is None
+        return not self._outbox.waiting
 
     def close(self, *, hurry: bool = False) -> None:
         """Try once more to deliver what is waiting, and leave the rest to the next process that opens the store."""
@@ -229,9 +229,9 @@ class DurableStore(Store):
     def _deliver(self, server: Store) -> None:
         """In the worker's thread: empty the outbox. A write that gets through shows that the store is back."""
         added = []
-        while write := self._outbox.first:
-            added.append(server.deliver(write, is_late=self._is_away))
-            self._outbox.remove_first()
+        while writes := self._outbox.waiting:
+            added.append(server.deliver(writes, is_late=self._is_away))
+            self._outbox.remove_oldest(len(writes))
         if added and self._is_away:
             self._is_away, self._retry_after_s = False, _FIRST_RETRY_S
             self._say(f"The store is back. Sent {sum(added)} trials that were waiting for it.")

@@ -8,7 +8,6 @@ import json
 import os
 import threading
 import uuid
-from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -63,18 +62,18 @@ class Outbox:
         self.folder = folder
         self.trouble: OSError | None = None
         """Why some of the waiting writes are only in memory."""
-        self._writes: deque[Write] = deque()
+        self._writes: list[Write] = []
         self._mutex = threading.Lock()
         self._held: tuple[Path, FileLock] | None = None
 
     @property
-    def first(self) -> Write | None:
-        """The write that has waited longest."""
+    def waiting(self) -> list[Write]:
+        """The writes, oldest first."""
         with self._mutex:
-            return self._writes[0] if self._writes else None
+            return list(self._writes)
 
     def add(self, write: Write) -> None:
-        """Keep a write until `remove_first` reaches it."""
+        """Keep a write until `remove_oldest` reaches it."""
         with self._mutex:
             self._writes.append(write)
             try:
@@ -85,10 +84,10 @@ class Outbox:
             except OSError as error:
                 self.trouble = error
 
-    def remove_first(self) -> None:
-        """Forget the oldest write, which the store now has. The file goes with the last one."""
+    def remove_oldest(self, count: int) -> None:
+        """Forget the oldest writes, which the store now has. The file goes with the last one."""
         with self._mutex:
-            self._writes.popleft()
+            del self._writes[:count]
             if not self._writes:
                 self.trouble = None
                 if self._held:

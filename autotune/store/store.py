@@ -257,20 +257,21 @@ class Store:
         """Store a record, or plain JSON, in an attribute of a study."""
         self._do(lambda backend: backend.set_attribute(study, name, layout.document_of(value)))
 
-    def deliver(self, write: Write, *, is_late: bool) -> int:
-        """Carry out a write from an outbox, and return the number of trials added.
+    def deliver(self, writes: Sequence[Write], *, is_late: bool) -> int:
+        """Carry out writes from an outbox, each study's trials in bulk, and return the number of trials added.
 
-        One that `is_late` may have arrived before, and others may have stored better results meanwhile.
+        A write that `is_late` may have arrived before, and others may have stored better results meanwhile.
         """
-        there = self.open(write.identity, write.study)
-        if write.attribute and not (is_late and _is_outdated(write, there)):
-            self.set_attribute(write.study, write.attribute, write.document)
-        if not write.trial:
-            return 0
-        if is_late:
-            return self.add_missing(write.study, [(write.trial, write.value)])
-        self.add_trial(write.study, write.trial, write.value)
-        return 1
+        added = 0
+        for study, identity in {write.study: write.identity for write in writes}.items():
+            self.open(identity, study)
+            if trials := [(write.trial, write.value) for write in writes if write.trial and write.study == study]:
+                stored = self.frozen_trials(study) if is_late else self.frozen_trials(study, TrialState.RUNNING)
+                added += self._add(study, trials, stored)
+        for write in writes:
+            if write.attribute and not (is_late and _is_outdated(write, self.study(write.study))):
+                self.set_attribute(write.study, write.attribute, write.document)
+        return added
 
     def _send(self, file: Path) -> None:
         """Deliver an outbox whose owner has ended. What cannot be read of it is set aside."""
@@ -279,7 +280,7 @@ class Store:
             writes, damaged = (_writes_in(Store(str(file), self._say)), 0) if is_released else outbox.read_writes(file)
         except MachineError:
             return outbox.set_aside(file, "it cannot be read", self._say)
-        if sent := sum(self.deliver(write, is_late=True) for write in writes):
+        if sent := self.deliver(writes, is_late=True):
             self._say(f"Sent {sent} trials that were waiting for {self.shown}.")
         if damaged:
             return outbox.set_aside(file, f"{damaged} of its {damaged + len(writes)} records are lost", self._say)

@@ -158,7 +158,7 @@ def test_a_late_result_does_not_replace_a_newer_one(store):
     older, newer = (Recommendation.untuned(name, "edp").model_copy(update={"study": study}) for name in "ab")
     store.set_recommendation(newer)
     write = durable.Write(study=study, identity=IDENTITY, attribute="autotune:recommendation", document=older.as_json())
-    store.deliver(write, is_late=True)
+    store.deliver([write], is_late=True)
     assert store.study(study).recommendation == newer
 
 
@@ -167,3 +167,13 @@ def test_an_error_in_the_sampler_keeps_its_own_cause(open_store):
     store = open_store()
     with pytest.raises(np.linalg.LinAlgError, match="Singular matrix"):
         store.reserve(store.open(IDENTITY).name, lambda _: np.linalg.inv(np.zeros((2, 2))))
+
+
+def test_late_trials_are_sent_in_one_write_and_only_once(store, monkeypatch):
+    trials, batches = [trial_at(cap_w) for cap_w in range(100, 120)], []
+    writes = [durable.Write(study=IDENTITY.study, identity=IDENTITY, trial=trial, value=1) for trial in trials]
+    store.deliver(writes[:5], is_late=False)
+    add = store._backend.add_trials
+    monkeypatch.setattr(store._backend, "add_trials", lambda study, new: batches.append(len(new)) or add(study, new))
+    assert [store.deliver(writes, is_late=True) for _ in range(2)] == [15, 0]
+    assert batches == [15] and store.trials(IDENTITY.study) == trials
