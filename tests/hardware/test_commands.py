@@ -110,6 +110,22 @@ def test_no_card_is_raised_by_a_command_or_by_its_undo(host, run, monkeypatch):
     assert "persistence mode" in remarks[0]
 
 
+def test_each_epyc_socket_gets_its_own_cap_and_its_own_undo(sysfs, run):
+    sysfs.amd_machine()
+    first = sysfs.root / "class/hwmon/hwmon3"
+    watts = {"power1_cap": 200 * 10**6, "power1_cap_max": 280 * 10**6}
+    second = sysfs.put(sysfs.root / "class/hwmon/hwmon10", name="amd_hsmp_hwmon", **watts)
+
+    def caps_w():
+        return [int((folder / "power1_cap").read_text()) / 1e6 for folder in (first, second)]
+
+    make, undo, _ = shell_script(recommendation_here({"cpu_cap_w": 250}))
+    run(make)
+    assert caps_w() == [250, 200]
+    run(undo)
+    assert caps_w() == [280, 200]
+
+
 def test_variables_that_name_no_gpu_never_give_a_command_for_all(card, monkeypatch):
     recommendation = recommendation_here({"gpu_cap_w": 450})
     assert "every GPU" in shell_script(recommendation)[2][0]

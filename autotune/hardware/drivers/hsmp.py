@@ -49,10 +49,12 @@ def monitors() -> list[Path]:
     return [folder for folder in folders if sysfs.text(folder / "name") == _MONITOR]
 
 
-def cap_command(cap_w: float) -> str:
-    """Return the shell command that sets the limit of every socket. It goes by name, as hwmon's numbers vary."""
-    write = shell.tee(round(cap_w * 1e6), "$h/power1_cap")
-    return f"for h in /sys/class/hwmon/hwmon*; do if grep -qs {_MONITOR} $h/name; then {write}; fi; done"
+def cap_command(cap_w: float, socket: int | None = None) -> str:
+    """Return the shell command that sets one socket's limit, or all. It goes by name, as hwmon's numbers vary."""
+    names = f"grep -ls {_MONITOR} /sys/class/hwmon/hwmon*/name"
+    chosen = names if socket is None else f"{names} | sort -V | sed -n {socket + 1}p"
+    write = shell.tee(round(cap_w * 1e6), "${name%name}power1_cap")
+    return f"for name in $({chosen}); do {write}; done"
 
 
 def discover(scope: Scope, found: Inventory) -> None:

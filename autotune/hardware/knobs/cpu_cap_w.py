@@ -20,8 +20,9 @@ class HsmpMonitorCap(hwmon.Cap):
     """The limit of one EPYC socket through hwmon."""
 
     def commands(self, value: Value) -> tuple[str, str]:
-        """Return the commands that set the limit of every socket, and that put this one's back."""
-        return hsmp.cap_command(float(value)), hsmp.cap_command(float(self.range.start))
+        """Return the commands that set this socket's limit, and that put it back."""
+        socket = hsmp.monitors().index(self._files[0].parent)
+        return hsmp.cap_command(float(value), socket), hsmp.cap_command(float(self.range.start), socket)
 
 
 class HsmpCap(Knob):
