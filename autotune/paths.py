@@ -38,7 +38,7 @@ def module_command(module: str, *args: str) -> list[str]:
 def write_atomically(path: Path, text: str, *, private: bool = False) -> None:
     """Write a file so that readers see the old content or the new, also after a crash."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft = path.with_name(f".draft-{os.urandom(8).hex()}")  # containers that share a folder also share process ids
     try:
         with draft.open("w", encoding="utf-8", newline="") as file:
             if private:

@@ -64,3 +64,16 @@ def test_an_output_is_checked_beforehand():
     for name in (".", "missing/file", "file/file", "link"):
         with pytest.raises(InputError, match="cannot be written"):
             paths.require_writable(Path(name))
+
+
+def test_two_writers_with_one_process_id_do_not_clash_and_a_name_may_be_long(tmp_path, monkeypatch):
+    file = tmp_path / ("n" * 255)
+    with monkeypatch.context() as patch:
+
+        def be_overtaken(_):
+            patch.undo()
+            paths.write_output(file, "the other's")
+
+        patch.setattr(os, "fsync", be_overtaken)
+        paths.write_output(file, "ours")
+    assert file.read_text() == "ours"
