@@ -3,7 +3,6 @@
 import csv
 import io
 import math
-import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,6 +12,7 @@ from pathlib import Path
 
 from autotune.errors import InputError
 from autotune.hardware.knobs import UNITS, Range, Setting, Value, parse_value, part_of
+from autotune.store.number_style import NumberStyle
 from autotune.store.sweep_columns import COUNTER, HEADER, PARTS, REQUIRED, columns_of
 from autotune.store.table import is_totals, open_table
 from autotune.units import one_of
@@ -117,21 +117,11 @@ class _RowParser:
         self._knobs = [name for name in UNITS if name in self._columns]
         self._counters = {name.removeprefix(COUNTER): name for name in self._columns if name.startswith(COUNTER)}
         self._settings: dict[tuple[str, ...], Setting] = {}
-        self._comma_delimited = delimiter == ","
-        self._decimal_mark: str | None = None
-
-    def _with_decimal_point(self, name: str, cell: str) -> str:
-        """Replace a decimal comma. One file has one decimal mark, so that a thousands separator is never misread."""
-        for mark in (mark for mark in ",." if mark in cell):
-            self._decimal_mark = self._decimal_mark or mark
-            could_be_thousands = mark == "," and self._comma_delimited and re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell)
-            if mark != self._decimal_mark or could_be_thousands:
-                raise InputError(f"{name} {cell!r} is ambiguous. Use one decimal mark and no thousands separators.")
-        return cell.replace(",", ".")
+        self._style = NumberStyle(delimiter)
 
     def _number(self, name: str, cell: str) -> float:
         try:
-            number = float(self._with_decimal_point(name, cell))
+            number = float(self._style.plain(name, cell))
         except ValueError:
             number = math.nan
         if not math.isfinite(number):
@@ -151,7 +141,7 @@ class _RowParser:
         """Parse the knobs' cells. Rows at one setting share its object, which saves most of the time and memory."""
         if cells not in self._settings:
             given = ((name, cell) for name, cell in zip(self._knobs, cells, strict=True) if _is_present(cell))
-            setting = {name: parse_value(name, self._with_decimal_point(name, cell)) for name, cell in given}
+            setting = {name: parse_value(name, self._style.plain(name, cell)) for name, cell in given}
             for name, value in setting.items():
                 if not isinstance(value, str) and value > _LARGEST_KNOB_VALUE:
                     raise InputError(f"{name} is {value:g}, which no machine takes. Check its unit.")

@@ -72,6 +72,27 @@ def test_a_bad_file_names_the_line_and_the_cause(tmp_path, old, new, message):
         read(tmp_path, PLAIN.replace(old, new))
 
 
+@pytest.mark.parametrize(
+    ("cells", "numbers"),
+    [
+        ("1,300.25;1,410", (1300.25, 1410)),
+        ("1.300,25;1.410", (1300.25, 1410)),
+        ("1\u00a0300,25;1,410", (1300.25, 1.41)),
+        ("1'300.25;1 410", (1300.25, 1410)),
+        ("1,300,000;1.410", (1300000, 1.41)),
+        ("1.410;1.300", (1.41, 1.3)),
+        ("1.410;1.300,25", None),
+        ("1,300.25;1,41", None),
+        ("1.5;1,410", None),
+        ("1,300,25;1", None),
+    ],
+)
+def test_thousands_separators_are_read_only_where_they_are_certain(tmp_path, cells, numbers):
+    with contextlib.nullcontext() if numbers else pytest.raises(InputError, match="line 2"):
+        (row,) = read(tmp_path, f"workload;is_default;gpu_cap_w;time_s;energy_j\na;1;400;{cells}\n")
+        assert (row.time_s, row.energy_j) == numbers
+
+
 def test_an_endless_file_and_one_with_too_many_rows_are_refused(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="larger than 64 MiB"):
         read_sweep(Path("/dev/zero"))
