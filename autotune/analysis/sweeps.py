@@ -1,6 +1,5 @@
 """Moves sweeps in and out of the store."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
@@ -9,10 +8,9 @@ from autotune.hardware.knobs import part_of
 from autotune.measure.reading import Reading
 from autotune.runners.replay import Recording
 from autotune.search.evidence import observe
-from autotune.search.goal import Goal
 from autotune.search.strategies import situation_of
 from autotune.space.space import without_start
-from autotune.store.records import Identity, Measured, Origin, Trial, digest_of
+from autotune.store.records import Identity, Measured, Trial, digest_of
 from autotune.store.store import Store
 from autotune.store.study import Study
 from autotune.store.sweep_file import Row, Sweep
@@ -57,25 +55,17 @@ def _joules(time_s: float, power_w: float) -> float:
 
 def _trials_of(recording: Recording, count_row: Callable[[], None]) -> Iterator[tuple[Trial, float]]:
     """Yield a trial for each row, with its EDP as a ratio to the start."""
-    baseline, goal, origin = recording.mean({}), Goal(), Origin()
-    start, stored_baseline = dict(recording.start), measured_of(baseline)
+    baseline, start = recording.mean({}), dict(recording.start)
+    start_edp = baseline.time_s**2 * baseline.power_w
+    common = Trial(phase="sweep", setting={}, start=start, baseline=measured_of(baseline))
     for position, row in enumerate(chain.from_iterable(recording.runs.values())):
-        reading = Reading(row.time_s, _watts_of(row, recording.domain), counters=row.counters)
-        setting = without_start(row.setting, start)
-        seen = observe(setting, reading, baseline)
-        trial = Trial.model_construct(  # the sweep's reader has validated the settings
-            id=_id_of(position, row),
-            phase="sweep",
-            setting=setting,
-            start=start,
-            measured=measured_of(reading),
-            baseline=stored_baseline,
-            meters=[],
-            origin=origin,
-            regions={},
-        )
+        own = {  # a copy is not validated again, which the sweep's reader has done
+            "id": _id_of(position, row),
+            "setting": without_start(row.setting, start),
+            "measured": measured_of(Reading(row.time_s, _watts_of(row, recording.domain), counters=row.counters)),
+        }
         count_row()
-        yield trial, math.exp(goal.log_cost(baseline, seen.log_time, seen.log_power))
+        yield common.model_copy(update=own), row.time_s * row.energy_j / start_edp
 
 
 def _import(
