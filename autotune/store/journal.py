@@ -208,4 +208,4 @@ class Journal(Backend):
                 return False
             self._append(*details, {"op_code": Operation.FINISH_TRIAL, "trial_id": key, **end})
         self._read()  # had we been stopped, another process may have taken the lock and ended the trial first
-        return user_attrs.keys() <= json.loads(trial.attributes).keys()
+        return set(user_attrs) <= set(json.loads(trial.attributes))

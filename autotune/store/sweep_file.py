@@ -13,7 +13,7 @@ from pathlib import Path
 from autotune.errors import InputError
 from autotune.hardware.knobs import UNITS, Range, Setting, Value, parse_value, part_of
 from autotune.store.number_style import NumberStyle
-from autotune.store.sweep_columns import COUNTER, HEADER, PARTS, REQUIRED, columns_of
+from autotune.store.sweep_columns import COUNTER, HEADER, PARTS, REQUIRED, UnreadKnobs, columns_of
 from autotune.store.table import is_totals, open_table
 from autotune.units import one_of
 
@@ -118,6 +118,7 @@ class _RowParser:
         self._counters = {name.removeprefix(COUNTER): name for name in self._columns if name.startswith(COUNTER)}
         self._settings: dict[tuple[str, ...], Setting] = {}
         self._style = NumberStyle(delimiter)
+        self.unread_knobs = UnreadKnobs(header, self._columns.values())
 
     def _number(self, name: str, cell: str) -> float:
         try:
@@ -173,6 +174,7 @@ class _RowParser:
         source = one_of(named["energy_source"], _SOURCES, "energy_source") if named.get("energy_source") else "measured"
         family = _name_in(named.get("family", "")) or workload
         gpu_j, cpu_j = self._energy_parts(named, energy_j)
+        self.unread_knobs.note(cells, workload, setting, is_default)
         return Row(workload, family, is_default, setting, time_s, energy_j, counters, source, gpu_j, cpu_j)
 
 
@@ -183,6 +185,7 @@ def read_sweep(path: Path) -> Sweep:
         numbered = [(table.line, parser.row(cells)) for cells in table.rows()]
     if not numbered:
         raise InputError(f"{path} has a header and no rows. Add the measurements.")
+    parser.unread_knobs.check(path)
     defaults = {row.workload: row.setting for _, row in reversed(numbered) if row.is_default}
     if len(defaults) > _MOST_WORKLOADS:
         raise InputError(f"{path} has more than {_MOST_WORKLOADS:,} workloads. Split it into smaller files.")

@@ -37,7 +37,7 @@ def read(tmp_path, text):
         PLAIN.replace("workload,is_default", " Workload , Is Default").replace("time_s", "TIME_S"),
         "My sweep,,,,,\n\n" + PLAIN.replace("\na,0", "\n,,,,,\n\na,FALSE").replace(",200,", ",200 W,"),
         PLAIN.replace("gpu_cap_w,time_s,energy_j", "GPU Cap (W),Time (s),Energy [J]"),
-        PLAIN.replace("\n", ",CPU_E (J),gpu_name,cpu_temp,gpu_clock_seen_mhz,time_ms,GPU Cap (W)\n"),
+        PLAIN.replace("\n", ",CPU_E (J),gpu_name,cpu_temp,gpu_temp_limit,gpu_clock_seen_mhz,time_ms,GPU Cap (W)\n"),
     ],
 )
 def test_files_as_people_save_them(tmp_path, text):
@@ -91,6 +91,17 @@ def test_thousands_separators_are_read_only_where_they_are_certain(tmp_path, cel
     with contextlib.nullcontext() if numbers else pytest.raises(InputError, match="line 2"):
         (row,) = read(tmp_path, f"workload;is_default;gpu_cap_w;time_s;energy_j\na;1;400;{cells}\n")
         assert (row.time_s, row.energy_j) == numbers
+
+
+@pytest.mark.parametrize("name", ["cpu_clock_mhz", "gpu_clock_mem", "Power limit (W)", "gpu_tdp_w", "cpu_threads"])
+def test_a_knob_under_another_name_is_not_averaged_into_the_baseline(tmp_path, name):
+    header = f"workload,is_default,gpu_clock_mhz,{name},time_s,energy_j\n"
+    observed = "a,1,1410,300,1,9\na,1,1410,301,1,9\na,0,1410,302,1,9\na,0,900,200,2,8\n"
+    assert len(read(tmp_path, header + observed)) == 4
+    swept = "a,1,1410,300,1,9\na,0,1410,200,2,8\na,0,900,300,2,8\na,0,900,200,3,7\n"
+    with pytest.raises(InputError, match="seems to be a knob"):
+        read(tmp_path, header + swept)
+    assert len(read(tmp_path, header.replace(name, f"note_{name}") + swept)) == 4
 
 
 def test_an_endless_file_and_one_with_too_many_rows_are_refused(tmp_path, monkeypatch):
