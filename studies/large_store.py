@@ -1,8 +1,14 @@
-"""Speed with 1,000 studies and 100,000 trials in SQLite, and of importing sweeps: python -m studies.large_store"""
+"""Speed with 1,000 studies and 100,000 trials in SQLite, and of importing sweeps.
+
+python -m studies.large_store [--limit]
+
+With --limit, it also imports a file with the most rows that are allowed, which takes minutes.
+"""
 
 import random
 import sqlite3
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -27,7 +33,7 @@ from studies.common import AUTOTUNE, markdown, publish
 from studies.simulated_node import KNOBS, ModelRunner
 
 MODEL, STUDIES, TRIALS = MODELS["a100"], 1000, 100
-IMPORTS = ((100_000, 10), (6_000, 300), (500_000, 10))
+IMPORTS, AT_THE_LIMIT = [(100_000, 10), (6_000, 300)], (500_000, 10)  # rows and workloads
 RANGES = {name: MODEL.ranges()[name] for name in KNOBS}
 SPACE = Space.grid(RANGES, {name: default_axis(name, known) for name, known in RANGES.items()})
 # Called measured in this throw-away store, since a warm start passes simulated studies over.
@@ -88,15 +94,15 @@ def import_s(rows: int, workloads: int, storage: str) -> str:
         return f"{seconds(lambda: subprocess.run(command, check=True, capture_output=True)):.1f} s"
 
 
-def imports() -> str:
+def imports(sizes: list[tuple[int, int]]) -> str:
     rows = [
         [f"{rows:,}", workloads, import_s(rows, workloads, "studies.db"), import_s(rows, workloads, "studies.journal")]
-        for rows, workloads in IMPORTS
+        for rows, workloads in sizes
     ]
     return markdown([["Rows", "Workloads", "Into SQLite", "Into a journal"], *rows])
 
 
-def main() -> None:
+def main(*, to_the_limit: bool) -> None:
     runner, strategies = ModelRunner(MODEL, Character(), 0), []
     with tempfile.TemporaryDirectory() as folder:
         fill(path := f"{folder}/studies.db", runner)
@@ -130,9 +136,10 @@ def main() -> None:
             ],
         ]
     about = f"Measured, on {STUDIES} generated studies of {TRIALS} trials, with {len(SPACE.settings)} settings."
-    about_imports = "Measured: the whole command `autotune import`, on generated sweeps. The last is at its limit."
-    publish("large_store", "", "A large store", about, markdown(rows), about_imports, imports())
+    about_imports = "Measured: the whole command `autotune import`, on generated sweeps."
+    command, sizes = ("--limit", [*IMPORTS, AT_THE_LIMIT]) if to_the_limit else ("", IMPORTS)
+    publish("large_store", command, "A large store", about, markdown(rows), about_imports, imports(sizes))
 
 
 if __name__ == "__main__":
-    main()
+    main(to_the_limit="--limit" in sys.argv)
