@@ -1,11 +1,12 @@
 """Decides which knobs a search may use, and says why it leaves out each other one."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from autotune.errors import MachineError
+from autotune.hardware.clock_locks import locked_under_load
 from autotune.hardware.knobs import Value, part_of
 from autotune.measure.counters import by_gpu_of
 from autotune.measure.reading import Reading
@@ -14,12 +15,6 @@ from autotune.runners.validity import CLOCKS_SEEN
 from autotune.search.goal import Goal
 from autotune.space.space import Axes, Space, default_axis
 from autotune.space.space_file import read_axes
-
-_PINNED_BELOW = 0.93
-# Unlocked, a server card works near its highest clock. Cards that list more than 2 GHz may never come near theirs.
-_SERVER_CEILING_BELOW, _FAST_CEILING_BELOW, _FAST_MHZ = 0.88, 0.75, 2050
-_THROTTLES = ("gpu_power_throttled", "gpu_thermal_throttled", "gpu_power_braked", "gpu_hardware_slowed")
-_RARELY = 0.05
 
 
 @dataclass(frozen=True)
@@ -86,25 +81,6 @@ def available_space(
 
 def suspected_locks(machine: Machine, baseline: Reading) -> list[str]:
     """Find the clocks that someone else seems to have locked on any GPU. A search would undo such a lock."""
-    found, suspects = machine.found, []
-    first_seen = {gauge.uuid: counters for gauge, counters in zip(found.gauges, machine.idle_counters, strict=False)}
-    for uuid, loaded in by_gpu_of(baseline.counters).items():
-        for name, seen in CLOCKS_SEEN.items():
-            if seen in loaded and "gpu_busy" in loaded:
-                own = (knob for knob in found.knobs if knob.name == name and found.gpu_of.get(knob.device) == uuid)
-                if any(_looks_locked(seen, float(knob.range.start), first_seen[uuid], loaded) for knob in own):
-                    suspects.append(name)
-    return list(dict.fromkeys(suspects))
-
-
-def _looks_locked(seen: str, top_mhz: float, first: Mapping[str, float], loaded: Mapping[str, float]) -> bool:
-    """Tell whether a clock that nothing throttles is low under load, and either the same when idle or far too low."""
-    if any(loaded.get(name, 0) > _RARELY for name in _THROTTLES):
-        return False
-    share, busy = loaded[seen] / top_mhz, loaded["gpu_busy"]
-    was_idle = first.get("gpu_busy", 1) < _RARELY and not first.get("gpu_processes")  # a process keeps the clock up
-    if was_idle and busy > 0.3 and abs(loaded[seen] - first.get(seen, 0)) < 1 and share < _PINNED_BELOW:
-        return True
-    shows_throttling = "gpu_power_throttled" in loaded
-    ceiling_below = _FAST_CEILING_BELOW if top_mhz > _FAST_MHZ else _SERVER_CEILING_BELOW
-    return shows_throttling and busy > 0.5 and share < ceiling_below
+    gpus = (gauge.uuid for gauge in machine.found.gauges)
+    before = dict(zip(gpus, machine.idle_counters, strict=False))
+    return locked_under_load(machine.found, before, by_gpu_of(baseline.counters))

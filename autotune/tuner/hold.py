@@ -9,7 +9,8 @@ from contextlib import contextmanager
 
 from autotune import probe
 from autotune.errors import AutotuneError, InputError, MachineError
-from autotune.hardware.guard.ceilings import is_above, slow_clocks
+from autotune.hardware.clock_locks import slow_clocks
+from autotune.hardware.guard.ceilings import is_above
 from autotune.hardware.knobs import Setting, Value, parse_setting, part_of
 from autotune.job.listener import ProbeListener
 from autotune.measure.regions import Position
@@ -36,8 +37,10 @@ def typed_recommendation(written: str, machine: Machine) -> Recommendation:
         if not is_allowed:
             raise InputError(f"{name}={value} is above its present value, or far below it. Choose one nearer.")
     for clock in slow_clocks(machine.found):
-        if clock.knob in setting and (clock.is_idle or float(setting[clock.knob]) > clock.seen_mhz):
-            raise InputError(f"{clock.knob} is refused: {clock}, and setting it would lose that lock. Leave it out.")
+        name = clock.knob.name
+        if name in setting and (clock.is_idle or float(setting[name]) > clock.seen_mhz):
+            machine.claim([name])  # if the lock is autotune's own, this raises and names the remedy
+            raise InputError(f"{name} is refused: {clock}, and setting it would lose that lock. Leave it out.")
     return Recommendation.untuned("", "").model_copy(update={"setting": setting, "hardware": machine.hardware})
 
 
@@ -70,9 +73,9 @@ def _raising_values(machine: Machine, recommendation: Recommendation) -> dict[tu
     """Find the values that would lift a limit which this machine has and the tuned one had not, with a note on each."""
     seen_then = recommendation.baseline.counters if recommendation.baseline else {}
     locked = {
-        clock.knob: clock
+        clock.knob.name: clock
         for clock in slow_clocks(machine.found)
-        if clock.is_idle and seen_then.get(CLOCKS_SEEN.get(clock.knob, "")) != clock.seen_mhz
+        if clock.is_idle and seen_then.get(CLOCKS_SEEN[clock.knob.name]) != clock.seen_mhz
     }
     notes = {}
     for name, value in _values(recommendation):
@@ -105,9 +108,11 @@ def lock_for(machine: Machine, recommendation: Recommendation) -> Recommendation
         if name not in machine.ranges:
             raise MachineError(f"{name} is not available: {machine.missing.get(name, 'see `autotune doctor`.')}")
         machine.ranges[name].check(name, value)
-    for name, reason in machine.claim(dict(_values(recommendation))).items():
-        raise MachineError(f"{name} cannot be set: {reason}")
+    refused = machine.claim(dict(_values(recommendation)))
     raising = _raising_values(machine, recommendation)
+    for name, value in _values(recommendation):
+        if name in refused and (name, value) not in raising:
+            raise MachineError(f"{name} cannot be set: {refused[name]}")
 
     def lowering(setting: Setting) -> dict[str, Value]:
         return {name: value for name, value in setting.items() if (name, value) not in raising}
@@ -120,8 +125,11 @@ def lock_for(machine: Machine, recommendation: Recommendation) -> Recommendation
 
 
 @contextmanager
-def holding(machine: Machine, recommendation: Recommendation, on_loss: Callable[[object], None]) -> Iterator[None]:
-    """Keep a recommendation in force for the block, from a thread. `cpu_cores` applies to this process's family."""
+def holding(machine: Machine, recommendation: Recommendation, on_loss: Callable[[object], None]) -> Iterator[Setting]:
+    """Keep a recommendation in force for the block, from a thread. `cpu_cores` applies to this process's family.
+
+    Yields the setting that is held, which lacks any value that `lock_for` has left out.
+    """
     recommendation = lock_for(machine, recommendation)
     machine.pin_under(os.getpid())
     lease, leaving, listener, position = Lease(machine), threading.Event(), ProbeListener(), Position()
@@ -143,7 +151,7 @@ def holding(machine: Machine, recommendation: Recommendation, on_loss: Callable[
     renewer = threading.Thread(target=keep, name="autotune-lease", daemon=True)
     renewer.start()
     try:
-        yield
+        yield recommendation.setting
     finally:
         leaving.set()
         renewer.join()

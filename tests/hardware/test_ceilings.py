@@ -6,15 +6,17 @@ import pytest
 
 from autotune.errors import InputError
 from autotune.hardware import discovery
+from autotune.hardware.drivers import nvml
 from autotune.hardware.guard import client
 from autotune.hardware.guard.leases import Leases
+from autotune.hardware.guard.locks import Busy
 from autotune.hardware.guard.policy import Policy
 from autotune.hardware.guard.record import Record, state_folder
 from autotune.hardware.inventory import Scope
 from autotune.hardware.knobs import KnobRefusedError
 from autotune.runners.machine import Machine
 from autotune.store.recommendation import Recommendation
-from autotune.tuner.hold import holding, typed_recommendation
+from autotune.tuner.hold import holding, lock_for, typed_recommendation
 from tests.conftest import cli
 
 
@@ -140,6 +142,35 @@ def test_the_clock_of_a_driver_that_has_just_loaded_is_no_lock(host):
     card = host.add(busy_percent=0)
     card.persistence, card.seen_mhz = 0, 1095
     assert held(card, setting={"gpu_clock_mhz": 900}) == ((500_000, 900, 0), "")
+
+
+def test_a_gpu_that_drives_a_screen_is_not_taken_for_locked(host, monkeypatch):
+    card = host.add("RTX 4080", busy_percent=0)
+    card.seen_mhz, get = 1200, nvml.Gpu.get
+    monkeypatch.setattr(nvml.Gpu, "get", lambda gpu, what, *args: what == "DisplayActive" or get(gpu, what, *args))
+    assert held(card, setting={"gpu_clock_mhz": 2100}) == ((400_000, 2100, 0), "")
+
+
+def test_a_clock_that_apply_has_locked_is_not_taken_for_an_administrators(host, leases_of):
+    host.add(busy_percent=0)
+    leases = leases_of("gpu_clock_mhz")
+    leases.set({"gpu_clock_mhz": 900})
+    leases.hold()
+    with pytest.raises(Busy, match="still set by `autotune apply`"):
+        leases_of("gpu_clock_mhz", policy=Policy())
+    with Machine(print) as machine, pytest.raises(Busy, match="still set by `autotune apply`"):
+        typed_recommendation("gpu_clock_mhz=600", machine)
+
+
+def test_a_locked_clock_is_left_out_of_what_is_held_whatever_the_guard(host, monkeypatch):
+    host.add(busy_percent=0).lock_mhz = 900
+    with Machine(print) as machine:
+        fields = {"hardware": machine.hardware, "setting": {"gpu_clock_mhz": 1200, "gpu_cap_w": 450}}
+        recommendation = Recommendation.untuned("job", "edp").model_copy(update=fields)
+        with holding(machine, recommendation, pytest.fail) as setting:
+            assert setting == {"gpu_cap_w": 450}
+        monkeypatch.setattr(machine, "claim", lambda knobs: {"gpu_clock_mhz": "the elevated guard refuses it."})
+        assert lock_for(machine, recommendation).setting == {"gpu_cap_w": 450}
 
 
 def test_only_a_gpu_setting_is_held_beside_another_cpu(card, sysfs):

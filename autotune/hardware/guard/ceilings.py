@@ -2,16 +2,11 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 
 from autotune.errors import MachineError
-from autotune.hardware.drivers import nvml
-from autotune.hardware.effects import ClockSwitch, MemoryClock
+from autotune.hardware.effects import ClockSwitch
 from autotune.hardware.inventory import Inventory
 from autotune.hardware.knobs import SPECS, Knob, State, Value
-
-_CORE_CLOCK, _MEMORY_CLOCK = 0, 2  # NVML's numbers
-_RESTING_SHARE = 0.25  # of its highest clock: an idle GPU runs below this
 
 
 def is_above(name: str, value: Value, other: Value) -> bool:
@@ -57,39 +52,3 @@ class Ceilings:
             for knob, target in targets.items()
             if not is_above(name, value, self.found[knob]) and not is_above(name, target, self.found[knob])
         }
-
-
-@dataclass(frozen=True)
-class SlowClock:
-    """A GPU's clock that is below its highest, and above where it rests. That is all that shows of a lock."""
-
-    knob: str
-    device: str
-    seen_mhz: int
-    is_idle: bool
-    """Without load, it means a lock. Under load the GPU may just be unable to go faster."""
-
-    def __str__(self) -> str:
-        if self.is_idle:
-            return f"{self.device} runs at {self.seen_mhz} MHz while idle, so its clock seems to be locked already"
-        return f"{self.device} runs at {self.seen_mhz} MHz under load, which may be a lock"
-
-
-def slow_clocks(found: Inventory) -> list[SlowClock]:
-    """Look for clocks that someone may have locked. Setting such a clock to any value would lose the lock."""
-    locks = [knob for knob in found.knobs if isinstance(knob, nvml.ClockLock)]
-    gpus = {gpu.uuid: gpu for gpu in nvml.all_gpus() if gpu} if locks else {}
-    slow = []
-    for knob in locks:
-        if not (gpu := gpus.get(knob.device)):
-            continue
-        if gpu.get("PersistenceMode") == 0 and not gpu.processes():
-            continue  # a lock would not have lasted, and a driver that has just loaded runs the clock at any speed
-        clock = _MEMORY_CLOCK if isinstance(SPECS[knob.name].effect, MemoryClock) else _CORE_CLOCK
-        seen_mhz, top_mhz = gpu.get("ClockInfo", clock) or 0, float(knob.range.start)
-        is_default = seen_mhz == gpu.get("DefaultApplicationsClock", clock)
-        if _RESTING_SHARE * top_mhz < seen_mhz < top_mhz - 1 and not is_default:
-            rates = gpu.get("UtilizationRates")
-            is_idle = rates is not None and not rates.gpu and not gpu.processes()
-            slow.append(SlowClock(knob.name, knob.device, seen_mhz, is_idle))
-    return slow

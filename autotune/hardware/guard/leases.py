@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from autotune.errors import InputError, MachineError
-from autotune.hardware.guard.ceilings import Ceilings, slow_clocks
+from autotune.hardware.clock_locks import SeenClock, slow_clocks
+from autotune.hardware.guard.ceilings import Ceilings
 from autotune.hardware.guard.journal import Entry, damage_report, file_name
 from autotune.hardware.guard.locks import Busy, Locks
 from autotune.hardware.guard.persistence import persistence_modes
@@ -36,7 +37,7 @@ class Leases:
         self._ranges, self._ceilings = found.ranges(), Ceilings(found.knobs, discover)
         self._partners = _partners_across_devices(found.knobs)
         self._persistence_modes = persistence_modes(found)
-        self._locked_clocks = [clock for clock in slow_clocks(found) if clock.is_idle] if policy else []
+        self._locked_clocks = _locked_by_others(found, record) if policy else {}
         self._claimed: set[str] = set()
         self._setting: Setting = {}
         self._entries: dict[Knob, Entry] = {}
@@ -78,9 +79,8 @@ class Leases:
                 self._locks.release(device)
 
     def _refusal(self, knob: Knob) -> str | None:
-        for clock in self._locked_clocks:
-            if (clock.device, clock.knob) == (knob.device, knob.name):
-                return f"{clock}. Ask an administrator."
+        if clock := self._locked_clocks.get(knob):
+            return f"{clock}. Ask an administrator."
         return self._policy.refusal(knob, self._found) if self._policy else None
 
     def _is_in_the_way(self, knobs: list[Knob]) -> Callable[[Entry], bool]:
@@ -247,6 +247,13 @@ class Leases:
     def active(self) -> bool:
         """Whether any knob is changed."""
         return bool(self._entries)
+
+
+def _locked_by_others(found: Inventory, record: Record) -> dict[Knob, SeenClock]:
+    """Find the clocks that look locked, without those that a guard has locked."""
+    on_record = {(entry.device, entry.knob) for entry in record.journal.entries()}
+    locked = (clock for clock in slow_clocks(found) if clock.is_idle)
+    return {clock.knob: clock for clock in locked if (clock.knob.device, clock.knob.name) not in on_record}
 
 
 def _probed(knobs: Iterable[Knob]) -> dict[str, str]:
