@@ -1,6 +1,7 @@
 """The commands about the machine itself: `doctor`, `restore` and `install-guard`."""
 
 import json
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -103,7 +104,10 @@ def install_guard(
     from autotune.hardware.guard import install
 
     folder = (folder or install.FOLDER).resolve()
+    has_policy = os.path.lexists(folder / "policy.toml")
     install.install(folder, python.resolve(), user or [])
+    if user and has_policy:
+        say("The policy is kept as it was, so --user changes nothing. Add users to that file.")
     line = install.sudoers_line(folder)
     text = (
         f"Installed. The policy is {folder / 'policy.toml'}. Add this with `visudo -f /etc/sudoers.d/autotune`:\n{line}"

@@ -145,7 +145,10 @@ def install_in():
 
 @pytest.mark.parametrize(
     ("file", "is_installed"),
-    [("autotune/train.py", False), ("guard", False), ("pynvml.py", False), ("autotune/notes.txt", True)],
+    [
+        *((file, False) for file in ("autotune/train.py", "guard", "pynvml.py")),
+        *((file, True) for file in ("autotune/train.py", "autotune/hardware/notes.txt")),
+    ],
 )
 def test_an_install_deletes_no_file_that_is_not_its_own(install_in, tmp_path, file, is_installed):
     if is_installed:
@@ -160,10 +163,10 @@ def test_an_install_deletes_no_file_that_is_not_its_own(install_in, tmp_path, fi
 
 def test_an_install_replaces_an_earlier_one_and_keeps_the_policy(install_in, tmp_path):
     install_in(tmp_path / "x")
-    for name in ("autotune/gone.py", "policy.toml"):
+    for name in ("autotune/hardware/gone.py", "policy.toml"):
         (tmp_path / "x" / name).write_text("earlier")
     install_in(tmp_path / "x")
-    assert not (tmp_path / "x/autotune/gone.py").exists()
+    assert not (tmp_path / "x/autotune/hardware/gone.py").exists()
     assert (tmp_path / "x/policy.toml").read_text() == "earlier"
 
 
@@ -173,3 +176,30 @@ def test_nothing_is_installed_in_a_users_folder(install_in, tmp_path):
     with pytest.raises(MachineError, match="other than root"):
         install_in(tmp_path / "theirs/x")
     assert not list((tmp_path / "theirs").iterdir())
+
+
+def test_a_python_whose_library_a_user_can_change_is_not_run_and_replaces_no_install(install_in, tmp_path):
+    install_in(tmp_path / "x")
+    launcher = (tmp_path / "x/guard").read_text()
+    python, module = tmp_path / "own/bin/python3", tmp_path / "own/lib/python3.11/json/decoder.py"
+    for file in (python, module):
+        file.parent.mkdir(parents=True)
+        file.write_text(f"#!/bin/sh\ntouch {tmp_path}/ran\n")
+        file.chmod(0o755)
+    os.chown(module, 65534, 0)
+    with pytest.raises(MachineError, match=r"decoder\.py can be changed"):
+        install.install(tmp_path / "x", python, [])
+    assert ((tmp_path / "ran").exists(), (tmp_path / "x/guard").read_text()) == (False, launcher)
+    (tmp_path / "x/guard").write_text(f"#!{python} -ISB\n")
+    assert install.first_writable(tmp_path / "x") == module
+
+
+def test_the_sudoers_line_names_the_guard_alone_whatever_its_folder(install_in, tmp_path):
+    require("needs sudo", "cvtsudoers")
+    install_in(folder := tmp_path / "my tools, v=2")
+    line = install.sudoers_line(folder)
+    parsed = subprocess.run(["cvtsudoers", "-f", "json"], input=f"{line}\n", text=True, capture_output=True).stdout
+    (allowed,) = json.loads(parsed)["User_Specs"][0]["Cmnd_Specs"][0]["Commands"]
+    assert allowed["command"].replace("\\", "") == f'{folder}/guard ""'
+    with pytest.raises(MachineError, match="cannot safely name"):
+        install_in(tmp_path / "any*")

@@ -2,16 +2,19 @@
 
 import json
 import os
+import re
 import shutil
 import stat
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from autotune import paths
 from autotune.errors import MachineError
 
 FOLDER = Path("/usr/local/lib/autotune-guard")
+_SHARED_MODULES = ("errors.py", "paths.py", "units.py")
+"""What the guard needs beside `hardware/`."""
 _ENTRY_POINT = "from autotune.hardware.guard.elevated import main"
 # sudo gives it no arguments and none of the caller's environment; -I ignores what is left, and -S every other package.
 _LAUNCHER = f"""#!{{python}} -ISB
@@ -39,13 +42,22 @@ def _open_to_others(path: Path) -> bool:
     return bool(status.st_uid or (status.st_mode & 0o022 and not shared_safely and not path.is_symlink()))
 
 
+def _parts_of(python: Path) -> Iterator[Path]:
+    """Yield an interpreter, its standard library, and the folders that hold them."""
+    yield from (python, *python.parents)
+    for library in python.parent.parent.glob("lib*/python3*"):
+        yield library.parent
+        for folder, inner, files in os.walk(library):
+            inner[:] = [name for name in inner if not name.endswith("-packages")]  # -S leaves those out
+            yield from (Path(folder, name) for name in ("", *files))
+
+
 def first_writable(folder: Path) -> Path | None:
     """Find any of the guard's code, its policy or its Python that someone other than root could change."""
     python = Path((folder / "guard").read_text().split()[0].removeprefix("#!")).resolve()
-    library = python.parent.parent.glob("lib/python3*")
     own = [folder, *folder.rglob("*")]
     inside = (path for path in own if path.lstat().st_mode & 0o022 or path.is_symlink())
-    around = (path for path in (*own, *folder.parents, python, *python.parents, *library) if _open_to_others(path))
+    around = (path for path in (*own, *folder.parents, *_parts_of(python)) if _open_to_others(path))
     return next(inside, None) or next(around, None)
 
 
@@ -55,7 +67,8 @@ def sudoers_line(folder: Path) -> str:
         raise MachineError(
             f"{unsafe} can be changed by a user other than root, so the guard must not run as root. Fix that."
         )
-    return f'ALL ALL=(root) NOPASSWD: {folder / "guard"} ""'
+    command = re.sub(r"[ ,:=#]", r"\\\g<0>", str(folder / "guard"))
+    return f'ALL ALL=(root) NOPASSWD: {command} ""'
 
 
 def _is_plain(path: Path) -> bool:
@@ -68,13 +81,18 @@ def _first_stranger(folder: Path) -> Path | None:
     present = [path for path in (package, launcher, binding) if os.path.lexists(path)]
     if not (_is_plain(launcher) and _ENTRY_POINT.encode() in launcher.read_bytes()):
         return next(iter(present), None)
+    own_names = ("hardware", "__init__.py", "__pycache__", *_SHARED_MODULES)
+    added = (path for path in package.glob("*") if path.name not in own_names)
     paths_inside = (*present, *package.rglob("*"))
-    code = (path for path in paths_inside if path != launcher and (path.is_symlink() or not path.is_dir()))
-    return next((path for path in code if not _is_plain(path) or path.suffix not in (".py", ".pyc")), None)
+    files = (path for path in paths_inside if path != launcher and (path.is_symlink() or not path.is_dir()))
+    not_code = (path for path in files if not _is_plain(path) or path.suffix not in (".py", ".pyc"))
+    return next(added, None) or next(not_code, None)
 
 
 def _require_fit(folder: Path) -> None:
     """Raise unless root can safely write in a folder, and nothing there would be lost."""
+    if odd := re.search(r"[*?[\]\\\x00-\x1f]", str(folder)):
+        raise MachineError(f"A sudoers line cannot safely name a path with {odd[0]!r}. Choose another --folder.")
     if stranger := _first_stranger(folder):
         raise MachineError(f"{stranger} is no part of an installed guard. Move it, or choose another --folder.")
     unsafe = [path for path in (folder, *folder.parents) if path.exists() and _open_to_others(path)]
@@ -84,6 +102,17 @@ def _require_fit(folder: Path) -> None:
         raise MachineError(f"{unsafe[0]} can be changed by a user other than root. Choose another --folder.")
 
 
+def _require_python(python: Path) -> None:
+    """Raise unless the guard can run under a Python. One that a user can change is not even started."""
+    remedy = "Name a Python from 3.11 that only root can change with --python."
+    if not os.path.isfile(python) or not os.access(python, os.X_OK) or re.search(r"\s", str(python)):
+        raise MachineError(f"{python} is no program, or has a space in its path. {remedy}")
+    if unsafe := next(filter(_open_to_others, _parts_of(python)), None):
+        raise MachineError(f"{unsafe} can be changed by a user other than root. {remedy}")
+    if subprocess.run([python, "-ISc", "import ctypes, tomllib"], capture_output=True).returncode:
+        raise MachineError(f"{python} is no Python from 3.11. {remedy}")
+
+
 def _write_files(folder: Path, python: Path, users: Sequence[str]) -> None:
     import pynvml
 
@@ -91,7 +120,7 @@ def _write_files(folder: Path, python: Path, users: Sequence[str]) -> None:
         (folder / name).unlink(missing_ok=True)  # the new ones are root's, whoever owned these
     (folder / "guard").write_text(_LAUNCHER.format(python=python, folder=str(folder)))  # first: it marks an install
     shutil.rmtree(folder / "autotune", ignore_errors=True)
-    shared = [paths.PACKAGE / f"{name}.py" for name in ("errors", "paths", "units")]
+    shared = [paths.PACKAGE / name for name in _SHARED_MODULES]
     for source in (*paths.PACKAGE.glob("hardware/**/*.py"), *shared):
         target = folder / "autotune" / source.relative_to(paths.PACKAGE)
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -107,11 +136,7 @@ def install(folder: Path, python: Path, users: Sequence[str]) -> None:
     """Copy the guard's code into a folder. It replaces an earlier install and nothing else, and keeps the policy."""
     if os.geteuid():
         raise MachineError("Installing the guard needs root. Run it with sudo.")
-    if (
-        not python.exists()
-        or subprocess.run([python, "-ISc", "import ctypes, tomllib"], capture_output=True).returncode
-    ):
-        raise MachineError(f"{python} is no Python from 3.11. Name one that only root can change with --python.")
+    _require_python(python)
     mask = os.umask(0o022)
     try:
         _require_fit(folder)
