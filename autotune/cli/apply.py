@@ -1,5 +1,6 @@
 """The command that sets a machine until it is restored: `autotune apply`."""
 
+import os
 from typing import Annotated
 
 from typer import Option
@@ -20,9 +21,11 @@ def apply(
     as_json: o.Json = False,
 ) -> None:
     """Set a recommended setting until `autotune restore`."""
+    from autotune.hardware.guard.record import restore_command
     from autotune.hardware.knobs import describe
     from autotune.tuner.hold import lock_for, typed_recommendation
 
+    undo_command = restore_command(os.geteuid())  # under sudo, we are root only until the machine is open
     with o.machine_of() as machine:
         machine.shared_cpu |= shared_cpu
         recommendation = (
@@ -34,6 +37,6 @@ def apply(
         machine.apply(recommendation.setting)
         for warning in machine.guard.hold() if machine.guard else []:
             say(warning)
-    text = f"Set {describe(recommendation.setting)}. Undo it with `autotune restore`."
+    text = f"Set {describe(recommendation.setting)}. Undo it with `{undo_command}`."
     document = {"schema": 1, "setting": recommendation.setting}
     result(text if recommendation.setting else "There is nothing to change.", document, as_json)

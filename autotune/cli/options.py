@@ -67,9 +67,9 @@ def deadline_of(max_time: str | None) -> float:
 
 def machine_of(simulate: str | None = None, meter: str = "powercap", *, guarded: bool = True) -> "Machine":
     """Open the machine. Under sudo, this is the last thing that happens as root, whether or not it works."""
-    from autotune.runners.simulated import open_machine
-
     try:
+        from autotune.runners.simulated import open_machine
+
         return open_machine(say, simulate, one_of(meter, METERS, "meter"), guarded=guarded)
     finally:
         drop_root()

@@ -12,6 +12,7 @@ from autotune.hardware.guard.leases import Leases
 from autotune.hardware.guard.locks import Busy
 from autotune.hardware.guard.policy import Policy
 from autotune.hardware.guard.record import Record, state_folder
+from autotune.hardware.guard.server import Server
 from autotune.hardware.inventory import Scope
 from autotune.hardware.knobs import KnobRefusedError
 from autotune.runners.machine import Machine
@@ -82,6 +83,27 @@ def test_the_elevated_guard_turns_turbo_on_only_if_its_policy_says_so(sysfs, lea
     assert switch.read_text() == "1\n"
     leases_of("cpu_boost", policy=Policy(ceilings={"cpu_boost": "on"})).set({"cpu_boost": "on"})
     assert switch.read_text() == "0\n"
+
+
+@pytest.mark.parametrize(
+    ("rules", "is_used_by_another", "state"),
+    [
+        ({}, False, (500_000, 0)),
+        ({}, True, (250_000, 1)),
+        ({"devices": ["GPU-another"]}, False, (250_000, 1)),
+        ({"knobs": ["gpu_clock_mhz"]}, False, (250_000, 1)),
+        ({"knobs": ["gpu_cap_w"]}, False, (500_000, 0)),
+    ],
+)
+def test_the_elevated_guard_lifts_a_held_cap_only_within_its_policy(card, leases_of, rules, is_used_by_another, state):
+    card.persistence = 0
+    leases = leases_of("gpu_cap_w")
+    leases.set({"gpu_cap_w": 250})
+    leases.hold()
+    leases._locks.release_all()
+    card.foreign_pid = os.getpid() if is_used_by_another else 0
+    Server(Record(state_folder(), os.geteuid()), Policy(hold=True, **rules)).answer({"op": "restore", "job": None})
+    assert (card.limit_mw, card.persistence) == state
 
 
 def test_the_elevated_guard_leaves_a_locked_clock_alone(host, leases_of):

@@ -118,6 +118,14 @@ def test_a_guard_that_is_told_to_end_restores(card, guard_of):
     wait_until(lambda: card.state == (500_000, 0, 0))
 
 
+def test_a_guard_outlasts_the_signals_that_a_batch_system_sends_to_a_job(card, guard_of):
+    guard = guard_of()
+    guard.set(SETTING)
+    for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP):
+        os.kill(guard.pid, number)
+    assert (guard.beat(), card.state) == (None, (200_000, 900, 0))
+
+
 @pytest.mark.parametrize("command", [["restore"], ["doctor"], ["measure", "--", "true"]])
 def test_the_next_command_repairs_after_a_killed_guard(card, sysfs, guard_of, command):
     sysfs.policy()

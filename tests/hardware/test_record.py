@@ -154,7 +154,9 @@ def open_host(nvml_folder, monkeypatch):
 
 
 def test_after_sudo_apply_the_user_is_given_the_command_and_root_restores(open_host):
-    assert open_host.run("apply", "--setting", "gpu_cap_w=300", **SUDO)[1] == 0
+    for expected in (0, 1):  # the second finds the first's change
+        said, status = open_host.run("apply", "--setting", "gpu_cap_w=300", **SUDO)
+        assert ("`sudo autotune restore`" in said, status) == (True, expected)
     said, status = open_host.run("restore", user=NOBODY)
     assert ("Run `sudo autotune restore`" in said, "Nothing to" in said, status) == (True, False, 1)
     assert "Run `sudo autotune restore`" in open_host.run("doctor", user=NOBODY, AUTOTUNE_READ_ONLY="1")[0]

@@ -53,10 +53,15 @@ class Policy:
             self.devices is not None and knob.device.partition("@")[0] not in self.devices
         ):
             return "the site's policy does not allow it. Ask an administrator."
-        for pid in found.tenants.get(knob.device, list)():
-            if not os.path.exists(f"/proc/{pid}") or os.stat(f"/proc/{pid}").st_uid != self.uid:
-                return f"another user is using {knob.device}. Wait for their job, or choose another GPU."
+        if not all(map(self._is_users_own, found.tenants.get(knob.device, list)())):
+            return f"another user is using {knob.device}. Wait for their job, or choose another GPU."
         return None
+
+    def _is_users_own(self, pid: int) -> bool:
+        try:
+            return os.stat(f"/proc/{pid}").st_uid == self.uid
+        except OSError:  # it may be another container's
+            return False
 
     def bounds(self, name: str, found: Value) -> tuple[float, float]:
         """Return the lowest and highest number allowed. By default, the knob's own floor and what was found."""

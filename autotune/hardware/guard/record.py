@@ -12,6 +12,7 @@ from pathlib import Path
 from autotune.hardware.drivers import sysfs
 from autotune.hardware.guard.journal import Entry, Journal
 from autotune.hardware.guard.locks import Locks
+from autotune.hardware.sudo import caller
 
 ROOT_STATE = Path("/run/autotune")
 _OPEN_FOLDERS = (Path("/var/tmp"), Path("/tmp"))  # for other accounts, and for a root that cannot write in /run
@@ -85,7 +86,7 @@ def restore_command(uid: int) -> str:
     """Return the command with which the user can restore an account's entries."""
     import pwd  # Windows has none
 
-    if uid == os.geteuid():
+    if uid == os.geteuid() and not caller():
         return "autotune restore"
     if not uid:
         return "sudo autotune restore"

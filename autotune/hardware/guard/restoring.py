@@ -1,18 +1,23 @@
 """Puts journalled values back: each knob on its own, read back, and never over what someone else has written."""
 
 import itertools
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from autotune.errors import MachineError
 from autotune.hardware.guard.journal import WRITE_ORDER, Entry, Journal, damage_report
 from autotune.hardware.guard.locks import Busy, Locks
-from autotune.hardware.guard.persistence import persistence_modes
-from autotune.hardware.guard.record import Record
+from autotune.hardware.guard.persistence import PersistenceMode, persistence_modes
+from autotune.hardware.guard.record import Record, restore_command
 from autotune.hardware.inventory import Inventory
 from autotune.hardware.knobs import MOVES, Knob, State
+
+if TYPE_CHECKING:
+    from autotune.hardware.guard.policy import Policy
 
 _POLL_S = 0.005
 _LANDING_S = 0.1  # the kernel applies some requests later; those that it clamps never show
@@ -82,6 +87,10 @@ def is_in_force(knob: Knob, entry: Entry) -> bool:
     return True
 
 
+def _failure(entry: Entry, error: Exception) -> str:
+    return f"{entry.knob} of {entry.device} COULD NOT BE RESTORED: {error} Then run `{restore_command(os.geteuid())}`."
+
+
 class _Restore:
     """One pass over some changed knobs."""
 
@@ -111,8 +120,7 @@ class _Restore:
             except Exception as error:  # whatever it is, the other knobs must still come back
                 self._unconfirmed.pop(knob, None)
                 self._keep(self._changes[knob])
-                failure = f"{knob.name} of {knob.device} COULD NOT BE RESTORED: {error} Then run `autotune restore`."
-                self._undone.failures.append(failure)
+                self._undone.failures.append(_failure(self._changes[knob], error))
 
     def _keep(self, entry: Entry) -> None:
         with suppress(MachineError):  # a full disk must not stop a restore
@@ -182,6 +190,8 @@ class Repair:
     job: str | None = None
     """Only the entries of this Slurm job."""
     has_job_ended: bool = False
+    policy: "Policy | None" = None
+    """That of the user who asks. A held setting may be an administrator's, or another user's."""
 
     def run(self, record: Record, discover: Callable[[], Inventory], locks: Locks) -> Undone:
         """Restore from each of the account's journals. `locks` must hold nothing, and is left so."""
@@ -192,8 +202,9 @@ class Repair:
             journal.prune()
             (undone.failures if self.asked else undone.warnings).extend(map(damage_report, journal.damaged()))
             if entries := self._wanted(journal):
-                knobs = knobs_by_key(discover())
-                undo(self._checked(self._locked(entries, journal, locks, undone), knobs, undone), journal, undone)
+                found = discover()
+                changes = self._checked(self._locked(entries, journal, locks, undone), knobs_by_key(found), undone)
+                undo(self._permitted(changes, found, undone), journal, undone)
                 locks.release_all()
         return undone
 
@@ -227,5 +238,15 @@ class Repair:
                 else:
                     undone.failures.append(f"The journal's value for {what} is invalid: {entry.old}.")
             except MachineError as error:
-                undone.failures.append(f"{what} COULD NOT BE RESTORED: {error} Then run `autotune restore`.")
+                undone.failures.append(_failure(entry, error))
         return changes
+
+    def _permitted(self, changes: dict[Knob, Entry], found: Inventory, undone: Undone) -> dict[Knob, Entry]:
+        """Leave out each device that holds a setting which the policy would not let this user make."""
+        refused = {}
+        for knob, entry in changes.items():
+            is_setting = entry.held and not isinstance(knob, PersistenceMode)
+            if is_setting and self.policy and (why := self.policy.refusal(knob, found)):
+                refused[knob.device] = f"{knob.name} of {knob.device} is not restored: {why}"
+        undone.warnings += refused.values()
+        return {knob: entry for knob, entry in changes.items() if knob.device not in refused}

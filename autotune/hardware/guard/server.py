@@ -51,7 +51,8 @@ class Server:
                 return asdict(undone)
             case {"op": "restore", "job": str() | None as job}, None:
                 # Only root's own epilog can say that a job has ended, and so take a knob from a living guard.
-                repair = Repair(asked=True, held=self._may_hold, job=job, has_job_ended=bool(job and not self._policy))
+                has_ended = bool(job and not self._policy)
+                repair = Repair(asked=True, held=self._may_hold, job=job, has_job_ended=has_ended, policy=self._policy)
                 return asdict(self._repair(repair, "autotune restore"))
             case {"op": "narrow", "gpus": list(gpus)}, Leases() as leases:
                 leases.narrow(gpus)
@@ -129,6 +130,8 @@ def _send(answer: dict[str, Any]) -> bool:
 
 def serve(server: Server) -> None:
     """Answer requests until they end, and then restore everything."""
+    for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP):  # a batch system sends these to a whole job
+        signal.signal(number, signal.SIG_IGN)
     os.umask(0o022)  # every account reads the journal
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each CPU takes two locks
