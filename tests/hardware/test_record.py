@@ -59,6 +59,42 @@ def test_what_a_container_left_in_the_hosts_record_is_restored(card):
     assert card.limit_mw == 400_000
 
 
+@pytest.fixture
+def home_on_a_volume(monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as home:
+        monkeypatch.setenv("AUTOTUNE_HOME", home)
+        yield home
+
+
+def test_a_container_that_lost_its_record_is_repaired_from_its_home(card, home_on_a_volume, guard_of):
+    guard = guard_of()
+    guard.set({"gpu_cap_w": 250, "gpu_clock_mhz": 900})
+    kill(guard)
+    shutil.rmtree(record.state_folder())
+    assert len(client.repair_leftovers().restored) == 2
+    assert (card.state, client.still_changed()) == ((500_000, 0, 0), [])
+
+
+def test_a_backup_does_not_bring_back_what_another_home_has_restored(card, home_on_a_volume, guard_of, monkeypatch):
+    apply(guard_of(), gpu_cap_w=300)
+    with monkeypatch.context() as patch:
+        patch.setenv("AUTOTUNE_HOME", "another")
+        client.restore()
+    card.limit_mw = 300_000  # now an administrator's
+    assert (client.restore().restored, card.limit_mw) == ([], 300_000)
+    assert not list(Path(home_on_a_volume).rglob("*.json"))
+
+
+def test_a_stand_in_that_is_made_again_has_a_new_record(tmp_path):
+    (folder := tmp_path / "made again").mkdir()
+    first = record._identity(folder)
+    if subprocess.run(["stat", "-fc%T", folder], capture_output=True, text=True).stdout.startswith("overlay"):
+        pytest.skip("overlayfs shows no generations")
+    folder.rmdir()
+    folder.mkdir()
+    assert record._identity(folder) != first
+
+
 def test_a_truncated_entry_is_an_error_and_blocks_only_its_device(host, guard_of):
     cards = [host.add(), host.add()]
     guard = guard_of()
@@ -94,6 +130,14 @@ def test_the_epilog_restores_while_someone_holds_the_lock(card, guard_of, monkey
     subprocess.run(["bash", "-c", script], check=True, env=os.environ | {"PYTHONPATH": str(paths.PACKAGE.parent)})
     others.release_all()
     assert card.limit_mw == 500_000
+
+
+def test_the_epilog_looks_where_root_keeps_its_journal_without_run(tmp_path):
+    script = (paths.PACKAGE / "slurm/epilog.sh").read_text().replace("@AUTOTUNE@", "echo")
+    script = script.replace("/run/autotune", f"{tmp_path}/run").replace("{/var,}", f"{tmp_path}{{/var,}}")
+    assert not subprocess.check_output(["bash", "-c", script])
+    Journal(tmp_path / "var/tmp/autotune-0/journal").put(Entry("GPU-0", "gpu_cap_w", [1]))
+    assert subprocess.check_output(["bash", "-c", script]).startswith(b"restore")
 
 
 def test_the_epilog_fails_if_the_device_cannot_be_seen(host, card, guard_of, monkeypatch):

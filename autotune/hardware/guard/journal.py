@@ -150,6 +150,30 @@ class Journal:
         ]
 
 
+class BackedUpJournal(Journal):
+    """A journal with a second copy of each entry, for when its own folder is lost. The copy may fail unnoticed."""
+
+    def __init__(self, folder: Path, backup: Path) -> None:
+        super().__init__(folder, is_local=True)
+        self._backup = Journal(backup, is_local=True)
+
+    def put(self, entry: Entry) -> None:
+        super().put(entry)
+        with suppress(MachineError):
+            self._backup.put(entry)
+
+    def drop(self, entry: Entry) -> None:
+        self._backup.drop(entry)
+        super().drop(entry)
+
+    def prune(self) -> None:
+        """Also delete the copies of entries that a guard with another backup has restored."""
+        super().prune()
+        for entry in self._backup._of_this_host():
+            if not os.path.lexists(self._path(entry)):
+                self._backup.drop(entry)
+
+
 def damage_report(path: Path) -> str:
     """Say what a damaged entry means, and what to do about it."""
     return (

@@ -4,18 +4,20 @@ A guard reads them all, so that it never saves another's change as the old value
 """
 
 import os
+import socket
 import stat
 import zlib
 from contextlib import suppress
 from pathlib import Path
 
 from autotune.hardware.drivers import sysfs
-from autotune.hardware.guard.journal import Entry, Journal
+from autotune.hardware.guard.journal import BackedUpJournal, Entry, Journal, file_name
 from autotune.hardware.guard.locks import Locks
 from autotune.hardware.sudo import caller
 
 ROOT_STATE = Path("/run/autotune")
 _OPEN_FOLDERS = (Path("/var/tmp"), Path("/tmp"))  # for other accounts, and for a root that cannot write in /run
+_GET_GENERATION = 0x80087601  # FS_IOC_GETVERSION
 
 
 def _owner(folder: Path) -> int | None:
@@ -27,13 +29,27 @@ def _owner(folder: Path) -> int | None:
     return None
 
 
+def _identity(folder: Path) -> str:
+    """Tell a folder from an earlier one at its path. That may have had the same inode, but of another generation."""
+    import fcntl  # Windows has none
+
+    inode, generation = 0, bytes(8)
+    with suppress(OSError):
+        file = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            inode = os.fstat(file).st_ino
+            generation = fcntl.ioctl(file, _GET_GENERATION, generation)
+        finally:
+            os.close(file)
+    return f"{zlib.crc32(bytes(folder) + generation):08x}.{inode}"
+
+
 def _for_this_machine(place: Path) -> Path:
     """Return the folder in a place that holds this machine's state. A stand-in for /sys is another machine."""
     root = sysfs.root().resolve()
     if root == Path("/sys") or os.path.ismount(root):
         return place
-    inode = root.stat().st_ino if os.path.exists(root) else 0
-    return place / "stand-ins" / f"{zlib.crc32(bytes(root)):08x}.{inode}"
+    return place / "stand-ins" / _identity(root)
 
 
 def state_folder() -> Path:
@@ -58,12 +74,40 @@ def every_journal() -> list[tuple[int, Path]]:
     return [(uid, folder) for uid, folder in dict.fromkeys(folders) if uid is not None and _owner(folder) == uid]
 
 
+def _file_system(path: Path) -> int:
+    """Return the number of the file system that holds a path, or would."""
+    return next(filter(os.path.exists, (path, *path.absolute().parents))).stat().st_dev
+
+
+def _name_of_record(state: Path) -> str:
+    """Return a random name that lasts as long as a state folder. It is kept as a link, which appears whole."""
+    state.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        os.symlink(os.urandom(8).hex(), state / "name")
+    return os.readlink(state / "name")
+
+
+def _backups(state: Path, home: Path, uid: int) -> tuple[Path | None, list[Path]]:
+    """Return the folder in a home for this record's backup, and the backups of this host's records that are lost.
+
+    A container's record ends with it, while its home may be a volume. A home on the record's file system is no safer.
+    """
+    folder = _for_this_machine(home / "journal-backups" / file_name(socket.gethostname()))
+    with suppress(OSError):
+        if _file_system(home) != _file_system(state):
+            current = folder / _name_of_record(state)
+            return current, [other for other in folder.glob("*") if other != current and other.lstat().st_uid == uid]
+    return None, []
+
+
 class Record:
     """The record as one account sees it."""
 
     def __init__(self, state: Path, uid: int, in_home: Path | None = None) -> None:
         """`in_home` is where release 0.1.0 kept this account's journal. What it left there is restored too."""
-        self.journal = Journal(state / "journal", is_local=True)
+        folder = state / "journal"
+        backup, self._of_lost_records = _backups(state, in_home.parent, uid) if in_home else (None, [])
+        self.journal = BackedUpJournal(folder, backup) if backup else Journal(folder, is_local=True)
         """Where new entries go."""
         self.uid, self._state, self._in_home = uid, state, in_home
 
@@ -73,9 +117,11 @@ class Record:
 
     def own(self) -> list[Journal]:
         """List this account's journals, with the one that has the latest changes first."""
-        local = dict.fromkeys([self.journal.folder, *(folder for uid, folder in every_journal() if uid == self.uid)])
-        earlier = [Journal(self._in_home)] if self._in_home and self._in_home not in local else []
-        return [*(Journal(folder, is_local=True) for folder in local), *earlier]
+        on_host = [folder for uid, folder in every_journal() if uid == self.uid and folder != self.journal.folder]
+        journals = [self.journal, *(Journal(folder, is_local=True) for folder in (*on_host, *self._of_lost_records))]
+        if self._in_home and all(journal.folder != self._in_home for journal in journals):
+            journals.append(Journal(self._in_home))
+        return journals
 
     def of_others(self) -> list[tuple[int, Journal]]:
         """List the other accounts' journals, each with its owner."""

@@ -197,8 +197,6 @@ class Repair:
         """Restore from each of the account's journals. `locks` must hold nothing, and is left so."""
         undone = Undone()
         for journal in record.own():
-            if journal.is_empty():
-                continue
             journal.prune()
             (undone.failures if self.asked else undone.warnings).extend(map(damage_report, journal.damaged()))
             if entries := self._wanted(journal):
