@@ -11,7 +11,7 @@ from autotune.hardware.drivers import nvml
 from autotune.hardware.effects import Clock, MemoryClock
 from autotune.hardware.gpu_use import CountersByGpu
 from autotune.hardware.inventory import Inventory
-from autotune.hardware.knobs import SPECS, Knob
+from autotune.hardware.knobs import SPECS, Knob, knobs_with
 
 _CORE_CLOCK, _MEMORY_CLOCK = 0, 2  # NVML's numbers
 _RESTING_SHARE = 0.25  # of its highest clock: an idle GPU runs below this
@@ -60,10 +60,11 @@ class SeenClock:
 
 
 def _seen_clocks(found: Inventory, by_gpu: CountersByGpu) -> Iterator[SeenClock]:
-    for knob in found.knobs:
-        effect, counters = SPECS[knob.name].effect, by_gpu.get(found.gpu_of.get(knob.device, ""), {})
-        if isinstance(effect, Clock) and (seen_mhz := counters.get(effect.seen_counter or "")):
-            yield SeenClock(knob, seen_mhz, counters)
+    for uuid, counters in by_gpu.items():
+        for name, effect in knobs_with(Clock).items():
+            if seen_mhz := counters.get(effect.seen_counter or ""):
+                own = (knob for knob in found.knobs if knob.name == name and found.gpu_of.get(knob.device) == uuid)
+                yield from (SeenClock(knob, seen_mhz, counters) for knob in own)
 
 
 def _has_other_cause(clock: SeenClock, gpu: nvml.Gpu) -> bool:
