@@ -10,6 +10,7 @@ demo: $(INSTALLED)
 	$(BIN)/autotune run mlp_jax --objective edp --max-time 110s
 
 test: $(INSTALLED) $(NEWER)
+	$(BIN)/python -m compileall -q autotune  # or else each of the tests' many processes compiles it anew
 	$(BIN)/pytest -n 3 --dist worksteal
 
 lint: $(INSTALLED)

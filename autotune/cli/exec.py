@@ -2,9 +2,11 @@
 
 import json
 import math
+import os
 import shutil
 import signal
 import sys
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from autotune.store.recommendation import Recommendation
 
 _IGNORES_INTERRUPTS = signal.getsignal(signal.SIGINT) == signal.SIG_IGN  # as in a script's background job
+_NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # as a shell reports them
 _WITHOUT_TUNE = ("words", "tune", "best_effort", "shared_cpu", "storage", "as_json")
 
 
@@ -127,14 +130,15 @@ def _hold(
     from autotune.job.foreground import Foreground, as_a_shell_reports
     from autotune.tuner.hold import holding
 
-    setting, status = {}, None
+    setting: Mapping[str, float | str] = {}
+    status = None
     try:
         with ExitStack() as exits:
             machine = exits.enter_context(o.machine_of())
             machine.shared_cpu |= shared_cpu
             recommendation = _chosen(which, command, machine, storage)
-            exits.enter_context(holding(machine, recommendation, lambda error: _warn(f"{error} The command goes on.")))
-            setting = recommendation.setting
+            held = holding(machine, recommendation, lambda error: _warn(f"{error} The command goes on."))
+            setting = exits.enter_context(held)
             say(f"Holding {describe(setting)}, found for {recommendation.workload}.")
             if recommendation.standing == "open question":
                 say(f"{recommendation.headline} Run `autotune run` again to settle it.")
@@ -156,6 +160,9 @@ def _tune(command: list[str], options: dict[str, Any], as_json: bool) -> int:
     from autotune.job.foreground import as_a_shell_reports, die_like
     from autotune.library.real_run import run_and_tune
 
+    if not shutil.which(command[0]):
+        _warn(f"{command[0]} is not found, or may not be run. Check its path.")
+        return _NOT_EXECUTABLE if "/" in command[0] and os.path.exists(command[0]) else _NOT_FOUND
     done = run_and_tune(command, options, lambda text: plain(f"autotune: {text}"), stdout=2 if as_json else 1)
     if (done.summary or {}).get("energy_j") is not None or not this_task(replicas=False, distributed=True).rank:
         _warn(_summary(done))  # of many tasks, only those with something of their own to tell

@@ -18,10 +18,11 @@ from autotune.units import SAMPLERS, one_of, quantity
 
 def _has_user() -> bool:
     """Tell whether someone can be asked: we run in the foreground of a terminal."""
-    try:
-        return os.isatty(2) and os.tcgetpgrp(0) == os.getpgrp()
-    except OSError:
+    if sys.platform != "linux":  # the run is about to be refused
         return False
+    from autotune.job.foreground import is_in_foreground
+
+    return os.isatty(2) and is_in_foreground()
 
 
 def _ask(question: str) -> bool:

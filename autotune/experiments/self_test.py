@@ -9,6 +9,7 @@ from typing import Literal
 from autotune.errors import MachineError
 from autotune.hardware.drivers import pyrapl
 from autotune.hardware.effects import Cap
+from autotune.hardware.guard.ceilings import is_above
 from autotune.hardware.knobs import SPECS, Range, Setting, Value, knobs_with
 from autotune.hardware.meters import Meter
 from autotune.job.target import Target
@@ -116,6 +117,9 @@ def self_test(machine: Machine, load: Target, say: Say) -> list[Finding]:
         baseline = runner.baseline()
         settings = [{n: _telling_value(n, machine.ranges[n], baseline)} for n in names if n not in refused]
         space = Space.grid(machine.ranges, {})
+        for setting in [each for each in settings if any(is_above(n, each[n], space.start[n]) for n in each)]:
+            settings.remove(setting)
+            refused |= dict.fromkeys(setting, "it would go above where it was found")
         for setting in [setting for setting in settings if _conflicts(setting, space.start)]:
             settings.remove(setting)
             refused |= dict.fromkeys(setting, "it cannot be changed alone, as the other knobs are set now")

@@ -26,7 +26,7 @@ from autotune.secrets import secrets_in
 
 GRACE_S = 15.0
 _GRACE_AT_EXIT_S = 5.0
-_STEP_KINDS = ("step", "line", "progress", "output", "call", "backward", "forward")
+_STEP_KINDS = ("step", "line", "progress", "output", "unnamed output", "call", "backward", "forward")
 _IN_FLIGHT_S = 0.3  # steps that were dispatched before a file was opened may end this much later
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 

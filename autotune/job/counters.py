@@ -2,26 +2,34 @@
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 from statistics import quantiles
 from typing import Literal, NamedTuple
 
-_NUMBER = re.compile(r"(?<![\w.+-])(?:\d{1,3}(?:,\d{3})+(?![\d,])|\d+(?:\.\d+)?(?:[eE][+-]?\d+)?)")
+_NUMBER = re.compile(
+    r"(?:(?<![\w.+-])|(?<=step)|(?<=iter))(?:\d{1,3}(?:,\d{3})+(?![\d,])|\d+(?:\.\d+)?(?:[eE][+-]?\d+)?)"
+)
 _TIMESTAMP = re.compile(r"\d{4}[-/]\d\d[-/]\d\dT?|\d+:\d\d(?::\d\d)?(?:[.,]\d+)?")
-_BAR = re.compile(r"(?<![\d.])(\d+)(?:/(\d+)|[A-Za-z]*) \[\d+:\d\d")  # as in "450/1000 [00:05<00:06, 89.1it/s]"
+_SCALED = r"\d+(?:\.\d+)?[kMG]?"
+_BAR = re.compile(rf"(?<![\d.])({_SCALED})(?:/({_SCALED})|[A-Za-z]*) \[\d+:\d\d")  # as in "450/1000 [00:05<00:06"
+_SCALES = {"k": "e3", "M": "e6", "G": "e9"}
 _STEP_WORD = re.compile(
     r"(?:step|\bit|iter|iteration|epoch|batch|frame|cycle|\bgen|generation|round|episode|update|sweep)s?\W{0,4}$", re.I
 )
 _MEASURE_WORD = re.compile(
-    r"(?:beat|alive|ping|tick|uptime|elapsed|waiting|retry|attempt|pid|port|mem\w*|rss|[sf]ps|speed|rate|throughput"
+    r"(?:tick|uptime|elapsed|attempt|pid|port|mem\w*|rss|[sf]ps|speed|rate|throughput"
     r"|loss|acc\w*|reward|return|score|\blr)\W{0,4}$",
     re.I,
 )
-_UNIT = re.compile(r"\s?(?:[mnuµ]?s|secs?|seconds?|min\w*|[kmgt]i?b?|b|bytes|w|\w*/s\w*)\b", re.I)
-_PREPARATION = re.compile(
-    r"\b(?:(?:down|up)?load|fetch|map\b|filter|tokeniz|extract|resolv|compil|build|scan|copy|install|sanity)"
-    r"|\bsplit:|examples/s",
+_UNIT = re.compile(r"\s?(?:[mnuµ]?s|secs?|seconds?|min\w*|[kmgt]i?b?|b|bytes|w|\w*/s\w*)\b(?!\s*[=:])", re.I)
+_SIMULATED_TIME = re.compile(r"\W*time\W*", re.I)
+_NO_WORK = re.compile(
+    r"loading|fetching|receiving|tokenizing|preprocess|preparing|extracting|resolving|compiling|building|scanning"
+    r"|copying|installing|sanity|waiting|retry|heartbeat|watchdog|monitor|alive|\bping\b|^(?:Map|Filter)\b|\bsplit:",
     re.I,
 )
+"""Before a number, these tell that the job is still preparing, or that a timer writes the line."""
+_TRANSFER = re.compile(r"[\d?] ?[kKMG]?i?B/s|\.{10} +\d+%|--:--:--")
 _MOST_NUMBERS = 8
 _FEWEST_MARKS = {"given": 2, "bar": 3, "named": 4, "unnamed": 8}
 _SHORTEST_SPAN_S = 0.2
@@ -46,24 +54,26 @@ def bar_in(line: str) -> Sighting | None:
         return None
     title = _masked(re.sub(r"\d+%.*", "", line[: bar.start()])).rstrip(": ")
     name = repr(title) if title else f"to {bar[2] or 'no end'}"
-    return Sighting(f"the progress bar {name}", float(bar[1]), "bar", float(bar[2]) if bar[2] else None)
+    count, total = (float(re.sub("[kMG]", lambda scale: _SCALES[scale[0]], text or "0")) for text in bar.groups())
+    return Sighting(f"the progress bar {name}", count, "bar", total or None)
 
 
 def sightings_in(line: str) -> Iterator[Sighting]:
-    """Yield the numbers of a line that may count work. Those of a job that is still preparing do not."""
-    if _PREPARATION.search(line):
-        return
+    """Yield the numbers of a line that may count work."""
     if bar := bar_in(line):
-        yield bar
+        if not (_NO_WORK.search(line.partition("|")[0]) or _TRANSFER.search(line)):
+            yield bar
         return
-    line = _TIMESTAMP.sub("T", line)
-    for _, number in zip(range(_MOST_NUMBERS), _NUMBER.finditer(line), strict=False):
+    is_transfer, line = _TRANSFER.search(line), _TIMESTAMP.sub("T", line)
+    for number in islice(_NUMBER.finditer(line), _MOST_NUMBERS):
         before, after = line[: number.start()], line[number.end() :]
-        if not (_MEASURE_WORD.search(before) or _UNIT.match(after)):
-            following = "" if before.strip() else "".join(re.findall(r"^\W?\d*\s*[A-Za-z]*", after))
-            shown = _masked(f"{before} N{following}")[-60:]
-            style: Style = "named" if _STEP_WORD.search(before) else "unnamed"
-            yield Sighting(f"the N in output lines like {shown!r}", float(number[0].replace(",", "")), style)
+        is_named = _STEP_WORD.search(before)
+        has_unit = _UNIT.match(after) and not _SIMULATED_TIME.fullmatch(before)
+        if _NO_WORK.search(before) or (not is_named and (is_transfer or has_unit or _MEASURE_WORD.search(before))):
+            continue
+        following = "" if before.strip() else "".join(re.findall(r"^\W?\d*\s*[A-Za-z]*", after))
+        label = f"the N in output lines like {_masked(f'{before} N{following}')[-60:]!r}"
+        yield Sighting(label, float(number[0].replace(",", "")), "named" if is_named else "unnamed")
 
 
 def _masked(text: str) -> str:
@@ -76,7 +86,7 @@ class Counter:
 
     def __init__(self, style: Style) -> None:
         self.is_proved = False
-        self._style = style
+        self.style = style
         self._last: float | None = 0.0 if style == "bar" else None
         self._rises: list[float] = []
         self._falls = 0
@@ -95,7 +105,7 @@ class Counter:
             self._last = value
         elif value < last / 2:
             undrawn = min(self._last_rise, (total or last) - last)  # a bar may vanish before it shows its end
-            rise = max(0.0, undrawn) + value if self._style == "bar" else self._last_rise
+            rise = max(0.0, undrawn) + value if self.style == "bar" else self._last_rise
             self._last, self._falls = value, self._falls + 1
         elif value < last:
             self._falls += 1
@@ -105,7 +115,7 @@ class Counter:
 
     def marks_until(self, at_s: float) -> list[tuple[float, float]]:
         """Return the times and the work that are new at this moment: none before the proof, then all so far."""
-        is_first = not (self._marks or self.is_proved or self._style == "bar")
+        is_first = not (self._marks or self.is_proved or self.style == "bar")
         if self._unmarked or is_first:
             self._marks.append((at_s, self._unmarked))
             self._unmarked = 0.0
@@ -119,14 +129,14 @@ class Counter:
         return [(marked_s, rise / self._unit or 1.0) for marked_s, rise in marks]
 
     def _counts_work(self) -> bool:
-        if len(self._marks) < _FEWEST_MARKS[self._style] or len(self._rises) < 2:
+        if len(self._marks) < _FEWEST_MARKS[self.style] or len(self._rises) < 2:
             return False
-        if self._style == "given":
+        if self.style == "given":
             return (self._is_whole and len(self._rises) > 2 + 4 * self._falls) or self._is_even(0.01)
         span_s = self._marks[-1][0] - self._marks[0][0]
-        if span_s < _SHORTEST_SPAN_S or (5 * self._falls > len(self._rises) and self._style != "bar"):
+        if span_s < _SHORTEST_SPAN_S or (5 * self._falls > len(self._rises) and self.style != "bar"):
             return False
-        if self._style == "bar" or (self._style == "named" and self._is_whole):
+        if self.style == "bar" or (self.style == "named" and self._is_whole):
             return True
         rate = sum(rise for _, rise in self._marks[1:]) / span_s
         is_clock = any(0.85 < rate / clock_rate < 1.18 for clock_rate in _CLOCK_RATES)

@@ -65,12 +65,12 @@ class Snapshot:
 
 
 class ScratchCopy:
-    """A copy of the working folder in the temporary one. Virtual environments and .git are linked, not copied."""
+    """A copy of the working folder in the temporary one. Links stand for what is around it, and for environments."""
 
     def __init__(self, original: Path) -> None:
         self._original = original
         self._holder = tempfile.TemporaryDirectory(prefix="autotune-scratch-", ignore_cleanup_errors=True)
-        self.path = Path(self._holder.name) / (original.name or "root")
+        self.path = Path(self._holder.name) / original.relative_to("/")
         self._fresh: Snapshot | None = None
         size = sum(state[0] for _, state in _files_under(original))
         if size > shutil.disk_usage(self._holder.name).free / 2 or self.path.is_relative_to(original):
@@ -79,6 +79,16 @@ class ScratchCopy:
                 f"--scratch cannot copy this folder ({size / 1e9:.1f} GB) to {tempfile.gettempdir()}. "
                 "Point TMPDIR at a folder outside it, with twice that room."
             )
+        self._link_surroundings()
+
+    def _link_surroundings(self) -> None:
+        """Make a path such as ../data lead where it does from the original."""
+        for level in reversed((self._original, *self._original.parents[:-1])):
+            copy = Path(self._holder.name) / level.parent.relative_to("/")
+            copy.mkdir(exist_ok=True)
+            with suppress(OSError):
+                for entry in set(level.parent.iterdir()) - {level}:
+                    (copy / entry.name).symlink_to(entry)
 
     def refresh(self) -> None:
         """Make the copy, and make it again if a launch has changed it."""
@@ -96,9 +106,9 @@ class ScratchCopy:
         self._holder.cleanup()
 
     def _link_the_rest(self, folder: str, names: list[str]) -> list[str]:
-        """Link the folders that are not the job's own, and return their names."""
+        """Link the virtual environments and our home, and return their names."""
         entries = (Path(folder, name) for name in names)
-        linked = [entry for entry in entries if entry.is_dir() and not _is_the_jobs(entry)]
+        linked = [entry for entry in entries if entry.is_dir() and not (_is_the_jobs(entry) or entry.name in _CACHES)]
         copy = self.path / Path(folder).relative_to(self._original)
         copy.mkdir(parents=True, exist_ok=True)
         for entry in linked:

@@ -4,6 +4,7 @@ import ctypes
 import os
 import resource
 import select
+import shutil
 import signal
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
@@ -35,7 +36,7 @@ class Foreground:
             exits.callback(self._bystander.close)
             try:
                 self._process = subprocess.Popen(
-                    command,
+                    _as_a_shell_runs(command),
                     env=env,
                     stdout=stdout,
                     stderr=stderr,
@@ -45,6 +46,8 @@ class Foreground:
             except OSError as error:
                 raise InputError(f"{command[0]} cannot be started ({error.strerror}). Check its path.") from None
             self._exits = exits.pop_all()
+        for number in signals.ignored_by_inheritance():  # the command has inherited that, and may yet catch them
+            signal.signal(number, lambda *_: None)
         self.pid = self._process.pid
         self._stop: int | None = None
         """The signal by which we were asked to stop, as by Ctrl-Z."""
@@ -96,14 +99,34 @@ class Foreground:
 
     def _stop_with_command(self) -> None:
         """Stop once the command has, which gives the shell its prompt back."""
-        if not self._stop or self._process.returncode is not None:
+        if self._process.returncode is not None:
             return
         state = os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        if state and state.si_code == os.CLD_STOPPED:
-            number, self._stop = self._stop, None
+        if not state or state.si_code != os.CLD_STOPPED:
+            return
+        has_suspended_itself = state.si_status == signal.SIGTSTP and is_in_foreground()
+        if number := self._stop or (signal.SIGTSTP if has_suspended_itself else None):
+            os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG)  # so that this stop is seen once
+            self._stop = None
             handler = signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
             signal.signal(number, handler)
+
+
+def is_in_foreground() -> bool:
+    """Tell whether we are the job that a terminal's user is waiting for."""
+    try:
+        return os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def _as_a_shell_runs(command: Sequence[str]) -> Sequence[str]:
+    """Give a script that names no interpreter to sh."""
+    with suppress(OSError), open(path := shutil.which(command[0]) or "", "rb") as file:
+        if not (start := file.read(80)).startswith(b"#!") and b"\0" not in start:
+            return ["sh", path, *command[1:]]
+    return command
 
 
 def as_a_shell_reports(status: int) -> int:

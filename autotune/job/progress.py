@@ -83,11 +83,12 @@ class ProgressReader:
             self._counters = {label: counter for label, counter in self._counters.items() if counter.is_proved}
         for label, value, style, total in sightings:
             self._counters.setdefault(label, Counter(style)).see(value, total)
-        return [
-            Event(0, kind, marked_s, [label, work])
-            for label in dict.fromkeys(sighting.label for sighting in sightings)
-            for marked_s, work in self._counters[label].marks_until(at_s)
-        ]
+        events = []
+        for label in dict.fromkeys(sighting.label for sighting in sightings):
+            counter = self._counters[label]
+            source = "unnamed output" if counter.style == "unnamed" else kind
+            events += [Event(0, source, marked_s, [label, work]) for marked_s, work in counter.marks_until(at_s)]
+        return events
 
 
 def _given(match: re.Match[str]) -> Iterator[Sighting]:

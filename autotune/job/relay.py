@@ -37,7 +37,9 @@ class Relay:
             self.resize()
         self._ended, self._end = os.pipe()
         self._lock = threading.Lock()
-        self._is_in_line = False
+        self.loss: str | None = None
+        """Why some output could not be written."""
+        self._is_in_line = self._has_set_modes = False
         self._own_lines = b""
         self._thread = threading.Thread(target=self._copy, daemon=True)
 
@@ -74,7 +76,7 @@ class Relay:
         with suppress(OSError):  # a terminal's end reads as an error. So does a reader's, which the job now meets too
             if self._copy_while_running() and self._copy_the_rest():
                 hand_over(self._reading, self._target)
-        self._follow_modes()
+        self._follow_modes(again=self._has_set_modes)  # readline may have put back what it found halfway
         self._is_terminal = False
         os.close(self._reading)
 
@@ -122,13 +124,14 @@ class Relay:
                 select.select([], [self._target], [])
             except BrokenPipeError:
                 raise
-            except OSError:  # a full disk costs output, as it would without us, and not the job's life
+            except OSError as error:  # a full disk costs output, and not the job's life
+                self.loss = error.strerror
                 return
 
-    def _follow_modes(self) -> None:
+    def _follow_modes(self, *, again: bool = False) -> None:
         """Give the real terminal the modes that the job has set on its own, as a full-screen program does."""
         with suppress(OSError, termios.error):
-            if self._is_terminal and (modes := termios.tcgetattr(self._reading)) != self._modes:
-                self._modes = list(modes)
+            if self._is_terminal and ((modes := termios.tcgetattr(self._reading)) != self._modes or again):
+                self._modes, self._has_set_modes = list(modes), True
                 modes[_OUTPUT_FLAGS] |= self._post_processing
                 termios.tcsetattr(self._target, termios.TCSADRAIN, modes)

@@ -13,6 +13,7 @@ _NEVER_PASSED_ON = {
     *(signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD),
     *(signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL),  # a handler would meet our own fault for ever
 }
+_INHERITABLE = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _SENDER_S = 0.05  # for a sender that goes through a job's processes one by one, as Slurm and systemd do
 _BYSTANDER = """
 import os, signal
@@ -22,9 +23,14 @@ while os.read(0, 1):
 
 
 def passed_on() -> list[int]:
-    """List the signals that are the job's. Those that we ignore, as under nohup, it ignores too."""
+    """List the signals that are the job's, leaving out those that we ignore."""
     numbers = signal.valid_signals() - _NEVER_PASSED_ON
     return sorted(number for number in numbers if signal.getsignal(number) not in (signal.SIG_IGN, None))
+
+
+def ignored_by_inheritance() -> list[int]:
+    """List the signals that whoever started us has set to be ignored, as nohup and a script's `&` do."""
+    return [number for number in _INHERITABLE if signal.getsignal(number) == signal.SIG_IGN]
 
 
 class Bystander:

@@ -1,5 +1,7 @@
 """Stops a job's processes where they stand, so that no clean-up, handler or next line of theirs runs."""
 
+import os
+import re
 import signal
 import time
 from collections.abc import Callable, Iterable
@@ -9,6 +11,7 @@ import psutil
 
 _LOOK_S = 0.02
 _SYSTEM_FILES = ("/dev/", "/proc/", "/sys/")
+_LOG_NAME = re.compile(r"(\b|_)logs?\b|\.(txt|[ct]sv|jsonl|out|err|wandb|lock)$|tfevents", re.IGNORECASE)
 _CLIENTS = ("docker", "podman", "srun")
 """Their work runs elsewhere, and would go on if they were killed."""
 
@@ -48,7 +51,8 @@ def files_being_written(processes: Iterable[psutil.Process]) -> set[str]:
 def freeze_between_writes(root: psutil.Process, has_stepped: Callable[[float], bool], patience_s: float) -> set[str]:
     """Suspend a job at a moment when it is not halfway through a file, such as a checkpoint.
 
-    A file that stays open while the job takes steps is a log. `has_stepped` tells whether it has since a moment.
+    A file that is named like a log, and stays open while the job takes steps, is one. Any other may be written in the
+    background. `has_stepped` tells whether the job has taken a step since a moment.
     Returns the files that were still being written when the patience ran out.
     """
     deadline_s, logs = time.monotonic() + patience_s, set[str]()
@@ -61,6 +65,6 @@ def freeze_between_writes(root: psutil.Process, has_stepped: Callable[[float], b
         thawed_s = time.monotonic()
         while (writing := writing & files_being_written(processes)) and time.monotonic() < deadline_s:
             if has_stepped(thawed_s):
-                logs |= writing
-                break
+                logs |= {file for file in writing if _LOG_NAME.search(os.path.basename(file))}
+                writing -= logs
             time.sleep(_LOOK_S)

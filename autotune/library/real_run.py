@@ -137,6 +137,9 @@ def run_and_tune(
     command: Sequence[str], options: Mapping[str, Any], plain: Callable[[str], str], *, stdout: int = 1
 ) -> RealRunResult:
     """Run a command to its end, tuned on the way. `plain` makes a line of ours fit for a terminal."""
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # else our sockets would take a closed stream's place
+        pass
+    os.close(spare)
     with ExitStack() as exits:
         try:
             sidecar = _Sidecar({**options, "argv": list(command)}, exits)
@@ -165,6 +168,8 @@ def run_and_tune(
             relay.finish()
         sidecar.close()
         errors.end_line()
+        if loss := output.loss or errors.loss:
+            errors.say(plain(f"Some of the job's output is lost ({loss}), and the job was not told."))
         return RealRunResult(status, ended_s - began_s, sidecar.details.get("summary"), sidecar.details.get("result"))
 
 

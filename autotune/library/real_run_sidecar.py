@@ -48,7 +48,7 @@ from autotune.tuner.saving import SavingEstimate, saving_of_a_step
 from autotune.tuner.session import Session, attach
 
 _CRASHES = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
-_UNMETERED_S, _UNMETERED_SHARE = 0.5, 0.02  # of the run's beginning, what may be filled in from the first ticks
+_UNMETERED_S, _UNMETERED_SHARE = 0.5, 0.02  # of the run, what the meters may have missed
 _LOOKUP_S, _LINGERING_S = 1.0, 3.0
 
 
@@ -129,6 +129,7 @@ class _Sidecar:
         machine = self._open_machine()
         available = self._available(machine)
         session = self._attach(machine, available)
+        machine.note_busy_gpus()
         send("ready", None)
         started = _Started.model_validate_json(sys.stdin.readline())
         self._listen(probes, output, session.runner)
@@ -272,6 +273,8 @@ class _Sidecar:
         assert self._ended
         observer, time_s = session.runner.observer, self._ended.at_s - began_s
         counted, pace = max(observer.paces.items(), key=lambda item: item[1].seconds, default=(None, None))
+        if self._result and self._result.steps in observer.paces:
+            counted, pace = self._result.steps, observer.paces[self._result.steps]
         return RealRun(
             status=self._ended.status,
             time_s=time_s,
@@ -297,6 +300,7 @@ class _Sidecar:
                 failure = Failure(setting=dict(self._last_setting), reason="the job crashed", software=software)
                 store.result().add_failure(store.result().open(identity).name, failure)
             if self._result:
+                store.result().open(session.identity(), self._result.study)
                 store.result().set_attribute(self._result.study, run.attribute, run)
 
 
@@ -317,9 +321,9 @@ def _headline(recommendation: Recommendation) -> str:
 
 def _metered_j(session: Session, began_s: float, ended_s: float) -> float | None:
     """Return the joules of the whole run, or None if the meters missed a part of it."""
-    energy, unmetered_s = session.runner.observer.energy, (session.runner.observer.started_s or math.inf) - began_s
-    is_whole = unmetered_s < max(_UNMETERED_S, _UNMETERED_SHARE * (ended_s - began_s))
-    if not (is_whole and energy.traces) or energy.broken(began_s) or energy.lagging(ended_s - 1):
+    energy, late_s = session.runner.observer.energy, (session.runner.observer.started_s or math.inf) - began_s
+    unmetered_s = max((late_s + trace.unmetered_s for trace in energy.traces), default=math.inf)
+    if unmetered_s > max(_UNMETERED_S, _UNMETERED_SHARE * (ended_s - began_s)) or energy.lagging(ended_s - 1):
         return None
     return None if session.machine.source == "simulated" else sum(energy.between(began_s, ended_s).values())
 

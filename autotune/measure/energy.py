@@ -26,6 +26,9 @@ class Trace:
         self.joules: list[float] = []
         self.broke_s: float | None = None
         """When the counter last jumped or lost energy."""
+        self.unmetered_s = 0.0
+        """About how much time those jumps have hidden."""
+        self._false_j = 0.0
         self._polled: tuple[float, float] | None = None
         self._last_bracket_s = 0.0
         self._kept_brackets_s: deque[float] = deque(maxlen=_RECENT_TICKS)
@@ -36,6 +39,7 @@ class Trace:
             joules = self.meter.read()
         except CounterJumpedError:
             self.broke_s, joules = now(), None
+            self.unmetered_s += self.meter.tick_s
         if joules is None:
             return
         now_s = now()
@@ -45,11 +49,13 @@ class Trace:
         gap_s = now_s - before[0]
         if joules - before[1] > _MOST_PLAUSIBLE_W * (gap_s + 2 * self.meter.tick_s + 1):
             self.broke_s = now_s
+            self.unmetered_s += max(gap_s, self.meter.tick_s)
+            self._false_j += joules - before[1]
         bracket_s = min(gap_s, self.meter.tick_s)  # the tick came at some moment within this long before now
         # After one late poll, the next tick is placed better. Where all are late, coarse ticks must do.
         if bracket_s < max(_FINE_BRACKET_S, _BRACKET_GROWTH * self._last_bracket_s):
             self.times_s.append(now_s - bracket_s / 2)
-            self.joules.append(joules)
+            self.joules.append(joules - self._false_j)
             self._kept_brackets_s.append(bracket_s)
         self._last_bracket_s = bracket_s
 

@@ -13,12 +13,15 @@ _NAMED = ("progress", "line", "step")
 """The sources that the user names: a number or the lines that --progress finds, and markers."""
 _CALLS = ("call", "backward", "forward")
 """A framework's compiled functions and optimizer steps; PyTorch's backward passes; its forward passes."""
-_SOURCES = (*_NAMED, *_CALLS, "output")
+_OUTPUT = ("output", "unnamed output")
+"""A bar or a number after a word such as "step"; any other number that rises."""
+_SOURCES = (*_NAMED, *_CALLS, *_OUTPUT)
 """In order of preference."""
 _LABELS = {"step": "autotune.step() markers", "line": "output lines that match --progress"}
 _WAIT_FOR_OPTIMIZER_S = {"backward": 6.0, "forward": 60.0}
 _WAIT_FOR_FRAMEWORK_S = 20.0
 _SHORTEST_SILENCE_S, _LONGEST_SILENCE_S = 20.0, 300.0
+_SILENCE_AT_START_UP_S = 3.0
 
 
 class Steps:
@@ -44,20 +47,20 @@ class Steps:
         """How often each loss was printed as NaN."""
         self.turned_nan: set[str] = set()
         """Those that had been a number before."""
-        self.source = ""
+        self._source = ""
         self._stated: dict[tuple[str, int | str], StatedSteps] = {}
         self._found: dict[tuple[str, int], FoundSteps] = {}
         self._counted: list[Track] = []
 
     def settle(self) -> None:
         """Fix the present kind of step as the one that is measured."""
-        self.settled, self._settled_source, self._pattern = self.label, self.source, self._present_pattern()
+        self.settled, self._settled_source, self._pattern = self.label, self._source, self._present_pattern()
 
     def add(self, events: Iterable[Event], *, final: bool = False) -> None:
         """Take in a job's events. With `final`, no more will come."""
         for event in events:
             self._take(event)
-            if event.kind != "output" or self.source in ("", "output"):  # a hung job may go on printing
+            if event.kind not in _OUTPUT or self._source in ("", *_OUTPUT):  # a hung job may go on printing
                 self.last_event_s = max(self.last_event_s, event.at_s)
         is_named = any(source in _NAMED for source, _ in self._stated)
         for found in self._found.values():
@@ -71,7 +74,7 @@ class Steps:
         process, kind, at_s, detail = event
         if kind in _CALLS:
             self._found_track(kind, process).add(detail, at_s)
-        elif kind in ("progress", "output"):
+        elif kind in ("progress", *_OUTPUT):
             label, work = detail
             self._stated.setdefault((kind, label), StatedSteps(label)).add(at_s, work, round(work))
         elif kind in _LABELS:
@@ -115,18 +118,25 @@ class Steps:
         active: dict[str, list[Track]] = {}
         for (source, _), track in self._all():
             is_ripe = final or source == self._settled_source or now_s - track.first_s >= self._wait_s(source)
-            if track.count and is_ripe and (source in _NAMED or not _has_gone(track, now_s)):
+            if track.count and is_ripe and (source in _NAMED or not self._has_gone(track, now_s)):
                 active.setdefault(source, []).append(track)
         if self.settled and self._settled_source == "backward" and "backward" in active:
             active.pop("call", None)  # micro-batches were chosen since the optimizer steps are so far apart
         if source := next((source for source in _SOURCES if source in active), ""):
             labels = [track.label for track in active[source]]
             label = self.label if source not in _NAMED and self.label in labels else labels[0]
-            self.source, self._counted = source, [track for track in active[source] if track.label == label]
+            self._source, self._counted = source, [track for track in active[source] if track.label == label]
+
+    def _has_gone(self, track: Track, now_s: float) -> bool:
+        """Tell whether a source has been silent, while others went on, for longer than an evaluation would take."""
+        ran_s = track.last_s - track.first_s
+        if isinstance(track, StatedSteps) and not self.settled:  # many a counter of the start-up ends for good
+            return now_s - track.last_s > _SILENCE_AT_START_UP_S + 5 * ran_s / max(1, track.reports - 1)
+        return now_s - track.last_s > min(max(_SHORTEST_SILENCE_S, 3 * ran_s), _LONGEST_SILENCE_S)
 
     def _wait_s(self, source: str) -> float:
         """Return how long a source waits for a better one. A training may evaluate or prepare its data first."""
-        if source == "output":
+        if source in _OUTPUT:
             return _WAIT_FOR_FRAMEWORK_S if self.frameworks else 0.0
         return _WAIT_FOR_OPTIMIZER_S.get(source, 0.0) if self._has_optimizer else 0.0
 
@@ -137,6 +147,16 @@ class Steps:
     def label(self) -> str | None:
         """What is counted as a step, in words."""
         return self._counted[0].label if self._counted else None
+
+    @property
+    def may_be_preparation(self) -> bool:
+        """Whether the steps are of a kind that a job also takes before its real work."""
+        return self._source in ("forward", *_OUTPUT)
+
+    @property
+    def may_follow_a_timer(self) -> bool:
+        """Whether the steps are a number in the output that nobody has vouched for."""
+        return self._source in _OUTPUT
 
     @property
     def count(self) -> int:
@@ -168,9 +188,3 @@ class Steps:
         """Drop old marks. Each process keeps the one at which its present step began."""
         for _, track in self._all():
             del track.marks[: max(0, bisect_left(track.marks, (before_s,)) - 1)]
-
-
-def _has_gone(track: Track, now_s: float) -> bool:
-    """Tell whether a source has been silent, while others went on, for longer than an evaluation would take."""
-    allowed_s = min(max(_SHORTEST_SILENCE_S, 3 * (track.last_s - track.first_s)), _LONGEST_SILENCE_S)
-    return now_s - track.last_s > allowed_s

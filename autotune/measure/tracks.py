@@ -27,7 +27,7 @@ class StatedSteps:
     """Steps that the job names itself, by markers or in its output."""
 
     def __init__(self, label: str) -> None:
-        self.label, self.count = label, 0
+        self.label, self.count, self.reports = label, 0, 0
         self.marks: list[Mark] = []
         self.first_s, self.last_s = math.inf, -math.inf
         self._clean = False
@@ -35,6 +35,7 @@ class StatedSteps:
     def add(self, at_s: float, work: float, steps: int = 1) -> None:
         """Note the end of a step, or of several that one line of output tells of."""
         self.count += steps
+        self.reports += 1
         self.first_s, self.last_s = min(self.first_s, at_s), at_s
         self.marks.append(Mark(at_s, work, self._clean))
         self._clean = True

@@ -42,7 +42,7 @@ def _quietly(report: Callable[..., None], *arguments: Any) -> None:
     set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
     dynamo = set_eval_frame(None)
     try:
-        with suppress(Exception):
+        with suppress(Exception), torch._C.DisableTorchFunction():
             if probe.is_heard() and not (torch.compiler.is_compiling() or torch._C._get_tracing_state()):
                 report(*arguments)
     finally:
@@ -120,7 +120,8 @@ def _watch_modules() -> None:
     """Take the place of `Module.__call__`. A wrapper would cost every layer of every model one more frame."""
     original = torch.nn.Module.__call__
     if set(original.__code__.co_names) == {"_compiled_call_impl", "_call_impl"}:
-        torch.nn.Module.__call__ = functools.wraps(original)(_hidden(_call_module))
+        # Under both of its names, since pickle finds a function by the second.
+        torch.nn.Module.__call__ = torch.nn.Module._wrapped_call_impl = functools.wraps(original)(_hidden(_call_module))
 
 
 def _watch_cuda_graphs() -> None:

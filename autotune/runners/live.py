@@ -23,6 +23,8 @@ from autotune.search.runner import BudgetExhaustedError, SettingFailedError
 _ATTEMPTS = 3
 _SHORTEST_PARTIAL_S = 0.25
 _QUIET_START_S, _LONGEST_START_S = 30.0, 300.0
+_LONGEST_PREPARATION_S, _IDLE_GPU = 120.0, 0.03
+WITHOUT_GPU = "If it uses no GPU, set CUDA_VISIBLE_DEVICES to nothing."
 _MARK_STEPS = "call autotune.step() at the end of each step, or give --progress REGEX"
 _LONGEST_BACKLOG_S = 15.0
 _CLEAR_LEAD, _STALE_BASELINE = 0.015, 0.15
@@ -63,6 +65,8 @@ class LiveRunner:
         self.observer, self.limits = observer, limits
         self.whole_runs = False
         """Whether the job has no steps, so that each window is a run from start to end."""
+        self.has_idle_gpu = False
+        """Whether the baseline's steps left every GPU idle, and so may have been only the job's preparation."""
         self.launches = self.windows = 0
         self.controls, self.say, self._clock = controls, say, observer.clock
         self._lease, self._timeline = Lease(controls), SettingTimeline()
@@ -129,7 +133,7 @@ class LiveRunner:
         """Measure the first window. It settles what counts as a step, or that there are none."""
         self._baseline, self.observer.steps.settled, self.whole_runs = None, None, False
         try:
-            reading = self._clean_reading(under or {}, math.inf)
+            reading = self._reading_past_preparation(under or {})
         except _Failure as failure:
             raise self._own_fault(failure) from None
         self.observer.settle(reading)
@@ -139,6 +143,18 @@ class LiveRunner:
         self._start_s = math.nan if under else reading.time_s
         self._start_up_s = self._clock.now() - (self.observer.started_s or 0)
         return reading
+
+    def _reading_past_preparation(self, setting: Setting) -> Reading:
+        """Measure windows until the GPU works in one. A job that never uses it is waited for once."""
+        until_s = min(self._clock.now() + _LONGEST_PREPARATION_S, (self._clock.now() + self.limits.deadline_s) / 2)
+        while True:
+            reading = self._clean_reading(setting, math.inf)
+            loads = [gpu.get("gpu_busy", 1) for gpu in self.observer.counters.by_gpu().values()]
+            is_idle = self.observer.steps.may_be_preparation and max(loads, default=1) < _IDLE_GPU
+            if not is_idle or self.has_idle_gpu or self._clock.now() > until_s or not self.observer.running:
+                self.has_idle_gpu = is_idle and not self.whole_runs
+                return reading
+            self._say_once(f"The GPU is idle, so the job may still be preparing. Waiting up to 2 min. {WITHOUT_GPU}")
 
     def measure(self, setting: Setting, hopeless_s: float = math.inf) -> Reading:
         """Measure one valid window. It may be cut short if a step takes longer than `hopeless_s`."""
@@ -230,6 +246,8 @@ class LiveRunner:
 
     def _own_fault(self, failure: _Failure) -> JobError:
         remedy = "Fix the job so that it runs without autotune."
+        if self.limits.folder and self.limits.folder.scratch:
+            remedy += " If it does, try without --scratch."
         return JobError(f"The job {failure} at the starting setting. {remedy} {self.observer.job.last_words}")
 
     def _clean_reading(self, setting: Setting, hopeless_s: float) -> Reading:

@@ -296,6 +296,11 @@ class Machine:
         meters = [cores.CpuTimeMeter(tree, self._idle_cpus)] if self.source == "estimated" else self.found.meters
         return Observer(job, meters, gauges, self._system.clock)
 
+    def note_busy_gpus(self) -> None:
+        """Just before a job starts, see which GPUs are busy already, and so someone else's."""
+        if self.may_have_idle_gpus:  # two samples, since another job's GPU may rest at the moment of one
+            self._before_launch = [self._idle_by_gpu(), {gauge.uuid: gauge() for gauge in self.found.gauges}]
+
     def _environment_of_job(self, *, tuning: bool) -> dict[str, str]:
         env = {name: value for name, value in os.environ.items() if name not in node.SECRET_VARIABLES}
         if tuning:
@@ -307,8 +312,7 @@ class Machine:
         """Prepare a job, which the observer starts. At the end the settings go back first, and then the job stops."""
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{socket.gethostname()}-{os.getpid()}"
         log = paths.home() / "logs" / f"{Path(target.label).name}-{stamp}.log"
-        if self.may_have_idle_gpus:  # two samples, since another job's GPU may rest at the moment of one
-            self._before_launch = [self._idle_by_gpu(), {gauge.uuid: gauge() for gauge in self.found.gauges}]
+        self.note_busy_gpus()
         job = ChildJob(target, log, self._environment_of_job(tuning=tuning))
         self.say(f"The job's output goes to {log}")
         try:

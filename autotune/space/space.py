@@ -40,6 +40,8 @@ def thinned(values: Sequence[Value], count: int) -> list[Value]:
 
 def default_axis(name: str, known: Range) -> list[Value]:
     """Choose the values to try for a knob. None is above the start, which may be an administrator's limit."""
+    if isinstance(effect := SPECS[name].effect, ClockSwitch):
+        return [word for word in known.values if effect.ratios.get(word, 1) <= effect.ratios.get(known.start, 1)]
     if isinstance(known.start, str):
         return [word for word in known.values if word != "default" or word == known.start]  # an alias of another
     lowest = 0 if isinstance(SPECS[name].effect, CoreCount) else _LOWEST_SHARE * known.start

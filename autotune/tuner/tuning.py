@@ -201,6 +201,10 @@ class Tuning:
             self.summarise()
         outcome = verdict.of_confirmation(setting, confirmation, search.strategy, self.goal)
         outcome = self._policy.review(outcome, search.strategy, confirmation, self.goal)
+        if self.session.runner.observer.steps.may_follow_a_timer and not is_answered:
+            outcome = verdict.of_unvouched_counter(outcome, search.strategy)
+        if self.session.runner.has_idle_gpu:
+            outcome = verdict.of_idle_gpu(outcome)
         if search.unfinished:
             needed_s = self._windows_for(usual_trials) * self.session.runner.window_s
             outcome = verdict.of_unfinished(outcome, search.trials, search.unfinished, needed_s)

@@ -9,6 +9,7 @@ import numpy as np
 from autotune.hardware.knobs import Setting, part_of
 from autotune.measure.change import Change, Ratio
 from autotune.measure.reading import Reading
+from autotune.runners.live import WITHOUT_GPU
 from autotune.search.confirm import CLEAR_GAIN_BELOW, SMALLEST_GAIN, Confirmation, Pair, interval
 from autotune.search.goal import Goal
 from autotune.search.strategy import SearchStrategy
@@ -21,6 +22,8 @@ from autotune.units import OBJECTIVES
 
 # Our assumption of what a node draws unseen: fans, board and power supply; and more if its CPU has no meter.
 _REST_OF_NODE_W, _UNMETERED_CPU_W = 100, 200
+_NAME_THE_STEPS = "Name the real steps with --progress REGEX."
+_CLEAR_SLOWDOWN = 0.03
 _LARGE_GAIN = 0.05
 _NOTABLE_DEVICE_TIME = 0.05
 GO_ON = "To settle it, run again and let it go on for longer: the search goes on from the stored trials."
@@ -105,6 +108,22 @@ def of_unfinished(outcome: Outcome, trials: int, reason: str, needed_s: float) -
     stopped = f"Stopped at trial {trials}: {reason}. A full search needs about {needed_s:.0f} s."
     notes = [stopped, *(outcome.notes if outcome.rejected or outcome.setting else [])]
     return replace(outcome, conclusive=False, notes=notes if notes[-1].endswith(GO_ON) else [*notes, GO_ON])
+
+
+def of_idle_gpu(outcome: Outcome) -> Outcome:
+    """Mark an outcome as open if its steps may have been only the job's preparation."""
+    why = "The GPU was idle in the steps that were counted, so they may have been only the job's preparation."
+    return replace(outcome, conclusive=False, confirmed=False).noting(f"{why} {_NAME_THE_STEPS} {WITHOUT_GPU}")
+
+
+def of_unvouched_counter(outcome: Outcome, strategy: SearchStrategy) -> Outcome:
+    """Withdraw a gain that rests on a number in the output which no trial has slowed. A timer may drive that."""
+    has_slowed = any(seen.log_time > _CLEAR_SLOWDOWN + 2 * seen.time_error for seen in strategy.observations)
+    if has_slowed or outcome.verdict != "change":
+        return outcome
+    why = "No setting slowed the number that was counted in the output, so it may follow a timer and not the work."
+    rejected = Candidate(setting=dict(outcome.setting), change=outcome.change)
+    return Outcome("keep", conclusive=False, rejected=rejected, notes=[f"{why} {_NAME_THE_STEPS}"])
 
 
 def _why_keep(

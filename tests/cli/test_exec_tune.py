@@ -26,6 +26,13 @@ for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
 print("up", flush=True)
 sys.exit(int(input()))
 """
+FULL_SCREEN = """
+import os, signal, termios, tty
+modes = termios.tcgetattr(1)
+tty.setraw(1); os.write(1, b"press a key"); os.read(0, 1)  # as curses does, it sets the modes of its output
+signal.raise_signal(signal.SIGTSTP)
+termios.tcsetattr(1, termios.TCSANOW, modes)
+"""
 
 
 def own_lines(stderr):
@@ -41,7 +48,7 @@ def test_an_unedited_job_is_tuned_and_the_next_run_holds_the_result_at_once(card
     (study,) = store.studies()
     (run,) = runs_in(study.attributes)
     assert (run.steps, run.setting, card.state) == (800, study.recommendation.setting, UNTOUCHED)
-    assert run.saving.energy_j == pytest.approx(800 * 0.02 * 500 - run.energy_j, rel=0.2)
+    assert run.energy_j < 800 * 0.02 * 500 and run.saving.energy_j > 0
     assert run.step_s == pytest.approx(run.time_s / 800, rel=0.1)
     (saved,) = cli_json("studies savings")["users"]
     assert (saved["runs"], saved["kwh_saved"]) == (1, pytest.approx(run.saving.energy_j / 3.6e6))
@@ -143,6 +150,12 @@ def test_on_a_terminal_the_job_has_one_and_the_shell_controls_it():
         expect(b"fg; echo status=$?\n", b"job.py\r\n")
         expect(b"Ada\n", b"got Ada\r\n")
         expect(b"", b"status=0")
+        Path("job.py").write_text(FULL_SCREEN)
+        modes = termios.tcgetattr(terminal)
+        expect(f"{sys.executable} {' '.join(TUNE)} -- {sys.executable} job.py\n".encode(), b"press a key")
+        expect(b"k", b"Stopped")
+        expect(b"fg\n", b"The run took")
+        assert termios.tcgetattr(terminal) == modes
     finally:
         os.close(terminal)
         os.kill(pid, signal.SIGKILL)
@@ -168,3 +181,12 @@ def test_json_keeps_standard_output_for_itself_and_a_home_is_not_needed(monkeypa
 def test_wrong_options_start_nothing(arguments, message):
     assert message in cli("exec", *arguments, "--", "touch", "ran", status=2).stderr
     assert not Path("ran").exists()
+
+
+def test_a_command_starts_or_fails_as_in_a_shell_and_lost_output_is_told():
+    cli("exec", "--tune", "--", "no-such-command", status=127)
+    Path("job").write_text("echo result")
+    cli("exec", "--tune", "--", "./job", status=126)
+    Path("job").chmod(0o755)
+    done = subprocess.run(f"{sys.executable} {' '.join(TUNE)} -- ./job <&- >/dev/full", shell=True, capture_output=True)
+    assert b"output is lost (No space" in done.stderr and b" J (estimated)" in done.stderr

@@ -58,6 +58,13 @@ def test_a_training_over_two_nodes_is_one_workload(slurm, cards, tmp_path):
     assert all(card.writes > 4 and card.state == UNTOUCHED for card in cards)
 
 
+def test_a_real_run_over_two_nodes_is_tuned_on_both_and_keeps_its_output(slurm, cards, tmp_path):
+    done = srun(*RUN[:3], "exec", "--tune", "--", sys.executable, JOB, "marked", "--steps", "300")
+    assert done.returncode == 0 and "not tuned" not in done.stderr, done.stderr
+    assert [(tmp_path / f"out-{n}").read_text() for n in (0, 1)] == ["finished \n"] * 2
+    assert all(card.writes > 2 and card.state == UNTOUCHED for card in cards)
+
+
 def test_the_prolog_sets_and_the_epilog_restores_a_jobs_own_entries(slurm, card, sysfs):
     ceiling = sysfs.policy() / "scaling_max_freq"
     fakes = " ".join(

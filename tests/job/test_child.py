@@ -44,10 +44,12 @@ def test_nothing_runs_after_the_stopped_step(start):
 @pytest.mark.parametrize(("grace_s", "content"), [(60, "first half, second half"), (0, "first half")])
 def test_a_checkpoint_is_finished_first_or_named(start, grace_s, content):
     source = """
-import time
-with open("model.pt", "w") as file:
-    file.write("first half"); file.flush(); time.sleep(1); file.write(", second half")
-time.sleep(100)
+import threading, time, autotune
+def save():
+    with open("model.pt", "w") as file:
+        file.write("first half"); file.flush(); time.sleep(1.5); file.write(", second half")
+threading.Thread(target=save).start()
+while True: time.sleep(0.01); autotune.step()
 """
     job = start(sys.executable, "-c", source)
     wait_until(lambda: Path("model.pt").exists() and Path("model.pt").read_text())

@@ -49,6 +49,11 @@ def test_bars_that_vanish_each_epoch_add_up_and_the_inner_one_counts():
     ("line", "each"),
     [
         (lambda n: f"step {n}", 1),
+        (lambda n: f"step {n} w=0.3 (345.2 examples/s) load_time 0.1, 12 MB/s", 1),
+        (lambda n: f"Load step {n}: converged", 1),
+        (lambda n: f"iter{n} min 0.1", 1),
+        (lambda n: f"Time = {0.002 * (n + 1):g}s", 1),
+        (lambda n: f"\r 4%|  | {1 + n / 20:.2f}k/10.0k [00:01<01:00, 50.0it/s]", 50),
         (
             lambda n: f"2026-01-05 10:00:{n % 60:02d},123 INFO iter {10 * n:,}: loss 0.5, {n * 0.3:.1f} s",
             10,
@@ -70,7 +75,9 @@ def test_a_rising_number_is_progress(line, each):
     "line",
     [
         lambda n: f"10:{n // 60:02d}:{n % 60:02d} still working",
-        lambda n: f"heartbeat {n}",
+        lambda n: f"heartbeat seq={n}",
+        lambda n: f"Waiting for the data server ({n}/600)",
+        lambda n: f"Receiving objects:  12% ({7 * n}/9000), 1.2 MiB | 3.0 MiB/s",
         lambda n: f"[{1767600000 + 0.3 * n:.3f}] waiting",
         lambda n: f"t={300 * n} working",
         lambda n: f"used {500 + 3 * n} MB",
@@ -106,3 +113,10 @@ def test_a_nan_says_whether_that_loss_was_ever_a_number():
         ["val loss", False],
         ["train loss", True],
     ]
+
+
+def test_a_named_counter_beats_an_earlier_one_and_one_of_the_start_up_soon_gives_way():
+    timer = [(n / 4, f"[gpu] reading {n}\n") for n in range(40)]
+    assert "iter" in read(sorted([*timer, *((n + 0.1, f"iter {20 * n}\n") for n in range(10))])).label
+    shards = [(n / 2, f"batch {n} is cached\n") for n in range(60)]
+    assert "iter" in read([*shards, *((30 + n, f"iter {n}\n") for n in range(8))]).label

@@ -61,3 +61,25 @@ def test_a_failed_wait_is_told_once():
     world.events_of = lambda at_s, size: [*plain(at_s, size), Event(1, "failed wait", at_s, "ValueError: mesh")]
     session_in(world, said=said).measure_baseline()
     assert sum("ValueError: mesh" in line for line in said) == 1
+
+
+def printing(world, label):
+    """Make a world's steps known only from its output, and return it."""
+    world.events_of = lambda at_s, size: [Event(0, "output", at_s, [label(), 1])]
+    return world
+
+
+@pytest.mark.parametrize(("preparing_s", "is_settled"), [(40, True), (1e6, False)])
+def test_steps_that_leave_the_gpu_idle_settle_nothing(store, preparing_s, is_settled):
+    world = World(typical)
+    until_s, usual = world.time_s + preparing_s, world.gauge
+    world.gauge = lambda: usual() | ({"gpu_busy": 0} if world.time_s < until_s else {})
+    result = tune_in(printing(world, lambda: "the cache" if world.time_s < until_s else "the training"), store)
+    assert (result.conclusive, result.confirmed) == (is_settled, is_settled)
+    assert result.steps == "the training" if is_settled else "GPU was idle" in result.notes[-1]
+
+
+def test_a_number_that_no_setting_slows_proves_no_gain(store):
+    result = tune_in(printing(World(lambda setting: (1, typical(setting)[1])), lambda: "a timer"), store)
+    assert (result.standing, result.setting) == ("open question", {})
+    assert "timer" in result.notes[-1]

@@ -93,3 +93,7 @@ def test_any_text_is_a_quantity_or_a_clear_error(text, unit):
 def test_a_bare_five_is_no_slowdown_limit():
     with pytest.raises(InputError, match="ambiguous"):
         quantity("5", "%", "--max-slowdown")
+
+
+def test_turbo_that_was_found_off_is_not_among_all_its_values():
+    assert default_axis("cpu_boost", Range(("off", "on"), "off")) == ["off"]

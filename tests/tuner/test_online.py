@@ -1,9 +1,12 @@
 """Tuning inside a training, in virtual time."""
 
+import pytest
+
 from autotune.runners.live import Limits
 from autotune.search.goal import Goal
 from autotune.tuner.online import OnlineTuner
-from tests.fakes.virtual import World, edp, machine_in, session_in, typical
+from autotune.tuner.saving import SavingEstimate
+from tests.fakes.virtual import World, edp, machine_in, session_in, tune_in, typical
 
 
 def train(world, store, goal=None, machine=None):
@@ -84,3 +87,25 @@ def test_the_slowdown_limit_is_watched_to_the_end(store):
     results, _ = train(world, store, Goal(max_slowdown=0.08))
     assert more_sensitive(results[0].setting)[0] > 1.09
     assert more_sensitive(results[-1].setting)[0] <= 1.085
+
+
+@pytest.mark.parametrize("steps", [250, 4000])
+def test_the_estimated_saving_is_near_the_true_one_with_a_search_and_with_a_stored_result(store, steps):
+    for seed in range(2):
+        world = World(steps=steps, seed=seed)
+        session, began_s, began_j = session_in(world, None, Limits(must_survive=True)), world.time_s, world.joules
+        estimate = SavingEstimate(session.runner.observer)
+        OnlineTuner(session, store, None, lambda _: None, estimate).run()
+        saving, plain_s = estimate.end(), steps * world.step_s
+        assert saving.time_s == pytest.approx(plain_s - (world.time_s - began_s), abs=0.04 * plain_s)
+        assert saving.energy_j == pytest.approx(300 * plain_s - (world.joules - began_j), abs=0.04 * 300 * plain_s)
+
+
+def test_a_proved_setting_at_an_extreme_is_held_though_the_search_would_not_try_it(store):
+    def memory_bound(setting):
+        return 1, 100 + 200 * setting.get("gpu_clock_mhz", 1410) / 1410
+
+    proved = tune_in(World(memory_bound), store)
+    (recalled,), _ = train(World(memory_bound, steps=600), store)
+    assert proved.setting not in session_in(World(), None, Limits(must_survive=True)).available.space
+    assert (recalled.setting, recalled.trials) == (proved.setting, 0)
