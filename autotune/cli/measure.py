@@ -13,10 +13,12 @@ def _repair_leftovers() -> None:
     """Undo what a killed run left. Other commands start a guard, which does that for them."""
     from autotune.hardware.discovery import require_linux
     from autotune.hardware.guard.client import repair_leftovers
+    from autotune.hardware.guard.restoring import left_to_others
 
     require_linux()
     undone = repair_leftovers()
-    for line in (*(f"Repaired after an earlier run: {line}." for line in undone.restored), *undone.failures):
+    repaired = (f"Repaired after an earlier run: {line}." for line in undone.restored)
+    for line in (*repaired, *left_to_others(undone), *undone.failures):
         say(line)
 
 

@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import islice
 from statistics import quantiles
 from typing import Literal, NamedTuple
+
+from autotune.secrets import redact
 
 _NUMBER = re.compile(
     r"(?:(?<![\w.+-])|(?<=step)|(?<=iter))(?:\d{1,3}(?:,\d{3})+(?![\d,])|\d+(?:\.\d+)?(?:[eE][+-]?\d+)?)"
@@ -53,7 +56,7 @@ def bar_in(line: str) -> Sighting | None:
     if not (bar := _BAR.search(line)):
         return None
     title = _masked(re.sub(r"\d+%.*", "", line[: bar.start()])).rstrip(": ")
-    name = repr(title) if title else f"to {bar[2] or 'no end'}"
+    name = repr(redact(title)) if title else f"to {bar[2] or 'no end'}"
     count, total = (float(re.sub("[kMG]", lambda scale: _SCALES[scale[0]], text or "0")) for text in bar.groups())
     return Sighting(f"the progress bar {name}", count, "bar", total or None)
 
@@ -67,13 +70,22 @@ def sightings_in(line: str) -> Iterator[Sighting]:
     is_transfer, line = _TRANSFER.search(line), _TIMESTAMP.sub("T", line)
     for number in islice(_NUMBER.finditer(line), _MOST_NUMBERS):
         before, after = line[: number.start()], line[number.end() :]
-        is_named = _STEP_WORD.search(before)
-        has_unit = _UNIT.match(after) and not _SIMULATED_TIME.fullmatch(before)
-        if _NO_WORK.search(before) or (not is_named and (is_transfer or has_unit or _MEASURE_WORD.search(before))):
-            continue
         following = "" if before.strip() else "".join(re.findall(r"^\W?\d*\s*[A-Za-z]*", after))
-        label = f"the N in output lines like {_masked(f'{before} N{following}')[-60:]!r}"
-        yield Sighting(label, float(number[0].replace(",", "")), "named" if is_named else "unnamed")
+        label, style = _meaning(_masked(before), _masked(following), bool(is_transfer), bool(_UNIT.match(after)))
+        if style:
+            yield Sighting(label, float(number[0].replace(",", "")), style)
+
+
+@lru_cache(maxsize=4096)
+def _meaning(before: str, following: str, is_transfer: bool, has_unit: bool) -> tuple[str, Style | None]:
+    """Label a number by the words around it, and give its style; None if they show that it counts no work."""
+    label = f"the N in output lines like {f'{redact(before)} N {following}'.strip()[-60:]!r}"
+    if _NO_WORK.search(before):
+        return label, None
+    if _STEP_WORD.search(before):
+        return label, "named"
+    is_measured = is_transfer or _MEASURE_WORD.search(before) or (has_unit and not _SIMULATED_TIME.fullmatch(before))
+    return label, None if is_measured else "unnamed"
 
 
 def _masked(text: str) -> str:

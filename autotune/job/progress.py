@@ -10,7 +10,7 @@ from autotune.job.listener import Event
 
 _LONGEST_LINE = 1 << 16
 _LONGEST_READ = 300  # characters of a line that are searched for counters
-_LINES_A_SECOND = 2000  # that are searched for counters. A count needs only some of its lines
+_LINES_A_SECOND = 300  # that are searched for counters. A count needs only some of its lines
 _MOST_COUNTERS = 500
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x08")
 _LOSS = re.compile(r"((?:\b[a-z]+[ /_-])?loss\w*)\W{1,4}(nan\b|\d)", re.IGNORECASE)

@@ -14,6 +14,7 @@ import time
 from collections import defaultdict
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +27,14 @@ from autotune.errors import AutotuneError, MachineError
 from autotune.hardware.knobs import Setting, describe
 from autotune.hardware.sudo import caller, drop_root
 from autotune.job.attached import AttachedJob
+from autotune.job.child import Ending
 from autotune.job.listener import Event, ProbeListener
 from autotune.job.progress import Lines, ProgressReader
 from autotune.job.relay import CHUNK
 from autotune.job.target import Target, progress_pattern
 from autotune.library.messages import OUTPUT_HEADER, die_with, send
 from autotune.library.online import SHORT_WINDOWS, LoadingStore, require_knobs, stored_answer, tune_online
+from autotune.library.real_run_summary import headline, summed_up
 from autotune.record import Record
 from autotune.runners.live import Limits, LiveRunner
 from autotune.runners.machine import Machine
@@ -48,7 +51,6 @@ from autotune.tuner.saving import SavingEstimate, saving_of_a_step
 from autotune.tuner.session import Session, attach
 
 _CRASHES = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
-_UNMETERED_S, _UNMETERED_SHARE = 0.5, 0.02  # of the run, what the meters may have missed
 _LOOKUP_S, _LINGERING_S = 1.0, 3.0
 
 
@@ -138,7 +140,7 @@ class _Sidecar:
             if self._tasks and self._tasks.task.rank:
                 self._follow(session.runner, self._tasks.links[0])
             elif not available.refusal:
-                store = LoadingStore(self._options.storage, self._exits, self._say)
+                store = LoadingStore(self._options.storage, self._exits, partial(send, "note"))
                 self._tune(session, store, saving)
         except Exception as error:
             if not self._ended or not self._tasks:
@@ -147,7 +149,9 @@ class _Sidecar:
             session.runner.dismiss()
         machine.release(quietly=True)
         session.runner.hold({})
-        run = self._summed_up(session, started.at_s, saving.end() or self._saving_of_whole_run)
+        assert self._ended
+        ending = Ending(self._ended.status, started.at_s, self._ended.at_s)
+        run = summed_up(session, ending, self._result, saving.end() or self._saving_of_whole_run)
         send("summary", run.as_json())
         if store:
             self._record(session, store, run)
@@ -261,31 +265,13 @@ class _Sidecar:
         self._result = recommendation
         self._say(str(recommendation))
         send("result", recommendation.as_json())
-        send("note", _headline(recommendation))
+        send("note", headline(recommendation))
         try:
             recommendation.save_as_latest()
             if self._options.output:
                 recommendation.save(self._options.output)
         except AutotuneError as error:
             send("trouble", str(error))
-
-    def _summed_up(self, session: Session, began_s: float, saving: Saving | None) -> RealRun:
-        assert self._ended
-        observer, time_s = session.runner.observer, self._ended.at_s - began_s
-        counted, pace = max(observer.paces.items(), key=lambda item: item[1].seconds, default=(None, None))
-        if self._result and self._result.steps in observer.paces:
-            counted, pace = self._result.steps, observer.paces[self._result.steps]
-        return RealRun(
-            status=self._ended.status,
-            time_s=time_s,
-            energy_j=_metered_j(session, began_s, self._ended.at_s),
-            energy_source=session.machine.source,
-            counted=counted,
-            steps=observer.steps.count if counted == observer.steps.label else round(pace.work if pace else 0),
-            step_s=pace.step_s if pace else None,
-            setting=dict(self._result.setting) if self._result else {},
-            saving=saving,
-        )
 
     def _record(self, session: Session, store: LoadingStore, run: RealRun) -> None:
         """Store the run with its study. A trial's setting under which the job crashed is not tried again."""
@@ -306,26 +292,6 @@ class _Sidecar:
 
 def _nothing(reason: str) -> AvailableSpace:
     return AvailableSpace(Space.grid({}, {}), reason, named=False)
-
-
-def _headline(recommendation: Recommendation) -> str:
-    if recommendation.verdict != "change":
-        return f"{recommendation.headline} The job runs at the starting setting."
-    change, proof = recommendation.change, "confirmed" if recommendation.confirmed else "not confirmed"
-    if not recommendation.trials:
-        proof = "stored, and rechecked"
-    ratios = {"EDP": change.edp, "time": change.time, "energy": change.energy}
-    figures = ", ".join(f"{name} {each.ratio - 1:+.1%}" for name, each in ratios.items())
-    return f"Holding {describe(recommendation.setting)}: {figures} ({recommendation.energy_source}, {proof})."
-
-
-def _metered_j(session: Session, began_s: float, ended_s: float) -> float | None:
-    """Return the joules of the whole run, or None if the meters missed a part of it."""
-    energy, late_s = session.runner.observer.energy, (session.runner.observer.started_s or math.inf) - began_s
-    unmetered_s = max((late_s + trace.unmetered_s for trace in energy.traces), default=math.inf)
-    if unmetered_s > max(_UNMETERED_S, _UNMETERED_SHARE * (ended_s - began_s)) or energy.lagging(ended_s - 1):
-        return None
-    return None if session.machine.source == "simulated" else sum(energy.between(began_s, ended_s).values())
 
 
 def main(probes: int, output: int) -> None:

@@ -15,6 +15,7 @@ from autotune.hardware.drivers import pyrapl
 from autotune.hardware.gpu_use import CountersByGpu, Neighbours, used_by_job
 from autotune.hardware.guard.client import Guard, OutdatedGuardError
 from autotune.hardware.guard.leases import Undone
+from autotune.hardware.guard.restoring import left_to_others
 from autotune.hardware.inventory import Inventory, Scope
 from autotune.hardware.knobs import Range, Setting, part_of, read_only
 from autotune.hardware.meters import EnergySource
@@ -90,7 +91,7 @@ class Machine:
                 repaired = self.guard.open(self.scope)
                 for line in repaired.restored:
                     say(f"Repaired after an earlier run: {line}.")
-                tell_of(replace(repaired, warnings=[]), say)
+                tell_of(replace(repaired, warnings=left_to_others(repaired)), say)
             self._describe(self._discover(meter))
             self.idle_counters = [gauge() for gauge in self.found.gauges]
             self.may_have_idle_gpus = len(self.found.gpus) > 1
@@ -128,7 +129,7 @@ class Machine:
         if guard:
             undone = guard.close()
             if quietly:
-                undone = Undone(warnings=undone.failures)
+                undone = Undone(warnings=[f"Warning: {line}" for line in (*undone.warnings, *undone.failures)])
             if any("reset" in line for line in undone.restored):
                 self.say("Clock locks were reset, not restored: a lock cannot be read back.")
             tell_of(undone, self.say)

@@ -37,6 +37,16 @@ def test_exec_holds_the_setting_and_passes_signals_and_status(card, save, spawn)
     assert (process.wait(), card.state) == (7, UNTOUCHED)
 
 
+def test_exec_tells_of_the_setting_that_it_really_holds(card, save):
+    card.busy_percent, card.lock_mhz = 0, 900
+    assert cli_json("exec", save(), "--", "true")["setting"] == {"gpu_cap_w": 250}
+
+
+def test_with_best_effort_the_command_runs_though_nothing_can_be_held(host, card, save):
+    host.deny()
+    assert "present setting" in cli("exec", "--best-effort", save(), "--", "sh", "-c", "exit 3", status=3).stderr
+
+
 def test_exec_pins_the_command(save):
     command = [sys.executable, "-c", "import os; print(len(os.sched_getaffinity(0)))"]
     assert cli("exec", save(setting={"cpu_cores": 1}), "--", *command).stdout == "1\n"

@@ -169,6 +169,12 @@ def test_printed_commands_keep_each_policys_own_ceiling(sysfs, guard_of, second_
     assert_commands_match_the_guard(sysfs, guard_of, {"cpu_freq_mhz": 1500}, discover())
 
 
+def test_the_printed_undo_of_a_governor_ends_with_the_preference_that_it_moved():
+    start = {"cpu_governor": "powersave", "cpu_epp": "balance_power"}
+    _, undo = shell_commands({"cpu_governor": "performance"}, start, [])
+    assert len(undo) == 2 and "powersave" in undo[0] and "balance_power" in undo[1]
+
+
 def assert_commands_match_the_guard(sysfs, guard_of, setting, found):
     before, start = sysfs.snapshot(), {name: known.start for name, known in discover().ranges().items()}
     guard = guard_of(setting)

@@ -144,6 +144,13 @@ def test_the_self_test_proves_knobs_and_meters(card, tmp_path):
     assert card.state == (500_000, 0, 0)
 
 
+def test_the_self_test_leaves_turbo_off(sysfs, card):
+    card.mig = 1  # so that the GPU is only a meter
+    sysfs.policy(0, boost=0, scaling_available_governors="performance", scaling_governor="performance")
+    findings = {each["name"]: each for each in cli_json("doctor", "--self-test", JOB, "--", "marked")["self_test"]}
+    assert "above where it was found" in findings["cpu_boost"]["detail"]
+
+
 def test_read_only_the_self_test_checks_the_meters_alone(card, monkeypatch):
     monkeypatch.setenv("AUTOTUNE_READ_ONLY", "1")
     findings = cli_json("doctor", "--self-test", JOB, "--", "marked")["self_test"]

@@ -17,8 +17,10 @@ from autotune.hardware import discovery
 from autotune.hardware.guard import client, locks, record
 from autotune.hardware.guard.client import journal_folder
 from autotune.hardware.guard.journal import Entry, Journal
+from autotune.hardware.guard.leases import Leases
 from autotune.hardware.guard.locks import Busy, Locks
 from autotune.hardware.inventory import Inventory, Scope
+from autotune.runners.machine import Machine
 from tests.conftest import cli, descendant, kill
 from tests.fakes.gpus import Host
 from tests.fakes.servers import require
@@ -249,3 +251,38 @@ def test_under_sudo_no_file_is_read_as_root(open_host):
         (open_host.top / name).chmod(0o600)
     assert "not readable" in open_host.run("counters", "secret.csv", **SUDO)[0]
     assert "secret" not in open_host.run("run", "--meter", "none", **SUDO)[0]
+
+
+def own_record():
+    return record.Record(record.state_folder(), os.geteuid())
+
+
+def test_a_repair_tells_the_old_value_of_a_knob_that_it_leaves_to_another(card):
+    own_record().journal.put(Entry(card.uuid.decode(), "gpu_cap_w", [500_000], [300_000]))
+    card.limit_mw, said = 250_000, []
+    with Machine(said.append):
+        assert "found at [500000]" in said[0] and card.limit_mw == 250_000
+
+
+@pytest.mark.parametrize("trouble", ["COULD NOT BE RESTORED", "changed by someone else"])
+def test_a_release_that_must_not_fail_a_real_run_still_warns(host, card, trouble):
+    said = []
+    with Machine(said.append) as machine:
+        machine.claim(["gpu_cap_w"])
+        machine.apply({"gpu_cap_w": 400})
+        host.deny() if "RESTORED" in trouble else setattr(card, "limit_mw", 250_000)
+        machine.release(quietly=True)
+    assert said[0].startswith("Warning") and trouble in said[0]
+
+
+def test_an_invalid_old_value_names_its_file(card):
+    own_record().journal.put(entry := Entry(card.uuid.decode(), "gpu_cap_w", [], [300_000]))
+    assert own_record().journal.path(entry) in cli("restore", status=1).stderr
+
+
+def test_roots_damaged_entry_keeps_every_account_off_the_device(card, tmp_path):
+    (tmp_path / f"host.{card.uuid.decode()}.gpu_cap_w.json").write_text("{")
+    users = record.Record(record.state_folder(), NOBODY)
+    users.of_others = lambda: [(0, Journal(tmp_path, is_local=True))]
+    with pytest.raises(Busy, match="damaged"):
+        Leases(lambda: discovery.discover(Scope()), users, users.locks("test")).claim(["gpu_cap_w"])

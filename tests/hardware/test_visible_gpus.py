@@ -171,3 +171,9 @@ def test_a_prolog_sets_nothing_where_slurms_numbers_may_follow_the_device_files(
 def test_a_failure_while_choosing_names_no_gpu(card, monkeypatch):
     monkeypatch.setattr(visible_gpus.amdgpu, "cards", lambda: 1 / 0)
     assert Scope.of_this_process().gpus == UNKNOWN_GPUS
+
+
+def test_a_job_of_ours_is_shown_the_chosen_cards_alone(amd, found_with):
+    chosen = [amd.add(bus).name for bus in (0x03, 0xC3, 0x4B)][1:]
+    assert list(found_with(**visible_gpus.variables_for(chosen)).gpus) == chosen
+    assert visible_gpus.variables_for(["GPU-1a", "GPU-2b"]) == {"CUDA_VISIBLE_DEVICES": "GPU-1a,GPU-2b"}

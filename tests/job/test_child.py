@@ -11,6 +11,12 @@ import pytest
 from autotune import paths
 from autotune.job.child import ChildJob
 from autotune.job.target import Target
+from autotune.runners.live import Limits
+from autotune.runners.machine import Machine
+from autotune.search.goal import Goal
+from autotune.tuner.available import available_space
+from autotune.tuner.request import Request
+from autotune.tuner.session import launch
 from tests.conftest import JOB, wait_until
 
 
@@ -98,3 +104,14 @@ def test_the_real_run_has_its_time_to_save_when_we_are_told_to_end(spawn):
     tuner.terminate()
     assert tuner.wait() == 128 + signal.SIGTERM
     assert "saved" in next((paths.home() / "logs").iterdir()).read_text()
+
+
+def test_the_real_run_outlasts_any_error_of_the_tuning(card):
+    target = Target(("sh", "-c", "sleep 0.5; touch finished"), is_real_run=True)
+    limits, said = Limits(must_survive=True, to_completion=True), []
+    with pytest.raises(OSError, match="disk"), Machine(said.append) as machine:
+        available = available_space(machine, Goal(), None, said.append)
+        with launch(machine, target, available, Request.of(target), limits, said.append) as session:
+            session.runner.begin()
+            raise OSError("the store's disk is full")
+    assert Path("finished").exists() and "goes on to its end" in said[-1]

@@ -120,3 +120,7 @@ def test_a_named_counter_beats_an_earlier_one_and_one_of_the_start_up_soon_gives
     assert "iter" in read(sorted([*timer, *((n + 0.1, f"iter {20 * n}\n") for n in range(10))])).label
     shards = [(n / 2, f"batch {n} is cached\n") for n in range(60)]
     assert "iter" in read([*shards, *((30 + n, f"iter {n}\n") for n in range(8))]).label
+
+
+def test_a_secret_in_a_counted_line_stays_out_of_its_label():
+    assert read([(n, f"token=abcdef step {n}\n") for n in range(9)]).label.endswith("'token=*** step N'")

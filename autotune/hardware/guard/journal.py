@@ -97,12 +97,13 @@ class Journal:
         """Other hosts may share a folder that is not local. In one that is, another host name is a container's."""
         self.folder, self._is_local = folder, is_local
 
-    def _path(self, entry: Entry) -> str:
+    def path(self, entry: Entry) -> str:
+        """Return the file that holds an entry."""
         return os.path.join(self.folder, file_name(f"{entry.host}.{entry.device}.{entry.knob}.json"))
 
     def put(self, entry: Entry) -> None:
         """Write an entry, replacing the one for the same knob and device. A crash of the host voids it, so no fsync."""
-        path, content = self._path(entry), json.dumps(vars(entry)).encode()
+        path, content = self.path(entry), json.dumps(vars(entry)).encode()
         try:
             if os.path.lexists(path):
                 _overwrite(path, content)
@@ -117,7 +118,7 @@ class Journal:
     def drop(self, entry: Entry) -> None:
         """Delete an entry. One that cannot be deleted is only restored a second time."""
         with suppress(OSError):
-            os.unlink(self._path(entry))
+            os.unlink(self.path(entry))
 
     def _files(self) -> Iterator[Path]:
         with suppress(OSError), os.scandir(self.folder) as listing:
@@ -170,7 +171,7 @@ class BackedUpJournal(Journal):
         """Also delete the copies of entries that a guard with another backup has restored."""
         super().prune()
         for entry in self._backup._of_this_host():
-            if not os.path.lexists(self._path(entry)):
+            if not os.path.lexists(self.path(entry)):
                 self._backup.drop(entry)
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from autotune.errors import InputError, MachineError
 from autotune.hardware.clock_locks import SeenClock, slow_clocks
 from autotune.hardware.guard.ceilings import Ceilings
-from autotune.hardware.guard.journal import Entry, damage_report, file_name
+from autotune.hardware.guard.journal import Entry, Journal, damage_report, file_name
 from autotune.hardware.guard.locks import Busy, Locks
 from autotune.hardware.guard.persistence import persistence_modes
 from autotune.hardware.guard.record import Record, still_set
@@ -97,9 +97,7 @@ class Leases:
         for journal in self._record.own():
             for entry in filter(self._is_in_the_way(knobs), journal.entries()):
                 raise Busy(still_set(entry, self._record.uid))
-            for path in journal.damaged():
-                if any(f".{file_name(knob.device)}." in path.name for knob in knobs):
-                    raise Busy(damage_report(path))
+            _require_no_damage(journal, knobs)
 
     def _require_no_entry_of_others(self, knobs: list[Knob]) -> None:
         """Likewise. Only its owner can clear such an entry, so one that is no longer in force does not count.
@@ -110,6 +108,8 @@ class Leases:
             return
         by_key = knobs_by_key(self._found)
         for uid, journal in self._record.of_others():
+            if not uid:  # a user's damaged file could be forged
+                _require_no_damage(journal, knobs)
             for entry in filter(self._is_in_the_way(knobs), journal.entries()):
                 if (knob := by_key.get((entry.device, entry.knob))) and is_in_force(knob, entry):
                     raise Busy(still_set(entry, uid))
@@ -247,6 +247,13 @@ class Leases:
     def active(self) -> bool:
         """Whether any knob is changed."""
         return bool(self._entries)
+
+
+def _require_no_damage(journal: Journal, knobs: list[Knob]) -> None:
+    """Raise Busy if a journal has a file about one of these devices that cannot be read."""
+    for path in journal.damaged():
+        if any(f".{file_name(knob.device)}." in path.name for knob in knobs):
+            raise Busy(damage_report(path))
 
 
 def _locked_by_others(found: Inventory, record: Record) -> dict[Knob, SeenClock]:

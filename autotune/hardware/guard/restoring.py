@@ -36,6 +36,11 @@ class Undone:
     failures: list[str] = field(default_factory=list)
 
 
+def left_to_others(undone: Undone) -> list[str]:
+    """Return the warnings that cannot be had again: their entries, with the old values, are dropped."""
+    return [f"Warning: {line}" for line in undone.warnings if "changed by someone else" in line]
+
+
 def knobs_by_key(found: Inventory) -> KnobsByKey:
     """Return all that an entry may name on a machine, by device and name."""
     return {(knob.device, knob.name): knob for knob in (*found.knobs, *persistence_modes(found))}
@@ -201,7 +206,8 @@ class Repair:
             (undone.failures if self.asked else undone.warnings).extend(map(damage_report, journal.damaged()))
             if entries := self._wanted(journal):
                 found = discover()
-                changes = self._checked(self._locked(entries, journal, locks, undone), knobs_by_key(found), undone)
+                free = self._locked(entries, journal, locks, undone)
+                changes = self._checked(free, journal, knobs_by_key(found), undone)
                 undo(self._permitted(changes, found, undone), journal, undone)
                 locks.release_all()
         return undone
@@ -223,7 +229,7 @@ class Repair:
         free = devices - busy.keys()
         return [entry for entry in self._wanted(journal) if entry.device in free]  # a guard may have finished since
 
-    def _checked(self, entries: list[Entry], knobs: KnobsByKey, undone: Undone) -> dict[Knob, Entry]:
+    def _checked(self, entries: list[Entry], journal: Journal, knobs: KnobsByKey, undone: Undone) -> dict[Knob, Entry]:
         changes = {}
         for entry in entries:
             what = f"{entry.knob} of {entry.device}"
@@ -234,7 +240,8 @@ class Repair:
                 elif knob.accepts(entry.old):
                     changes[knob] = entry
                 else:
-                    undone.failures.append(f"The journal's value for {what} is invalid: {entry.old}.")
+                    invalid = f"The journal's value for {what} is invalid: {entry.old}."
+                    undone.failures.append(f"{invalid} Check that knob, and delete {journal.path(entry)}.")
             except MachineError as error:
                 undone.failures.append(_failure(entry, error))
         return changes
