@@ -173,7 +173,7 @@ def main(file: Path, seconds: float) -> None:
         "Step times": lambda: step_times(found, seconds),
         "The energy counter": lambda: counter_period(found, seconds),
         "NVML's latency": lambda: latency(found),
-        "The probe's cost": lambda: f"{probe_cost.METHOD}\n\n{probe_cost.table(turns=max(4, round(8 * seconds)))}",
+        "The probe's cost": lambda: f"{probe_cost.METHOD}\n\n{probe_cost.table(turns=round(30 * seconds))}",
     }
     parts = []
     for title, check in checks.items():

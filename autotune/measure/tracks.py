@@ -20,7 +20,7 @@ class Mark(NamedTuple):
     clean: bool
     """False if start-up or a compilation happened since the last mark."""
     size: float = 0
-    """The elements of the step's batches, where a framework shows them."""
+    """How large the step's batches are, where a framework shows them."""
 
 
 class StatedSteps:

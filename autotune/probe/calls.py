@@ -56,7 +56,7 @@ def name_of(function: Any) -> str:
     return f"lambda@{code.co_firstlineno}" if code and name == "<lambda>" else str(name)
 
 
-def batch_arrays(args: Any, kwargs: Any) -> Iterator[Any]:
+def _batch_arrays(args: Any, kwargs: Any) -> Iterator[Any]:
     """Yield a call's arrays, and those in its small flat containers. Weights are nested deeper, and left out."""
     for argument in itertools.islice((*args, *kwargs.values()), _MOST_BATCH_ARRAYS):
         if not isinstance(argument, (dict, list, tuple)):
@@ -94,7 +94,7 @@ def call_and_report(name: str, function: Any, args: Any, kwargs: Any, is_real: C
 
 def _elements(args: Any, kwargs: Any) -> int:
     try:
-        return int(sum(math.prod(array.shape) for array in batch_arrays(args, kwargs) if hasattr(array, "shape")))
+        return int(sum(math.prod(array.shape) for array in _batch_arrays(args, kwargs) if hasattr(array, "shape")))
     except (TypeError, ValueError):  # a ragged or unknown dimension
         return 0
 

@@ -18,7 +18,8 @@ from typing import NamedTuple
 
 from autotune.probe.completion import Wait, wait_of
 
-_FLUSH_S = 0.03
+_FLUSH_S, _BUSY_FLUSH_S = 0.03, 0.2  # waking takes the interpreter from the job, which matters if its steps are short
+_BUSY_EVENTS_A_SECOND = 100
 _MOST_UNSENT = 100_000  # beyond this the oldest events go, so that a stalled tuner costs the job no memory
 _LONGEST_WAIT_S = 5.0
 
@@ -39,7 +40,8 @@ class Channel:
         self.open = True
         self._address = tuner if isinstance(tuner, str) else None
         self._socket = socket.socket(socket.AF_UNIX) if isinstance(tuner, str) else tuner
-        self._done: deque[tuple[str, float, object]] = deque(maxlen=_MOST_UNSENT)
+        self.unsent: deque[tuple[str, float, object]] = deque(maxlen=_MOST_UNSENT)
+        """The events that have happened."""
         self._unfinished: queue.SimpleQueue[_Unfinished] = queue.SimpleQueue()
         self._queued = self._finished = 0
         self._has_failed_to_wait = False
@@ -63,7 +65,7 @@ class Channel:
         except Exception as error:  # the probe must never be the reason that a job fails
             self._report_failed_wait(error)
         if wait is None and self._queued == self._finished:
-            self._done.append((kind, time.monotonic(), detail))
+            self.unsent.append((kind, time.monotonic(), detail))
         else:
             self._queued += 1
             self._unfinished.put(_Unfinished(kind, detail, wait))
@@ -92,7 +94,7 @@ class Channel:
     def _report_failed_wait(self, error: Exception) -> None:
         if not self._has_failed_to_wait:
             self._has_failed_to_wait = True
-            self._done.append(("failed wait", time.monotonic(), f"{type(error).__name__}: {error}"[:200]))
+            self.unsent.append(("failed wait", time.monotonic(), f"{type(error).__name__}: {error}"[:200]))
 
     def _watch(self) -> None:
         while (first := self._unfinished.get()).kind:
@@ -115,15 +117,17 @@ class Channel:
         at_s, each_s = began_s, (time.monotonic() - began_s) / max(1, len(waits))
         for event in events:
             at_s += each_s if event.wait else 0
-            self._done.append((event.kind, at_s, event.detail))
+            self.unsent.append((event.kind, at_s, event.detail))
 
     def _send(self) -> None:
         with self._socket, suppress(OSError):
             if self._address:
                 self._socket.connect(self._address)
+            pause_s = _FLUSH_S
             while True:
-                last = self._closing.wait(_FLUSH_S)
-                if events := [self._done.popleft() for _ in range(len(self._done))]:
+                last = self._closing.wait(pause_s)
+                pause_s = _BUSY_FLUSH_S if len(self.unsent) > _BUSY_EVENTS_A_SECOND * pause_s else _FLUSH_S
+                if events := [self.unsent.popleft() for _ in range(len(self.unsent))]:
                     line = json.dumps(events, default=_plain).encode() + b"\n"
                     self._socket.sendall(line, getattr(socket, "MSG_NOSIGNAL", 0))
                 if last:

@@ -192,7 +192,9 @@ class VirtualSystem(System):
         self.clock, self._ranges = world, ranges
 
     def discover(self, scope):
-        knobs = [SimpleNamespace(name=name, range=known, settle_s=0.1) for name, known in self._ranges.items()]
+        knobs = [
+            SimpleNamespace(name=name, device=name, range=known, settle_s=0.1) for name, known in self._ranges.items()
+        ]
         gauges = [GpuGauge("GPU-virtual", lambda: self.clock.gauge())]
         return Inventory(knobs, self.clock.meters(), gauges=gauges, gpus={"GPU-virtual": "virtual"})
 

@@ -78,5 +78,5 @@ def test_steps_are_counted_in_every_style():
         listener.close()
     assert [(steps.label, steps.count) for steps in found.values()] == [(label, 60) for label in STYLES]
     marks = found["calls of SGD.step"].since(0)
-    assert [mark.size for mark in marks[-3:]] == [32, 32, 48]
+    assert [mark.size for mark in marks[-3:]] == [128, 128, 192]
     assert compilations == 2  # the third batch's shape is new
