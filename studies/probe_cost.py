@@ -25,7 +25,8 @@ device, synchronise = ("cuda", torch.cuda.synchronize) if torch.cuda.is_availabl
 step_hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks
 probed = nn.Module.__call__, torch.autograd._engine_run_backward, dict(step_hooks)
 plain = probed[0].__wrapped__, probed[1].__wrapped__, {}
-model = nn.Sequential(*(layer for _ in range(int(sys.argv[2]) // 3) for layer in (nn.Linear(64, 64), nn.LayerNorm(64), nn.ReLU())))
+blocks = ((nn.Linear(64, 64), nn.LayerNorm(64), nn.ReLU()) for _ in range(int(sys.argv[2]) // 3))
+model = nn.Sequential(*(layer for layers in blocks for layer in layers))
 optimizer, x = torch.optim.SGD(model.to(device).parameters(), lr=1e-6), torch.rand(8, 64, device=device)
 def train(): optimizer.zero_grad(); model(x).sum().backward(); optimizer.step()
 def infer():
@@ -45,7 +46,8 @@ def probes_threads_s(): return sum(int(open(f"/proc/self/task/{t}/schedstat").re
 found = {}
 for step in (infer, train):
     x = x[:8]
-    while min(block(step, "plain") for _ in range(12)) < 0.0048: x = torch.rand(len(x) * 21 // 20 + 16, 64, device=device)
+    while min(block(step, "plain") for _ in range(12)) < 0.0048:
+        x = torch.rand(len(x) * 21 // 20 + 16, 64, device=device)
     times, turns = {how: [] for how in ("plain", "probe", "plain again", "peer")}, int(sys.argv[1])
     for turn in range(turns):
         for how in random.sample([*times], 4): times[how].append(block(step, how))

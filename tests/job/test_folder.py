@@ -57,10 +57,10 @@ def test_a_user_who_says_no_gets_one_launch(project, store, answer):
 
 
 def test_in_a_scratch_copy_each_launch_begins_afresh_and_nothing_is_changed(project, card, tmp_path):
-    (tmp_path / "shared.txt").touch()
+    (tmp_path / "beside.txt").touch()
     Path(".git").mkdir()
     Path("job.py").write_text(
-        "open('../shared.txt'); open('.git/commit', 'x')\n"
+        "open('../beside.txt'); open('.git/commit', 'x')\n"
         "import os, pathlib, sys, time\nmodel = pathlib.Path(__file__).with_name('model.pt')\n"
         "assert model.read_text() == 'before' and os.path.exists('.venv/pyvenv.cfg')\n"
         "model.write_text('after'); os.remove('old.txt'); print(os.getcwd(), file=open(sys.argv[1], 'a'))\n"
@@ -69,7 +69,7 @@ def test_in_a_scratch_copy_each_launch_begins_afresh_and_nothing_is_changed(proj
     done = cli("run", "--scratch", "--max-restarts", 2, project / "job.py", "--", tmp_path / "launches")
     launches = (tmp_path / "launches").read_text().split()
     assert len(launches) > 1 and not os.path.exists(launches[0])
-    assert (tmp_path / "shared.txt").exists() and not os.listdir(".git")
+    assert (tmp_path / "beside.txt").exists() and not os.listdir(".git")
     assert Path("model.pt").read_text() == Path("old.txt").read_text() and "Changed in" not in done.stderr
 
 
