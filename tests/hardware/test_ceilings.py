@@ -7,11 +7,13 @@ import pytest
 from autotune.errors import InputError
 from autotune.hardware import discovery
 from autotune.hardware.drivers import nvml
-from autotune.hardware.guard import client
+from autotune.hardware.drivers import sysfs as files
+from autotune.hardware.guard import client, install, locks
 from autotune.hardware.guard.leases import Leases
 from autotune.hardware.guard.locks import Busy
 from autotune.hardware.guard.policy import Policy
 from autotune.hardware.guard.record import Record, state_folder
+from autotune.hardware.guard.restoring import Repair
 from autotune.hardware.guard.server import Server
 from autotune.hardware.inventory import Scope
 from autotune.hardware.knobs import KnobRefusedError
@@ -216,3 +218,44 @@ def test_apply_turns_persistence_mode_on_until_restore_or_warns(host, card, guar
     assert (card.persistence, card.limit_mw) == (may_be_set, 250_000)
     assert not client.restore().failures
     assert (card.persistence, card.limit_mw) == (0, 500_000)
+
+
+def test_without_a_common_lock_a_second_account_still_never_saves_the_firsts_value(card, tmp_path, monkeypatch):
+    one, other = Record(tmp_path / "one", 1001), Record(tmp_path / "other", 1002)
+    one.of_others, other.of_others = lambda: [(1002, other.journal)], lambda: [(1001, one.journal)]
+    monkeypatch.setattr(locks, "_shared_folder", lambda: tmp_path / "spoilt")
+    first, second = (Leases(discover, record, record.locks("test")) for record in (one, other))
+    assert first.claim(["gpu_cap_w"]) == second.claim(["gpu_cap_w"]) == {}
+    first.set({"gpu_cap_w": 400})
+    with pytest.raises(Busy):
+        second.set({"gpu_cap_w": 300})
+    first.release()
+    assert card.limit_mw == 500_000
+
+
+def test_the_policys_floor_holds_for_turbo():
+    assert "keeps cpu_boost on" in Policy(floors={"cpu_boost": "on"}).objection("cpu_boost", "off", "on")
+
+
+def test_a_held_write_that_showed_late_is_still_told_from_a_later_limit(sysfs, tmp_path, monkeypatch):
+    ceiling, write = sysfs.policy() / "scaling_max_freq", files.write
+    monkeypatch.setattr(files, "write", lambda path, text: write(path, None if str(text) == "2050000" else text))
+    record = Record(tmp_path / "state", os.getuid())
+    leases = Leases(discover, record, held := record.locks("test"))
+    leases.claim(["cpu_freq_mhz"])
+    leases.set({"cpu_freq_mhz": 2050})
+    ceiling.write_text("2050000\n")
+    leases.hold()
+    held.release_all()
+    ceiling.write_text("1500000\n")
+    assert "someone else" in Repair(asked=True, held=True).run(record, discover, held).warnings[0]
+    assert ceiling.read_text() == "1500000\n"
+
+
+def test_all_that_the_guards_python_loads_is_checked(tmp_path):
+    loaded = [tmp_path / name for name in ("lib/python311.zip", "lib/libpython3.11.so.1.0", "elsewhere/json.py")]
+    for path in (*loaded, tmp_path / "lib/python3.11/os.py"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    (tmp_path / "lib/python3.11/json.py").symlink_to(loaded[-1])
+    assert set(loaded) <= set(install._parts_of(tmp_path / "bin/python3"))

@@ -45,11 +45,15 @@ def _open_to_others(path: Path) -> bool:
 def _parts_of(python: Path) -> Iterator[Path]:
     """Yield an interpreter, its standard library, and the folders that hold them."""
     yield from (python, *python.parents)
+    yield from python.parent.parent.glob("lib*/libpython3*")
     for library in python.parent.parent.glob("lib*/python3*"):
-        yield library.parent
+        yield from (library.parent, library)  # it may be the zip file, which comes first on the path
         for folder, inner, files in os.walk(library):
             inner[:] = [name for name in inner if not name.endswith("-packages")]  # -S leaves those out
-            yield from (Path(folder, name) for name in ("", *files))
+            for path in (Path(folder, name) for name in ("", *inner, *files)):
+                yield path
+                if path.is_symlink() and path.exists():
+                    yield from (path.resolve(), *path.resolve().parents)
 
 
 def first_writable(folder: Path) -> Path | None:

@@ -145,7 +145,8 @@ class Leases:
         untouched = [knob for knob in knobs if knob not in self._entries]
         if unlocked := [knob for knob in untouched if knob.name in self._partners]:
             self._require_no_own_entry(unlocked)
-            self._require_no_entry_of_others(unlocked)
+        if untouched:  # the lock that all accounts share may be missing
+            self._require_no_entry_of_others(untouched)
         self._ceilings.refresh(untouched)
         targets: dict[Knob, Value] = {}
         for group in by_name(knobs):
@@ -232,8 +233,10 @@ class Leases:
                         f"{mode.device} is not in persistence mode, so it forgets this setting whenever no program "
                         f"has it open. Turning the mode on failed: {error} Or use `autotune exec`."
                     )
-        for entry in self._entries.values():
-            self._record.journal.put(replace(entry, held=True))
+        await_writes([knob for knob, entry in self._entries.items() if entry.written is None])
+        for knob, entry in self._entries.items():
+            written = knob.read() if entry.written is None and knob.has_landed() else entry.written
+            self._record.journal.put(replace(entry, written=written, held=True))
         self._entries, self._values, self._setting = {}, {}, {}
         self._claimed.clear()  # a further write would journal the held value as the old one
         return warnings

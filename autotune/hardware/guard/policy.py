@@ -71,6 +71,8 @@ class Policy:
     def objection(self, name: str, value: Value, found: Value) -> str | None:
         """Return the reason that a device which was found at one value may not get another, or None if it may."""
         if isinstance(value, str):
+            if name in self.floors and is_above(name, self.floors[name], value):
+                return f"The site's policy keeps {name} {self.floors[name]}. Leave it so."
             ceiling = self.ceilings.get(name, found)
             return f"The site's policy keeps {name} {ceiling}. Leave it so." if is_above(name, value, ceiling) else None
         low, high = self.bounds(name, found)
