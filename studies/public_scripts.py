@@ -126,7 +126,8 @@ def main(file: Path, names: Sequence[str]) -> None:
         "Public scripts",
         "Measured on the CPU, under `exec --tune --simulate a100`, one run each. Both paces are of that run. "
         "Output and files are compared with a plain run's, without the script's own timings. "
-        "Inputs are small and synthetic.",
+        "Inputs are small and synthetic. Our pace leaves out compilation, so a script that compiles is timed from "
+        "after its first epoch or report.",
         markdown([["Script", "Counted", "Steps", "Our ms", "Its own ms", "Difference", "Output", "Files"], *rows]),
         markdown([["Script", "From github.com", "Run as"], *commands]),
     )
