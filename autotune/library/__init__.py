@@ -1,1 +1,4 @@
-"""The calls that a training script makes. Trouble is one warning here, never an exception, unless `strict`."""
+"""Whole tunings: the calls that a training script makes, and the work behind `autotune run` and `exec --tune`.
+
+In a script's calls, trouble is one warning, never an exception, unless `strict`.
+"""

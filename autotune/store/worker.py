@@ -24,7 +24,10 @@ def note_progress(*_: object) -> None:
 
 
 class Worker:
-    """Makes calls one at a time, in the order given. Its thread ends when none is left, and never delays an exit."""
+    """A thread that makes the store's calls in order, so that a caller can stop waiting for one that hangs.
+
+    It ends when no call is left, and never delays an exit.
+    """
 
     def __init__(self) -> None:
         self.progress_s = math.inf

@@ -21,6 +21,8 @@ _TOLERANCE = 0.02  # GPUs multiply with shortened mantissas by default
 
 
 class Problem(ABC):
+    """The data and options of a built-in workload, which are the same in every framework."""
+
     flops_per_byte: float
     """Roughly, by counting operations and array sizes. A simulated machine reads it from the first output line."""
 

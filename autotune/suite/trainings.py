@@ -17,6 +17,8 @@ def _log_softmax(values: Floats) -> Floats:
 
 
 class Training(Problem):
+    """A problem that trains a classifier on random inputs and labels."""
+
     learning_rate = 0.01
     inputs: Floats
     labels: Floats

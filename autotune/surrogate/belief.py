@@ -36,7 +36,10 @@ _NEGLIGIBLE = 1e-3  # a source and blur with less of the posterior is dropped, t
 
 @dataclass(frozen=True)
 class Source:
-    """Curves of one origin. A row holds the log time at every setting, and then the log power."""
+    """One part of the prior: a family of curves that the job's time and power may follow.
+
+    A row holds the log time at every setting, and then the log power.
+    """
 
     curves: Array
     weights: Array

@@ -8,7 +8,7 @@ from autotune.hardware.values import Range, Value
 
 
 class PersistenceMode(Knob):
-    """The mode of one GPU. It is journalled like a knob, but no setting names it."""
+    """Whether one GPU's driver stays loaded with no client. It is journalled like a knob, but no setting names it."""
 
     name = "gpu_persistence_mode"
 

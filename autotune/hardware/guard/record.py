@@ -101,7 +101,7 @@ def _backups(state: Path, home: Path, uid: int) -> tuple[Path | None, list[Path]
 
 
 class Record:
-    """The record as one account sees it."""
+    """The host's journals of changed knobs, as one account sees them."""
 
     def __init__(self, state: Path, uid: int, in_home: Path | None = None) -> None:
         """`in_home` is where release 0.1.0 kept this account's journal. What it left there is restored too."""
