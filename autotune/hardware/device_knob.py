@@ -75,6 +75,10 @@ class Knob(ABC):
         """Return the part of a state that shows whether someone else has written this knob."""
         return state
 
+    def yielding_part(self, old: State) -> State:
+        """Return the leading part of an old state in which a restore gives way to what someone else has written."""
+        return old
+
     def state_to_save(self, unmoved: State, now: State) -> State:
         """Choose the state to restore, of those shown before and after the knob that moves this one was written."""
         return now

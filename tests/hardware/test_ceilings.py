@@ -259,3 +259,42 @@ def test_all_that_the_guards_python_loads_is_checked(tmp_path):
         path.touch()
     (tmp_path / "lib/python3.11/json.py").symlink_to(loaded[-1])
     assert set(loaded) <= set(install._parts_of(tmp_path / "bin/python3"))
+
+
+@pytest.mark.parametrize("own_preference", [{}, {"cpu_epp": "performance"}])
+def test_restoring_a_governor_leaves_someone_elses_preference(sysfs, leases_of, own_preference):
+    policy = sysfs.policy(energy_performance_preference="balance_power")
+    leases = leases_of("cpu_governor", "cpu_epp")
+    leases.set({"cpu_governor": "ondemand"} | own_preference)
+    sysfs.put(policy, energy_performance_preference="power")
+    leases.release()
+    assert not leases.undone.failures
+    assert files.text(policy / "scaling_governor") == "schedutil"
+    assert files.text(policy / "energy_performance_preference") == "power"
+
+
+@pytest.mark.parametrize("mode", ["low", "manual"])
+def test_an_amd_clock_that_is_set_by_hand_during_a_search_is_refused(sysfs, leases_of, mode):
+    device, leases = sysfs.amd_machine(), leases_of("gpu_clock_mhz")
+    sysfs.put(device, power_dpm_force_performance_level=mode)
+    levels = (device / "pp_dpm_sclk").read_text()
+    with pytest.raises(KnobRefusedError, match="someone else"):
+        leases.set({"gpu_clock_mhz": 1145})
+    assert (device / "pp_dpm_sclk").read_text() == levels
+    assert files.text(device / "power_dpm_force_performance_level") == mode
+
+
+@pytest.mark.parametrize(("shown_last", "restored"), [("2050000", "2400000"), ("1500000", "1500000")])
+def test_a_write_that_shows_after_a_heartbeat_is_told_from_a_later_limit(
+    sysfs, leases_of, monkeypatch, shown_last, restored
+):
+    ceiling, write = sysfs.policy() / "scaling_max_freq", files.write
+    monkeypatch.setattr(files, "write", lambda path, text: write(path, None if str(text) == "2050000" else text))
+    leases = leases_of("cpu_freq_mhz")
+    leases.set({"cpu_freq_mhz": 2050})
+    assert not leases.changed_outside()
+    ceiling.write_text("2050000\n")
+    assert not leases.changed_outside()
+    ceiling.write_text(f"{shown_last}\n")
+    Repair().run(Record(state_folder(), os.geteuid()), discover, leases._locks)
+    assert files.text(ceiling) == restored

@@ -1,6 +1,7 @@
 """Changes knobs for as long as their guard lives: lock the device, journal the old value, and only then write."""
 
 from collections.abc import Callable, Container, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -192,6 +193,9 @@ class Leases:
         if first:
             shown = knob.read()
             entry = Entry(knob.device, knob.name, knob.state_to_save(unmoved or shown, shown), job=self._job)
+            if not knob.accepts(entry.old):
+                why = f"someone else has set {knob.device} to {entry.old}, which could not be restored. Ask them."
+                raise KnobRefusedError(why, knob.name)
         else:
             entry = replace(self._entries[knob], written=None)
         self._record.journal.put(entry)
@@ -215,10 +219,13 @@ class Leases:
         """Name the knobs that no longer show what we wrote."""
         changed = set()
         for knob, entry in self._entries.items():
-            if entry.written is None:  # it was late, and has had time by now
+            if entry.written is not None:
+                if knob.own_part(knob.read()) != knob.own_part(entry.written):
+                    changed.add(knob.name)
+            elif knob.has_landed():
                 self._entries[knob] = replace(entry, written=knob.read())
-            elif knob.own_part(knob.read()) != knob.own_part(entry.written):
-                changed.add(knob.name)
+                with suppress(MachineError):  # the old value is on record already
+                    self._record.journal.put(self._entries[knob])
         return sorted(changed)
 
     def hold(self) -> list[str]:

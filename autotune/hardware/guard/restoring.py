@@ -76,7 +76,7 @@ def state_to_restore(knob: Knob, entry: Entry) -> State | None:
     through a restore, so a part that is old again is ours too.
     """
     state = list(entry.old)
-    parts = zip(knob.own_part(knob.read()), entry.written or [], entry.old, strict=False)
+    parts = zip(knob.read(), entry.written or [], knob.yielding_part(entry.old), strict=False)
     for position, (now, written, old) in enumerate(parts):
         if now not in (written, old):
             if position == 0:

@@ -32,6 +32,10 @@ class PolicyGovernor(sysfs.FileKnob):
     def own_part(self, state: State) -> State:
         return state[:1]
 
+    def yielding_part(self, old: State) -> State:
+        """Leave out the preference that goes with the performance governor, which allows no other."""
+        return old[:1] if old[0] == "performance" else old
+
     def accepts(self, state: State) -> bool:
         return len(state) == len(self._files) and all(re.fullmatch(r"\w+", str(part)) for part in state)
 
