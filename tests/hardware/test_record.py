@@ -142,11 +142,12 @@ def test_the_epilog_looks_where_root_keeps_its_journal_without_run(tmp_path):
     assert subprocess.check_output(["bash", "-c", script]).startswith(b"restore")
 
 
-def test_the_epilog_fails_if_the_device_cannot_be_seen(host, card, guard_of, monkeypatch):
+@pytest.mark.parametrize("job", [None, "7"])
+def test_restore_fails_if_the_device_cannot_be_seen(host, card, guard_of, monkeypatch, job):
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     apply(guard_of(), gpu_cap_w=250)
     host.fail(GetUUID=15)
-    assert "not visible" in client.restore("7").failures[0]
+    assert "not visible" in client.restore(job).failures[0]
 
 
 @pytest.mark.parametrize("spoiler", ["file", "link", "fifo inside", "link inside"])
@@ -286,3 +287,14 @@ def test_roots_damaged_entry_keeps_every_account_off_the_device(card, tmp_path):
     users.of_others = lambda: [(0, Journal(tmp_path, is_local=True))]
     with pytest.raises(Busy, match="damaged"):
         Leases(lambda: discovery.discover(Scope()), users, users.locks("test")).claim(["gpu_cap_w"])
+
+
+def test_a_user_of_the_elevated_guard_still_restores_their_own_change(card, tmp_path, monkeypatch):
+    own_record().journal.put(Entry(card.uuid.decode(), "gpu_cap_w", [500_000], [300_000], held=True))
+    card.limit_mw = 300_000
+    (tmp_path / "sudo").write_text("#!/bin/sh\nread _; echo '{}'\n")  # root has nothing to restore
+    (tmp_path / "sudo").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(client.install, "chosen", lambda: tmp_path)
+    assert client.restore().restored
+    assert card.limit_mw == 500_000

@@ -53,11 +53,13 @@ def _record() -> Record:
 class Guard:
     """A running guard."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, may_elevate: bool = True) -> None:
         require_writable()
         in_home = _journal_in_home()
         command = paths.module_command("autotune.hardware.guard.server", *([str(in_home)] if in_home else []))
-        if folder := install.chosen():
+        folder = install.chosen() if may_elevate else None
+        self._is_elevated = bool(folder)
+        if folder:
             command = ["sudo", "--non-interactive", str(folder / "guard")]
         try:
             self._pipe = GuardPipe(command, may_kill=not folder)
@@ -82,7 +84,7 @@ class Guard:
         try:
             return Undone(**self._ask(op="open", scope=asdict(scope), holder=holder, lease_s=lease_s, job=slurm_job()))
         except InputError as error:
-            if not install.chosen():
+            if not self._is_elevated:
                 raise
             raise OutdatedGuardError(f"{error} It is of another version: {_REINSTALL}") from None
 
@@ -170,7 +172,9 @@ class Guard:
     def _loss(self) -> str:
         if self._pipe.is_silent:
             return "The guard has stopped answering. A driver may hang: check the devices, then try again."
-        remedy = "Check the sudoers line that `autotune doctor` shows" if install.chosen() else "Run `autotune restore`"
+        remedy = (
+            "Check the sudoers line that `autotune doctor` shows" if self._is_elevated else "Run `autotune restore`"
+        )
         return f"The guard has ended unexpectedly. {remedy}, then try again."
 
 
@@ -202,13 +206,19 @@ def recover() -> Undone:
     return undone
 
 
-def restore(job: str | None = None) -> Undone:
-    """Undo all that this account can, or only one Slurm job's entries. What others must undo is a failure."""
-    guard = Guard()
+def _restored_by(guard: Guard, job: str | None) -> Undone:
     try:
-        undone = guard.restore(job)
+        return guard.restore(job)
     finally:
         guard._end()
+
+
+def restore(job: str | None = None) -> Undone:
+    """Undo all that this account can, or only one Slurm job's entries. What others must undo is a failure."""
+    undone = _restored_by(Guard(), job)
+    if install.chosen() and not all(journal.is_empty() for journal in _record().own()):
+        own = _restored_by(Guard(may_elevate=False), job)  # the elevated guard never replays a user's journal
+        undone = Undone(undone.restored + own.restored, undone.warnings + own.warnings, undone.failures + own.failures)
     for left in still_changed(job):
         if left.uid != os.geteuid():
             could_be_forged = job and left.uid  # a failing epilog drains the node, which no user may cause at will

@@ -235,8 +235,10 @@ class Repair:
             what = f"{entry.knob} of {entry.device}"
             try:
                 if not (knob := knobs.get((entry.device, entry.knob))):
-                    unseen = f"{what} is in the journal, but the device is not visible. Restore it where it is."
-                    (undone.failures if self.job else undone.warnings).append(unseen)
+                    (undone.failures if self.asked else undone.warnings).append(
+                        f"{what} is in the journal, but the device is not visible. Restore it where it is. "
+                        f"If it is gone for good, delete {journal.path(entry)}."
+                    )
                 elif knob.accepts(entry.old):
                     changes[knob] = entry
                 else:
