@@ -59,6 +59,11 @@ def test_only_named_knobs_in_range_are_accepted(card, guard_of, setting):
     assert card.writes == writes
 
 
+def test_a_scope_cannot_name_a_path(guard_of):
+    with pytest.raises(InputError, match="numbers"):
+        guard_of(scope=Scope(cpus=["0/../../elsewhere"]))
+
+
 def test_a_second_tuner_is_refused_naming_the_first(card, guard_of, monkeypatch, tmp_path):
     guard_of()
     monkeypatch.setenv("AUTOTUNE_HOME", str(tmp_path / "someone else"))

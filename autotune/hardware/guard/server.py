@@ -29,6 +29,13 @@ _LONGEST_LEASE_S = 120.0
 _POLL_S = 0.2
 
 
+def _checked(scope: Scope) -> Scope:
+    """Return a scope whose CPUs are numbers, or raise InputError. They become parts of paths."""
+    if not all(isinstance(cpu, int) for cpu in scope.cpus or []):
+        raise InputError("The guard takes CPUs by their numbers, and nothing else.")
+    return scope
+
+
 class Server:
     """Carries out the requests of one tuner."""
 
@@ -44,7 +51,7 @@ class Server:
         match request, self._leases:
             case {"op": "open", "holder": str(holder), "scope": dict(scope), "lease_s": int() | float()}, None:
                 self.lease_s = min(_LONGEST_LEASE_S, request["lease_s"])
-                discover = partial(discovery.discover, Scope(**scope))
+                discover = partial(discovery.discover, _checked(Scope(**scope)))
                 undone = self._repair(Repair(), holder)
                 job = str(request["job"])[:20] if request.get("job") else None
                 self._leases = Leases(discover, self._record, self._locks(holder), job, self._policy)
