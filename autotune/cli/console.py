@@ -24,9 +24,9 @@ def say(text: str) -> None:
         print(plain(text), file=sys.stderr, flush=True)
 
 
-def complain(error: Exception) -> None:
-    """Print an error."""
-    say(f"autotune: {error}")
+def complain(text: object) -> None:
+    """Print an error or a remark under our name, which tells it from a job's output."""
+    say(f"autotune: {text}")
 
 
 def result(text: object, document: object, as_json: bool) -> None:

@@ -8,17 +8,15 @@ import signal
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Exit, Option
 
 from autotune.cli import options as o
-from autotune.cli.console import plain, say
+from autotune.cli.console import complain, plain, say
 from autotune.cli.results import recommendation_of
 from autotune.errors import InputError
-from autotune.hardware.sudo import as_caller
-from autotune.units import OBJECTIVES, SAMPLERS, one_of, quantity
+from autotune.units import SAMPLERS, one_of
 
 if TYPE_CHECKING:
     from autotune.library.real_run import RealRunResult
@@ -38,10 +36,10 @@ def exec_(
     shared_cpu: o.SharedCpu = False,
     storage: o.Storage = None,
     as_json: o.Json = False,
-    objective: Annotated[str | None, Option(help="edp, ed2p, energy or time. [default: edp]")] = None,
+    objective: o.BudgetObjective = None,
     max_slowdown: o.MaxSlowdown = None,
     static_power: o.StaticPower = None,
-    power_budget: Annotated[str | None, Option(metavar="WATTS", help="Share this total among the caps.")] = None,
+    power_budget: o.PowerBudget = None,
     space: o.SpaceName = None,
     sampler: o.Sampler = "surrogate",
     trials: o.Trials = None,
@@ -53,7 +51,7 @@ def exec_(
     simulate: o.Simulate = None,
     meter: o.Meter = "powercap",
     name: o.Name = None,
-    output: Annotated[Path | None, Option(help="Also save the recommendation here.")] = None,
+    output: o.Output = None,
 ) -> None:
     """Run a command under a recommended setting, or tune it on the way."""
     from autotune.hardware.discovery import require_linux
@@ -72,17 +70,13 @@ def exec_(
         raise InputError(f"--tune finds the setting itself. Leave out {which[0]}, or --tune.")
 
     from autotune.job.target import progress_pattern
-    from autotune.library.training import goal_options
 
     progress_pattern(progress)
-    objective = one_of(objective or ("edp" if power_budget is None else "time"), OBJECTIVES, "objective")
     deadline_s = o.deadline_of(max_time)
-    with as_caller():
-        goal = {"objective": objective, **goal_options(max_slowdown, static_power)}
     options = {
-        "goal": goal,
+        "goal": {"objective": o.objective_of(objective, power_budget), **o.goal_fields_of(max_slowdown, static_power)},
         "progress": progress,
-        "power_budget_w": None if power_budget is None else quantity(power_budget, "W", "--power-budget"),
+        "power_budget_w": o.budget_of(power_budget),
         "space": space,
         "sampler": one_of(sampler, SAMPLERS, "sampler"),
         "trials": trials,
@@ -104,10 +98,6 @@ def _refuse_options_of_tune(context: Context) -> None:
             raise InputError(f"{parameter.opts[0]} is an option of --tune. Add that, or leave it out.")
 
 
-def _warn(text: object) -> None:
-    say(f"autotune: {text}")
-
-
 def _chosen(which: str | None, command: list[str], machine: "Machine", storage: str | None) -> "Recommendation":
     """Load the recommendation that was named; else the one that fits this command and this machine best."""
     from autotune.job.target import Target
@@ -118,7 +108,7 @@ def _chosen(which: str | None, command: list[str], machine: "Machine", storage: 
         return recommendation_of(which, storage)
     recommendation, is_own = found
     if not is_own:
-        _warn(f"This command has no result of its own here, so that of {recommendation.study} is used.")
+        complain(f"This command has no result of its own here, so that of {recommendation.study} is used.")
     return recommendation
 
 
@@ -137,7 +127,7 @@ def _hold(
             machine = exits.enter_context(o.machine_of())
             machine.shared_cpu |= shared_cpu
             recommendation = _chosen(which, command, machine, storage)
-            held = holding(machine, recommendation, lambda error: _warn(f"{error} The command goes on."))
+            held = holding(machine, recommendation, lambda error: complain(f"{error} The command goes on."))
             setting = exits.enter_context(held)
             say(f"Holding {describe(setting)}, found for {recommendation.workload}.")
             if recommendation.standing == "open question":
@@ -146,7 +136,7 @@ def _hold(
     except Exception as error:
         if not best_effort or not shutil.which(command[0]):
             raise
-        _warn(f"{error} The command runs at the present setting." if status is None else error)
+        complain(f"{error} The command runs at the present setting." if status is None else error)
     if status is None:
         setting, status = {}, Foreground(command, stdout=2 if as_json else None).wait()
     if as_json:
@@ -161,11 +151,11 @@ def _tune(command: list[str], options: dict[str, Any], as_json: bool) -> int:
     from autotune.library.real_run import run_and_tune
 
     if not shutil.which(command[0]):
-        _warn(f"{command[0]} is not found, or may not be run. Check its path.")
+        complain(f"{command[0]} is not found, or may not be run. Check its path.")
         return _NOT_EXECUTABLE if "/" in command[0] and os.path.exists(command[0]) else _NOT_FOUND
     done = run_and_tune(command, options, lambda text: plain(f"autotune: {text}"), stdout=2 if as_json else 1)
     if (done.summary or {}).get("energy_j") is not None or not this_task(replicas=False, distributed=True).rank:
-        _warn(_summary(done))  # of many tasks, only those with something of their own to tell
+        complain(_summary(done))  # of many tasks, only those with something of their own to tell
     if as_json:
         unknown = dict.fromkeys(("energy_j", "energy_source", "counted", "steps", "step_s", "saving"))
         figures = {key: (done.summary or {}).get(key) for key in unknown}

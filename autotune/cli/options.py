@@ -2,13 +2,14 @@
 
 import math
 import time
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from autotune.cli.console import say
 from autotune.hardware.sudo import as_caller, drop_root
-from autotune.units import one_of, quantity
+from autotune.units import OBJECTIVES, one_of, quantity
 
 if TYPE_CHECKING:
     from autotune.runners.live import Limits
@@ -22,10 +23,12 @@ _CLOSING_S = 2.0  # for stopping the job and saving the result
 Words = Annotated[list[str] | None, Argument(metavar="SCRIPT.py [-- ARGS] | WORKLOAD | -- COMMAND", show_default=False)]
 Json = Annotated[bool, Option("--json", help="Put one JSON document on standard output.")]
 Objective = Annotated[str, Option(help="edp, ed2p, energy or time.")]
+BudgetObjective = Annotated[str | None, Option(help="edp, ed2p, energy or time. [default: edp; under a budget, time]")]
 MaxSlowdown = Annotated[str | None, Option(metavar="PERCENT", help="The most that a step may slow down, as in 5%.")]
 StaticPower = Annotated[
     str | None, Option(metavar="WATTS", help="What the node draws beyond GPU and CPU. [default: from its meter]")
 ]
+PowerBudget = Annotated[str | None, Option(metavar="WATTS", help="Share this total among the caps.")]
 SpaceName = Annotated[str | None, Option("--space", metavar="NAME|FILE", help="A preset, or a TOML file.")]
 Sampler = Annotated[str, Option(help="surrogate, tpe, random or grid.")]
 Trials = Annotated[int | None, Option(min=1, help="The most measurements of the search, the start's included.")]
@@ -44,20 +47,37 @@ RequireRobust = Annotated[bool, Option("--require-robust", help="Exit with 1 unl
 Storage = Annotated[
     str | None, Option(metavar="URL", help="The study store. [default: AUTOTUNE_STORAGE, or a local one]")
 ]
+Output = Annotated[Path | None, Option(help="Also save the recommendation here.")]
 StudyName = Annotated[str | None, Argument(metavar="[STUDY]", help="[default: the latest]")]
 SharedCpu = Annotated[bool, Option("--shared-cpu", help="Under Slurm, also set CPU knobs that other jobs share.")]
 METERS = ("powercap", "pyrapl")
 
 
+def objective_of(objective: str | None, power_budget: str | None) -> str:
+    """Parse `--objective`. Its default is EDP, or time under a power budget."""
+    return one_of(objective or ("edp" if power_budget is None else "time"), OBJECTIVES, "objective")
+
+
+def budget_of(power_budget: str | None) -> float | None:
+    """Parse `--power-budget` into watts."""
+    return None if power_budget is None else quantity(power_budget, "W", "--power-budget")
+
+
 def goal_of(objective: str, max_slowdown: str | None, static_power: str | None = None) -> "Goal":
-    """Parse the options that make a goal. Without `static_power`, the project's pyproject.toml may give it."""
-    from autotune import config
+    """Parse the options that make a goal."""
     from autotune.search.goal import Goal
+
+    return Goal(objective, **goal_fields_of(max_slowdown, static_power))
+
+
+def goal_fields_of(max_slowdown: str | None, static_power: str | None) -> dict[str, Any]:
+    """Parse a goal's limit and static power into plain values. The latter's default is in pyproject.toml."""
+    from autotune import config
 
     limit = None if max_slowdown is None else quantity(max_slowdown, "%", "--max-slowdown")
     with as_caller():
         static_w = config.static_power_w() if static_power is None else quantity(static_power, "W", "--static-power")
-    return Goal(objective, limit, static_w or 0.0, None if static_w is None else "given")
+    return {"max_slowdown": limit, "static_w": static_w or 0.0, "static_source": None if static_w is None else "given"}
 
 
 def deadline_of(max_time: str | None) -> float:

@@ -3,7 +3,6 @@
 import os
 import shlex
 import sys
-from pathlib import Path
 from typing import Annotated
 
 from typer import Exit, Option
@@ -13,7 +12,7 @@ from autotune.cli.console import result, say
 from autotune.cli.robustness import require
 from autotune.errors import JobError
 from autotune.secrets import secrets_in
-from autotune.units import SAMPLERS, one_of, quantity
+from autotune.units import SAMPLERS, one_of
 
 
 def _has_user() -> bool:
@@ -32,12 +31,10 @@ def _ask(question: str) -> bool:
 
 def run(
     words: o.Words = None,
-    objective: Annotated[
-        str | None, Option(help="edp, ed2p, energy or time. [default: edp; under a budget, time]")
-    ] = None,
+    objective: o.BudgetObjective = None,
     max_slowdown: o.MaxSlowdown = None,
     static_power: o.StaticPower = None,
-    power_budget: Annotated[str | None, Option(metavar="WATTS", help="Share this total among the caps.")] = None,
+    power_budget: o.PowerBudget = None,
     space: o.SpaceName = None,
     sampler: o.Sampler = "surrogate",
     trials: o.Trials = None,
@@ -58,19 +55,18 @@ def run(
     meter: o.Meter = "powercap",
     name: o.Name = None,
     storage: o.Storage = None,
-    output: Annotated[Path | None, Option(help="Also save the recommendation here.")] = None,
+    output: o.Output = None,
     as_json: o.Json = False,
 ) -> None:
     """Find the best setting for a script, and prove it."""
     from autotune.library.script import FollowerResult, RunOptions, tune_script
 
-    budget_w = None if power_budget is None else quantity(power_budget, "W", "--power-budget")
     options = RunOptions(
         words or [],
-        o.goal_of(objective or ("edp" if budget_w is None else "time"), max_slowdown, static_power),
+        o.goal_of(o.objective_of(objective, power_budget), max_slowdown, static_power),
         o.limits_of(max_time, max_restarts, hang_timeout),
         progress=progress,
-        power_budget_w=budget_w,
+        power_budget_w=o.budget_of(power_budget),
         space=space,
         sampler=one_of(sampler, SAMPLERS, "sampler"),
         trials=trials,
