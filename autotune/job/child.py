@@ -15,7 +15,7 @@ import psutil
 
 from autotune.errors import MachineError
 from autotune.job import signals
-from autotune.job.listener import Event, ProbeListener, with_probe
+from autotune.job.listener import STEP_SOURCES, Event, ProbeListener, with_probe
 from autotune.job.messages import StartRequest, StopRequest, encode, parse_report
 from autotune.job.output import Output
 from autotune.job.progress import ProgressReader
@@ -26,9 +26,7 @@ from autotune.secrets import secrets_in
 
 GRACE_S = 15.0
 _GRACE_AT_EXIT_S = 5.0
-_STEP_KINDS = ("step", "line", "progress", "output", "unnamed output", "call", "backward", "forward")
 _IN_FLIGHT_S = 0.3  # steps that were dispatched before a file was opened may end this much later
-_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @dataclass(frozen=True)
@@ -146,7 +144,7 @@ class ChildJob:
             if self._running and bystander.for_us_alone({number}):
                 with suppress(psutil.Error, OSError, ValueError):
                     job = min(psutil.Process(self.pid).children(), key=lambda child: child.create_time())
-                    (os.killpg if number in _ENDING_SIGNALS else os.kill)(job.pid, number)
+                    (os.killpg if number in signals.ENDINGS else os.kill)(job.pid, number)
             if callable(handler := handlers[number]):
                 handler(number, frame)
 
@@ -156,7 +154,7 @@ class ChildJob:
             self._exits.callback(signal.signal, number, before)
 
     def _has_stepped(self, since_s: float) -> bool:
-        return any(e.kind in _STEP_KINDS and e.at_s > since_s + _IN_FLIGHT_S for e in self._listener.events.copy())
+        return any(e.kind in STEP_SOURCES and e.at_s > since_s + _IN_FLIGHT_S for e in self._listener.events.copy())
 
     def _tell(self, request: StartRequest | StopRequest) -> None:
         assert self._supervisor.stdin

@@ -18,6 +18,15 @@ from autotune import probe
 
 _BOOT = Path(probe.__file__).parent / "boot"
 
+NAMED_SOURCES = ("progress", "line", "step")
+"""The sources that the user names: a number or the lines that --progress finds, and markers."""
+CALL_SOURCES = ("call", "backward", "forward")
+"""A framework's compiled functions and optimizer steps; PyTorch's backward passes; its forward passes."""
+OUTPUT_SOURCES = ("output", "unnamed output")
+"""A bar or a number after a word such as "step"; any other number that rises."""
+STEP_SOURCES = (*NAMED_SOURCES, *CALL_SOURCES, *OUTPUT_SOURCES)
+"""The kinds of event that tell of a step, in order of preference."""
+
 
 class Event(NamedTuple):
     """One thing that a job's process reported, such as a step, with its time on the monotonic clock."""

@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import suppress
 
+ENDINGS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 STOPS = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 _NEVER_PASSED_ON = {
     *(signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD),

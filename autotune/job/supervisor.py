@@ -15,12 +15,12 @@ from contextlib import suppress
 
 import psutil
 
+from autotune.job import signals
 from autotune.job.messages import EndReport, StartRequest, encode, parse_request
 from autotune.job.stopping import freeze, must_end_itself, send
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _ORPHAN_GRACE_S, _REAL_RUN_GRACE_S, _KILLING_S = 1.0, 30.0, 5.0
-_ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -117,13 +117,13 @@ def main(output: int, source: int | None = None) -> None:
     signalled, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
-    for number in (signal.SIGCHLD, *_ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2):
+    for number in (signal.SIGCHLD, *signals.ENDINGS, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)
     supervisor, pending = JobSupervisor(output, source), b""
     try:
         while True:
             if signalled in select.select([0, signalled], [], [])[0]:
-                if _ENDING_SIGNALS & set(os.read(signalled, 256)) and not is_real_run:
+                if signals.ENDINGS & set(os.read(signalled, 256)) and not is_real_run:
                     return
                 if supervisor.job_ended() and is_real_run:
                     supervisor.report()

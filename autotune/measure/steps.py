@@ -5,18 +5,10 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from autotune.job.listener import Event
+from autotune.job.listener import CALL_SOURCES, NAMED_SOURCES, OUTPUT_SOURCES, STEP_SOURCES, Event
 from autotune.measure.period import Pattern
 from autotune.measure.tracks import FoundSteps, Mark, StatedSteps, Track
 
-_NAMED = ("progress", "line", "step")
-"""The sources that the user names: a number or the lines that --progress finds, and markers."""
-_CALLS = ("call", "backward", "forward")
-"""A framework's compiled functions and optimizer steps; PyTorch's backward passes; its forward passes."""
-_OUTPUT = ("output", "unnamed output")
-"""A bar or a number after a word such as "step"; any other number that rises."""
-_SOURCES = (*_NAMED, *_CALLS, *_OUTPUT)
-"""In order of preference."""
 _LABELS = {"step": "autotune.step() markers", "line": "output lines that match --progress"}
 _WAIT_FOR_OPTIMIZER_S = {"backward": 6.0, "forward": 60.0}
 _WAIT_FOR_FRAMEWORK_S = 20.0
@@ -60,9 +52,12 @@ class Steps:
         """Take in a job's events. With `final`, no more will come."""
         for event in events:
             self._take(event)
-            if event.kind not in _OUTPUT or self._source in ("", *_OUTPUT):  # a hung job may go on printing
+            if event.kind not in OUTPUT_SOURCES or self._source in (
+                "",
+                *OUTPUT_SOURCES,
+            ):  # a hung job may go on printing
                 self.last_event_s = max(self.last_event_s, event.at_s)
-        is_named = any(source in _NAMED for source, _ in self._stated)
+        is_named = any(source in NAMED_SOURCES for source, _ in self._stated)
         for found in self._found.values():
             if is_named:
                 found.marks.clear()
@@ -72,9 +67,9 @@ class Steps:
 
     def _take(self, event: Event) -> None:
         process, kind, at_s, detail = event
-        if kind in _CALLS:
+        if kind in CALL_SOURCES:
             self._found_track(kind, process).add(detail, at_s)
-        elif kind in ("progress", *_OUTPUT):
+        elif kind in ("progress", *OUTPUT_SOURCES):
             label, work = detail
             self._stated.setdefault((kind, label), StatedSteps(label)).add(at_s, work, round(work))
         elif kind in _LABELS:
@@ -82,7 +77,7 @@ class Steps:
             track = self._stated.setdefault((kind, process), StatedSteps(_LABELS[kind]))
             track.add(at_s, work, round(work) if kind == "line" else 1)
         elif kind == "size":
-            for source in _CALLS:
+            for source in CALL_SOURCES:
                 self._found_track(source, process).sizes[detail[0]] = detail[1]
         elif kind == "compile":
             for (_, owner), each in self._all():
@@ -118,13 +113,13 @@ class Steps:
         active: dict[str, list[Track]] = {}
         for (source, _), track in self._all():
             is_ripe = final or source == self._settled_source or now_s - track.first_s >= self._wait_s(source)
-            if track.count and is_ripe and (source in _NAMED or not self._has_gone(track, now_s)):
+            if track.count and is_ripe and (source in NAMED_SOURCES or not self._has_gone(track, now_s)):
                 active.setdefault(source, []).append(track)
         if self.settled and self._settled_source == "backward" and "backward" in active:
             active.pop("call", None)  # micro-batches were chosen since the optimizer steps are so far apart
-        if source := next((source for source in _SOURCES if source in active), ""):
+        if source := next((source for source in STEP_SOURCES if source in active), ""):
             labels = [track.label for track in active[source]]
-            label = self.label if source not in _NAMED and self.label in labels else labels[0]
+            label = self.label if source not in NAMED_SOURCES and self.label in labels else labels[0]
             self._source, self._counted = source, [track for track in active[source] if track.label == label]
 
     def _has_gone(self, track: Track, now_s: float) -> bool:
@@ -136,7 +131,7 @@ class Steps:
 
     def _wait_s(self, source: str) -> float:
         """Return how long a source waits for a better one. A training may evaluate or prepare its data first."""
-        if source in _OUTPUT:
+        if source in OUTPUT_SOURCES:
             return _WAIT_FOR_FRAMEWORK_S if self.frameworks else 0.0
         return _WAIT_FOR_OPTIMIZER_S.get(source, 0.0) if self._has_optimizer else 0.0
 
@@ -151,12 +146,12 @@ class Steps:
     @property
     def may_be_preparation(self) -> bool:
         """Whether the steps are of a kind that a job also takes before its real work."""
-        return self._source in ("forward", *_OUTPUT)
+        return self._source in ("forward", *OUTPUT_SOURCES)
 
     @property
     def may_follow_a_timer(self) -> bool:
         """Whether the steps are a number in the output that nobody has vouched for."""
-        return self._source in _OUTPUT
+        return self._source in OUTPUT_SOURCES
 
     @property
     def count(self) -> int:
