@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 
 import pytest
@@ -9,21 +10,14 @@ import pytest
 from autotune.distributed.launcher import Task, task_of_real_run
 from autotune.errors import InputError
 from tests.conftest import JOB, wait_until
-from tests.fakes.gpus import Host
 
 UNTOUCHED = (500_000, 0, 0)
 
 
-def test_two_nodes_switch_together_and_each_task_keeps_its_output_and_status(spawn, tmp_path):
-    cards, tasks = [], []
-    for rank in ("0", "1"):
-        cards.append(Host.at(tmp_path / f"nvml-{rank}").add())
-        (tmp_path / "sys" / rank).mkdir()
-        node = {"FAKE_NVML": f"nvml-{rank}", "AUTOTUNE_SYSFS": f"sys/{rank}"}
-        launcher = {"WORLD_SIZE": "2", "RANK": rank, "MASTER_PORT": "1", "AUTOTUNE_ADDRESS": "127.0.0.1"}
-        script = f"{sys.executable} {JOB} marked & read line; kill $!; echo task $RANK; exit $RANK"
-        command = ["-m", "autotune", "exec", "--tune", "--trials", 2, "--output", "best.json", "--", "sh", "-c", script]
-        tasks.append(spawn(*command, env=os.environ | node | launcher, stdin=-1))
+def test_two_nodes_switch_together_and_each_task_keeps_its_output_and_status(on_two_nodes, tmp_path):
+    script = f"{sys.executable} {JOB} marked & read line; kill $!; echo task $RANK; exit $RANK"
+    command = ["exec", "--tune", "--trials", 2, "--output", "best.json", "--", "sh", "-c", script]
+    cards, tasks = on_two_nodes(*command, stdin=subprocess.PIPE)
     wait_until(lambda: os.path.exists("best.json") and cards[0].state == cards[1].state != UNTOUCHED)
     for task in tasks:
         task.stdin.write("\n")

@@ -1,23 +1,13 @@
 """`run --distributed --to-completion` in real processes, on two fake nodes."""
 
-import os
-
 from autotune import paths
 from tests.conftest import JOB, descendant, has_own_traceback, wait_until
-from tests.fakes.gpus import Host
 
 UNTOUCHED = (500_000, 0, 0)
 
 
-def test_both_jobs_finish_at_the_start_when_the_leaders_guard_is_killed(spawn, tmp_path):
-    cards, tasks = [], []
-    for rank in ("0", "1"):
-        cards.append(Host.at(tmp_path / f"nvml-{rank}").add())
-        (tmp_path / "sys" / rank).mkdir()
-        node = {"FAKE_NVML": f"nvml-{rank}", "AUTOTUNE_SYSFS": f"sys/{rank}"}
-        launcher = {"WORLD_SIZE": "2", "RANK": rank, "MASTER_PORT": "1", "AUTOTUNE_ADDRESS": "127.0.0.1"}
-        command = ["-m", "autotune", "run", "--distributed", "--to-completion", JOB, "--", "marked", "--steps", 500]
-        tasks.append(spawn(*command, env=os.environ | node | launcher))
+def test_both_jobs_finish_at_the_start_when_the_leaders_guard_is_killed(on_two_nodes):
+    cards, tasks = on_two_nodes("run", "--distributed", "--to-completion", JOB, "--", "marked", "--steps", 500)
     wait_until(lambda: all(card.state != UNTOUCHED for card in cards))
     descendant(tasks[0].pid, "guard").kill()
     wait_until(lambda: all(card.state == UNTOUCHED for card in cards))
