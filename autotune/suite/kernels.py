@@ -8,6 +8,8 @@ from autotune.suite.problem import CHECKED_ROWS, Floats, Problem
 
 
 class Gemm(Problem):
+    """The product of two dense square matrices."""
+
     flops_per_byte = 128
 
     def prepare(self) -> None:
@@ -51,6 +53,8 @@ class Spmv(Problem):
 
 
 class Triad(Problem):
+    """STREAM's triad: one long vector plus a multiple of another."""
+
     flops_per_byte = 2 / 12
     scalar = 3.0
 

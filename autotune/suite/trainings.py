@@ -43,6 +43,8 @@ class Training(Problem):
 
 
 class Mlp(Training):
+    """A perceptron with two dense hidden layers and ReLU."""
+
     flops_per_byte = 25
 
     def prepare(self) -> None:
@@ -54,6 +56,8 @@ class Mlp(Training):
 
 
 class Cnn(Training):
+    """Two 3 by 3 convolutions with ReLU over small images, then the mean over all positions."""
+
     flops_per_byte = 15
 
     def prepare(self) -> None:
