@@ -95,8 +95,8 @@ class Target:
     @property
     def shown(self) -> list[str]:
         """The command without its secrets, and without the folders that differ between two checkouts."""
-        words = redact_arguments(self.argv)
-        words = [Path(word).name if i == 0 or Path(word) == self.script else word for i, word in enumerate(words)]
+        words, script = redact_arguments(self.argv), self.script
+        words = [Path(word).name if i == 0 or Path(word) == script else word for i, word in enumerate(words)]
         words[0] = re.sub(r"^python[\d.]*$", "python", words[0])
         for folder, short in ((os.getcwd(), "."), (os.path.expanduser("~"), "~")):
             words = [re.sub(rf"(^|=){re.escape(folder)}/", rf"\1{short}/", word) for word in words]
