@@ -20,6 +20,8 @@ def plain(text: object) -> str:
 
 def say(text: str) -> None:
     """Print a line of progress."""
+    if sys.stderr is None:  # it is closed, and print would fall back on standard output
+        return
     with suppress(OSError):  # a terminal that has hung up must not stop the clean-up
         print(plain(text), file=sys.stderr, flush=True)
 

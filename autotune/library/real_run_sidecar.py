@@ -3,6 +3,7 @@
 Standard input brings three JSON lines: the options, the job's start, and its end. Replies go to standard output.
 """
 
+import json
 import math
 import os
 import signal
@@ -31,6 +32,7 @@ from autotune.job.child import Ending
 from autotune.job.listener import Event, ProbeListener
 from autotune.job.progress import Lines, ProgressReader
 from autotune.job.relay import CHUNK
+from autotune.job.signals import ENDINGS
 from autotune.job.target import Target, progress_pattern
 from autotune.library.messages import OUTPUT_HEADER, die_with, send
 from autotune.library.online import SHORT_WINDOWS, LoadingStore, require_knobs, stored_answer, tune_online
@@ -51,6 +53,7 @@ from autotune.tuner.saving import SavingEstimate, saving_of_a_step
 from autotune.tuner.session import Session, attach
 
 _CRASHES = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
+_STOPPED_FROM_OUTSIDE = (*ENDINGS, signal.SIGPIPE)
 _LOOKUP_S, _LINGERING_S = 1.0, 3.0
 
 
@@ -275,12 +278,12 @@ class _Sidecar:
 
     def _record(self, session: Session, store: LoadingStore, run: RealRun) -> None:
         """Store the run with its study. A trial's setting under which the job crashed is not tried again."""
-        is_crash = -run.status in _CRASHES or run.status - 128 in _CRASHES  # a wrapper reports it as a shell does
+        killed_by = -run.status if run.status < 0 else run.status - 128  # a wrapper reports it as a shell does
         is_trial = self._last_setting and not (self._result and self._result.setting == self._last_setting)
-        if run.status and self._last_setting:
+        if run.status and killed_by not in _STOPPED_FROM_OUTSIDE and self._last_setting:
             send("note", f"The job failed under {describe(self._last_setting)}, which may or may not be the cause.")
         with suppress(AutotuneError):  # the user has been told if the store cannot be used
-            if is_crash and is_trial:
+            if killed_by in _CRASHES and is_trial:
                 identity = session.identity()
                 software = identity.origin.software
                 failure = Failure(setting=dict(self._last_setting), reason="the job crashed", software=software)
@@ -299,7 +302,7 @@ def main(probes: int, output: int) -> None:
     for number in (signal.SIGUSR1, signal.SIGUSR2):  # a batch system sends these to every process of a job
         signal.signal(number, signal.SIG_IGN)
     die_with(os.getppid())
-    options = _Options.model_validate_json(sys.stdin.readline())
+    options = _Options.model_validate(json.loads(sys.stdin.readline()))  # pydantic's parser refuses names not in UTF-8
     try:
         with ExitStack() as exits:
             _Sidecar(options, exits).run(socket.socket(fileno=probes), socket.socket(fileno=output))

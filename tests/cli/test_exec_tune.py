@@ -96,6 +96,24 @@ def test_it_dies_as_the_job_did_and_a_closed_reader_reaches_the_job(spawn):
     assert ours.wait() == -signal.SIGPIPE
 
 
+def test_sigterm_ends_it_though_nobody_reads_its_output(spawn):
+    impatient = "from autotune import cli; from autotune.library import real_run; real_run._FAREWELL_S = 1; cli.main()"
+    ours = spawn("-c", impatient, "exec", "--tune", "--", "sh", "-c", "head -c 100000 /dev/zero; kill $PPID; exec yes")
+    assert ours.wait(30) == -signal.SIGTERM
+
+
+def test_a_job_that_the_user_interrupts_is_not_said_to_have_failed(card, spawn):
+    ours = spawn(*TUNE, "--", sys.executable, JOB, "marked")
+    wait_until(lambda: card.state != UNTOUCHED)
+    ours.terminate()
+    assert "failed" not in ours.communicate()[1] and ours.returncode == -signal.SIGTERM
+
+
+def test_a_closed_standard_error_keeps_our_lines_out_of_the_output():
+    done = subprocess.run(f"{sys.executable} {' '.join(TUNE)} -- echo result 2>&-", shell=True, capture_output=True)
+    assert (done.returncode, done.stdout) == (0, b"result\n")
+
+
 def test_a_process_that_the_job_leaves_may_go_on_writing(spawn):
     ours = spawn(*TUNE, "--", "sh", "-c", "(until [ -e go ]; do sleep 0.05; done; echo uploaded) &")
     assert ours.wait() == 0
@@ -165,7 +183,8 @@ def test_on_a_terminal_the_job_has_one_and_the_shell_controls_it():
 def test_json_keeps_standard_output_for_itself_and_a_home_is_not_needed(monkeypatch):
     Path("file").touch()
     monkeypatch.setenv("AUTOTUNE_HOME", str(Path("file/home").absolute()))
-    done = cli("exec", "--tune", "--json", "--", "echo", "hello")
+    done = cli("exec", "--tune", "--json", "--", "sh", "-c", "echo hello", os.fsdecode(b"not UTF-8: \xe9"))
+    assert "The tuner" not in done.stderr
     assert json.loads(done.stdout)["status"] == 0 and "hello\n" in done.stderr
     assert not paths.home().exists()
 
