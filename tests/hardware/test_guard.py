@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 
 from autotune.errors import InputError, MachineError
-from autotune.hardware.guard import client
+from autotune.hardware.guard import client, pipe
 from autotune.hardware.guard.client import journal_folder
 from autotune.hardware.guard.locks import Busy
 from autotune.hardware.guard.pipe import GuardPipe
@@ -194,6 +194,25 @@ def test_a_guard_that_stays_silent_is_replaced_or_else_named(card, guard_of, mon
     else:
         assert not guard.close().failures
     assert card.state == (500_000, 0, 0)
+
+
+@pytest.mark.parametrize("interruption", [KeyboardInterrupt, SystemExit])
+def test_after_ctrl_c_a_silent_guard_is_named_and_left_to_restore(card, guard_of, monkeypatch, interruption):
+    guard = guard_of()
+    guard.set(SETTING)
+    os.kill(guard.pid, signal.SIGSTOP)
+    monkeypatch.setattr(os, "kill", Mock())  # so that it is not woken
+    for name in ("_WAKE_EVERY_S", "_INTERRUPTED_PATIENCE_S", "_EXIT_S"):
+        monkeypatch.setattr(pipe, name, 0.01)
+    try:
+        raise interruption
+    except interruption:
+        undone = guard.close()
+    finally:
+        os.killpg(guard.pid, signal.SIGCONT)
+    assert "does not answer" in undone.failures[0]
+    assert [call.args[1] for call in os.kill.call_args_list] == [signal.SIGCONT]
+    wait_until(lambda: card.state == (500_000, 0, 0))
 
 
 def test_the_answer_to_an_interrupted_request_is_not_taken_for_the_next(card, guard_of, monkeypatch):

@@ -5,12 +5,22 @@ import os
 import select
 import signal
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 _WAKE_EVERY_S = 0.5
 _EXIT_S = 2.0
+_INTERRUPTED_PATIENCE_S = 5.0
+
+
+def _is_interrupted() -> bool:
+    """Tell whether this thread is cleaning up after Ctrl-C, or after a signal that ends the command."""
+    error = sys.exception()
+    while error and not isinstance(error, KeyboardInterrupt | SystemExit):
+        error = error.__context__
+    return error is not None
 
 
 class GuardPipe:
@@ -41,6 +51,9 @@ class GuardPipe:
         assert self._process.stdout
         if self._process.stdout.closed:
             return None
+        if _is_interrupted() and not self.is_silent:
+            patience_s = min(patience_s, _INTERRUPTED_PATIENCE_S)
+            self._may_kill = False  # it may only be slow, and restores by itself once the pipe is closed
         poll = select.poll()
         poll.register(self._process.stdout, select.POLLIN)
         while b"\n" not in self._received:
