@@ -34,7 +34,7 @@ class PolicyGovernor(sysfs.FileKnob):
 
     def yielding_part(self, old: State) -> State:
         """Leave out the preference that goes with the performance governor, which allows no other."""
-        return old[:1] if old[0] == "performance" else old
+        return old[:1] if "performance" in (old[0], self.read()[0]) else old
 
     def accepts(self, state: State) -> bool:
         return len(state) == len(self._files) and all(re.fullmatch(r"\w+", str(part)) for part in state)
