@@ -2,6 +2,7 @@
 
 import os
 import random
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -152,3 +153,18 @@ def test_turbo_and_the_ceilings_are_not_changed_by_two_guards(sysfs, guard_of, o
     first.set(settings[0])
     with pytest.raises(Busy, match="another run"):
         second.set(settings[1])
+
+
+@pytest.mark.parametrize("switch", ["cpufreq", "cpufreq/policy0"])
+@pytest.mark.parametrize(
+    ("driver", "ceiling_khz", "is_refused"),
+    [("cppc_cpufreq", 2000000, True), ("cppc_cpufreq", 2400000, False), ("acpi-cpufreq", 2000000, False)],
+)
+def test_turbo_is_not_switched_where_that_would_lift_a_ceiling(sysfs, switch, driver, ceiling_khz, is_refused):
+    sysfs.policy(scaling_driver=driver, scaling_max_freq=ceiling_khz)
+    sysfs.put(sysfs.cpus / switch, boost=1)
+    (turbo,) = (knob for knob in discovery.discover(Scope()).knobs if knob.name == "cpu_boost")
+    for act in (turbo.probe, lambda: turbo.write("off")):
+        with pytest.raises(KnobRefusedError, match="limited to 2000 MHz") if is_refused else nullcontext():
+            act()
+    assert turbo.read() == [1 if is_refused else 0]

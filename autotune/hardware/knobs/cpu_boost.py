@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from autotune.hardware.device_knob import KnobRefusedError
 from autotune.hardware.drivers import cpufreq, sysfs
 from autotune.hardware.effects import ClockSwitch
 from autotune.hardware.inventory import Inventory, Scope
@@ -11,6 +12,8 @@ from autotune.hardware.values import Range, Setting, Value
 
 NAME = "cpu_boost"
 _BASE_OVER_TURBO = 0.72
+_KEEP_CEILINGS = ("acpi-cpufreq", "intel_pstate", "intel_cpufreq")
+"""The drivers whose switch leaves scaling_max_freq as it was asked for. Others, as cppc_cpufreq, overwrite it."""
 
 
 class TurboSwitch(sysfs.FileKnob):
@@ -24,7 +27,26 @@ class TurboSwitch(sysfs.FileKnob):
         self.range = Range(("off", "on"), "on" if self.read() == [self._on] else "off")
 
     def _write(self, value: Value) -> None:
-        self._restore([self._on if value == "on" else self._off])
+        wanted = self._on if value == "on" else self._off
+        if self.read() != [wanted]:
+            self._require_no_ceiling_to_lose()
+        self._restore([wanted])
+
+    def _probe(self) -> None:
+        super()._probe()
+        self._require_no_ceiling_to_lose()
+
+    def _require_no_ceiling_to_lose(self) -> None:
+        """Raise KnobRefusedError if the driver would lift a lowered ceiling, which switching back does not undo."""
+        folder = self._files[0].parent
+        for policy in [folder] if folder.name.startswith("policy") else folder.glob("policy*"):
+            driver = sysfs.text(policy / "scaling_driver")
+            ceiling_khz, top_khz = (sysfs.number(policy / name) for name in ("scaling_max_freq", "cpuinfo_max_freq"))
+            if driver and driver not in _KEEP_CEILINGS and ceiling_khz and top_khz and ceiling_khz < top_khz:
+                raise KnobRefusedError(
+                    f"{policy.name} is limited to {ceiling_khz // 1000} MHz, and {driver} may drop that limit when "
+                    "turbo is switched. Tune cpu_freq_mhz instead."
+                )
 
 
 def conflicts(changes: Setting, start: Setting) -> bool:
