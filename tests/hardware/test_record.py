@@ -298,3 +298,21 @@ def test_a_user_of_the_elevated_guard_still_restores_their_own_change(card, tmp_
     monkeypatch.setattr(client.install, "chosen", lambda: tmp_path)
     assert client.restore().restored
     assert card.limit_mw == 500_000
+
+
+def test_an_entry_that_is_being_rewritten_is_not_damaged(tmp_path, monkeypatch):
+    journal, entry = Journal(tmp_path / "journal"), Entry("GPU-a", "gpu_cap_w", [500_000])
+    journal.put(entry)
+    os.truncate(journal.path(entry), 20)
+    monkeypatch.setattr("time.sleep", lambda _: journal.put(entry))
+    assert journal.damaged() == []
+
+
+def test_what_another_account_left_in_the_home_is_named_and_not_replayed(card):
+    require("needs root", root=True)
+    card.limit_mw = 300_000
+    journal, entry = Journal(paths.home() / "journal"), Entry(card.uuid.decode(), "gpu_cap_w", [500_000], [300_000])
+    journal.put(entry)
+    os.chown(journal.path(entry), NOBODY, NOBODY)
+    assert "sudo -u nobody autotune restore" in client.restore().failures[0]
+    assert card.limit_mw == 300_000

@@ -7,7 +7,7 @@ import os
 import re
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +21,7 @@ WRITE_ORDER = (PersistenceMode.name, *UNITS)
 """All that an entry may name. Restoring goes in reverse."""
 # Other users' journals are read too, and may hold anything.
 _MOST_FILES, _LARGEST_FILE = 20_000, 4096
+_REREADS, _REREAD_AFTER_S = 3, 0.02
 
 
 @functools.cache
@@ -54,10 +55,11 @@ class Entry:
     format: int = FORMAT
 
 
-def _read(path: Path) -> bytes:
+def _read(path: Path, owners: Container[int] | None = None) -> bytes:
     file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
-        return os.read(file, _LARGEST_FILE)
+        is_trusted = owners is None or os.fstat(file).st_uid in owners  # it may have been swapped since the listing
+        return os.read(file, _LARGEST_FILE) if is_trusted else b""
     finally:
         os.close(file)
 
@@ -74,9 +76,9 @@ def _overwrite(path: str, content: bytes) -> None:
         os.close(file)
 
 
-def _parse(path: Path) -> Entry | None:
+def _parse(path: Path, owners: Container[int] | None = None) -> Entry | None:
     try:
-        entry = Entry(**json.loads(_read(path)))
+        entry = Entry(**json.loads(_read(path, owners)))
     except (OSError, ValueError, TypeError, RecursionError):
         return None
     has_names = isinstance(entry.device, str) and entry.knob in WRITE_ORDER
@@ -84,18 +86,29 @@ def _parse(path: Path) -> Entry | None:
     return entry if has_names and has_states and isinstance(entry.held, bool) and entry.format == FORMAT else None
 
 
-def _is_of_this_boot(path: Path) -> bool:
+def _owner(path: Path) -> int | None:
     with suppress(OSError):
-        return time.time() - path.lstat().st_mtime < time.clock_gettime(time.CLOCK_BOOTTIME)
+        return path.lstat().st_uid
+    return None
+
+
+def _is_damaged(path: Path) -> bool:
+    """Tell whether a file of this boot cannot be read."""
+    with suppress(OSError):
+        is_of_this_boot = time.time() - path.lstat().st_mtime < time.clock_gettime(time.CLOCK_BOOTTIME)
+        return is_of_this_boot and not _parse(path) and os.path.lexists(path)
     return False
 
 
 class Journal:
     """A folder of entries, which outlives the guard that wrote them."""
 
-    def __init__(self, folder: Path, *, is_local: bool = False) -> None:
-        """Other hosts may share a folder that is not local. In one that is, another host name is a container's."""
-        self.folder, self._is_local = folder, is_local
+    def __init__(self, folder: Path, *, is_local: bool = False, owners: Container[int] | None = None) -> None:
+        """Other hosts may share a folder that is not local. In one that is, another host name is a container's.
+
+        With `owners`, only the files of those accounts count.
+        """
+        self.folder, self._is_local, self._owners = folder, is_local, owners
 
     def path(self, entry: Entry) -> str:
         """Return the file that holds an entry."""
@@ -123,10 +136,15 @@ class Journal:
     def _files(self) -> Iterator[Path]:
         with suppress(OSError), os.scandir(self.folder) as listing:
             names = (file.name for file in itertools.islice(listing, _MOST_FILES))
-            yield from (self.folder / name for name in names if name.endswith(".json"))
+            files = (self.folder / name for name in names if name.endswith(".json"))
+            yield from (path for path in files if self._owners is None or _owner(path) in self._owners)
+
+    def writers(self) -> set[int]:
+        """Return the accounts that own its files."""
+        return {uid for uid in map(_owner, self._files()) if uid is not None}
 
     def _of_this_host(self) -> list[Entry]:
-        found = filter(None, map(_parse, self._files()))
+        found = filter(None, (_parse(path, self._owners) for path in self._files()))
         return [entry for entry in found if self._is_local or entry.host == socket.gethostname()]
 
     def is_empty(self) -> bool:
@@ -146,9 +164,12 @@ class Journal:
     def damaged(self) -> list[Path]:
         """List the files that this host has written since it started, and that this version cannot read."""
         own = "" if self._is_local else file_name(f"{socket.gethostname()}.")
-        return [
-            path for path in self._files() if path.name.startswith(own) and not _parse(path) and _is_of_this_boot(path)
-        ]
+        suspects = [path for path in self._files() if path.name.startswith(own) and _is_damaged(path)]
+        for _ in range(_REREADS):  # a living guard may have been rewriting one
+            if suspects:
+                time.sleep(_REREAD_AFTER_S)
+                suspects = list(filter(_is_damaged, suspects))
+        return suspects
 
 
 class BackedUpJournal(Journal):

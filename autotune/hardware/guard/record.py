@@ -120,12 +120,16 @@ class Record:
         on_host = [folder for uid, folder in every_journal() if uid == self.uid and folder != self.journal.folder]
         journals = [self.journal, *(Journal(folder, is_local=True) for folder in (*on_host, *self._of_lost_records))]
         if self._in_home and all(journal.folder != self._in_home for journal in journals):
-            journals.append(Journal(self._in_home))
+            journals.append(Journal(self._in_home, owners=(0, self.uid)))
         return journals
 
     def of_others(self) -> list[tuple[int, Journal]]:
         """List the other accounts' journals, each with its owner."""
-        return [(uid, Journal(folder, is_local=True)) for uid, folder in every_journal() if uid != self.uid]
+        others = [(uid, Journal(folder, is_local=True)) for uid, folder in every_journal() if uid != self.uid]
+        if self._in_home:  # a home may be shared, or be a user's in a root shell
+            strangers = Journal(self._in_home).writers() - {0, self.uid}
+            others += [(uid, Journal(self._in_home, owners=(uid,))) for uid in sorted(strangers)]
+        return others
 
 
 def restore_command(uid: int) -> str:
