@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from autotune.errors import MachineError
+from autotune.hardware import driver_calls
 from autotune.hardware.drivers import amdgpu, grace, hsmp, jetson, nvidia, powercap, surroundings, sysfs
 from autotune.hardware.inventory import UNKNOWN_GPUS, Inventory, Scope
 from autotune.hardware.knobs import SPECS, part_of
@@ -33,6 +34,10 @@ def discover(scope: Scope) -> Inventory:
 
     Each records a gap for whatever might be missing. The gaps that some device fills are dropped.
     """
+    return driver_calls.opening(lambda: _discover(scope))
+
+
+def _discover(scope: Scope) -> Inventory:
     found = Inventory()
     for driver in DRIVERS if scope.has_cpus else _GPU_DRIVERS:
         if failure := _failure_of(driver.discover, scope, found):

@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Container, Mapping, Sequence
 
+from autotune.hardware.driver_calls import reading, side_by_side
 from autotune.hardware.drivers import nvml, rocm
-from autotune.hardware.side_by_side import SideBySide
+from autotune.hardware.meters import reading_of
 
 CountersByGpu = Mapping[str, Mapping[str, float]]
 _IDLE_SHARE = 0.005  # drivers report whole percents, so a steady 1% counts as use
@@ -45,11 +46,11 @@ class Neighbours:
 
     def __init__(self, own: Container[str]) -> None:
         self._gpus = [gpu for gpu in nvml.all_gpus() if gpu and gpu.uuid not in own]
-        self._own, self._readers = own, SideBySide()
+        self._own = own
 
     def read(self) -> tuple[int, float]:
         """Return how many of NVIDIA's are busy now, and the watts that those draw together."""
-        draws_w = [watts for watts in self._readers.map(_busy_watts, self._gpus) if watts is not None]
+        draws_w = [watts for watts in side_by_side(_busy_watts, self._gpus) if watts is not None]
         return len(draws_w), sum(draws_w, 0.0)
 
     def used_by(self, pids: Collection[int]) -> list[str]:
@@ -58,6 +59,7 @@ class Neighbours:
         def is_used(gpu: nvml.Gpu) -> bool:
             return any(pid in pids for pid in gpu.processes()) and _busy_watts(gpu) is not None
 
-        answers = zip(self._gpus, self._readers.map(is_used, self._gpus), strict=True)
-        of_amd = [gpu for gpu, users in rocm.users().items() if gpu not in self._own and users.intersection(pids)]
+        answers = side_by_side(lambda gpu: (gpu, is_used(gpu)), self._gpus)
+        amd_users = reading_of(lambda: reading(rocm.users)) or {}
+        of_amd = [gpu for gpu, users in amd_users.items() if gpu not in self._own and users.intersection(pids)]
         return [gpu.uuid for gpu, used in answers if used] + of_amd

@@ -5,6 +5,7 @@ from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+from autotune.hardware import driver_calls
 from autotune.hardware.device_knob import Knob
 from autotune.hardware.meters import Meter, reading_of
 from autotune.hardware.slurm import slurm_job as slurm_job
@@ -33,7 +34,8 @@ class Scope:
         from autotune.hardware import visible_gpus  # the drivers import this module
 
         cpus = sorted(os.sched_getaffinity(0))
-        return cls(visible_gpus.of_this_process(), cpus if len(cpus) < (os.cpu_count() or 1) else None)
+        gpus = driver_calls.opening(visible_gpus.of_this_process)
+        return cls(gpus, cpus if len(cpus) < (os.cpu_count() or 1) else None)
 
     @property
     def has_cpus(self) -> bool:

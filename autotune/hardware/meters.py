@@ -55,7 +55,7 @@ class CounterMeter:
 
 
 class SlowMeter:
-    """Marks a meter whose driver may take milliseconds to answer. Such meters are read side by side."""
+    """Marks a meter whose driver may take milliseconds to answer, or hang. Such meters are read side by side."""
 
     def __init__(self, meter: Meter) -> None:
         self.domain, self.method, self.tick_s = meter.domain, meter.method, meter.tick_s

@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +12,7 @@ _JOB_BY_SLUID = re.compile(r"slurmstepd\.scope/(s[0-9A-Z]{13})\b")  # from Slurm
 _STEP_DAEMON = re.compile(rb"slurmstepd: \[(\d+)\.")
 _CONFIGURATIONS = ("/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf")
 _DEFAULT_GOVERNORS = "OnDemand,Performance,UserSpace"
+_CONTROLLER_S = 10.0
 
 
 def slurm_job() -> str | None:
@@ -61,11 +63,35 @@ def shares_node() -> bool:
     return bool(slurm_job()) and given < (os.cpu_count() or 1)
 
 
+def shares_gpus() -> bool:
+    """Tell whether Slurm may have given this job only a share of its GPUs, by shard or MPS.
+
+    Nothing tells a prolog of shards, so it asks the controller, unless the configuration rules them out.
+    """
+    if not in_prolog():
+        return _count("SLURM_SHARDS_ON_NODE") > 0
+    if "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE" in os.environ:
+        return True
+    if "shard" not in (_configured("GresTypes", default="shard") or ()):  # an included file may have the line
+        return False
+    command = ["scontrol", "show", "job", slurm_job() or ""]
+    try:
+        job = subprocess.check_output(command, stdin=subprocess.DEVNULL, timeout=_CONTROLLER_S)
+    except (OSError, subprocess.SubprocessError):
+        return True
+    return bool(re.search(rb"(?im)^\s*\w*(tres|gres)\w*=.*\bshard\b", job))
+
+
 def allowed_governors() -> set[str] | None:
     """Return the governors that jobs may ask for, in lower case. None where Slurm's configuration is not at hand."""
+    return _configured("CpuFreqGovernors", default=_DEFAULT_GOVERNORS)
+
+
+def _configured(option: str, default: str) -> set[str] | None:
+    """Return the words that an option of slurm.conf lists, in lower case. None without that file."""
     for path in filter(None, (os.environ.get("SLURM_CONF"), *_CONFIGURATIONS)):
         with suppress(OSError):
             written = Path(path).read_text(errors="replace")
-            listed = re.search(r"^\s*CpuFreqGovernors\s*=\s*([\w,]+)", written, re.MULTILINE | re.IGNORECASE)
-            return set((listed[1] if listed else _DEFAULT_GOVERNORS).lower().split(","))
+            listed = re.search(rf"^\s*{option}\s*=\s*([\w,]+)", written, re.MULTILINE | re.IGNORECASE)
+            return set((listed[1] if listed else default).lower().split(","))
     return None

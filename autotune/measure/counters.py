@@ -10,11 +10,11 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
 
 from autotune.hardware.cores import ProcessTree
+from autotune.hardware.driver_calls import side_by_side
 from autotune.hardware.drivers import sysfs
 from autotune.hardware.gpu_use import CountersByGpu
 from autotune.hardware.inventory import GpuGauge
 from autotune.hardware.meters import reading_of
-from autotune.hardware.side_by_side import SideBySide
 
 Gauge = Callable[[], Mapping[str, float]]
 
@@ -116,7 +116,6 @@ class CounterMeans:
     def __init__(self, gauges: Sequence[Gauge]) -> None:
         self._gpu_gauges = [gauge for gauge in gauges if isinstance(gauge, GpuGauge)]
         self._other_gauges = [gauge for gauge in gauges if not isinstance(gauge, GpuGauge)]
-        self._readers = SideBySide()
         self._forget()
 
     def _forget(self) -> None:
@@ -151,9 +150,10 @@ class CounterMeans:
             self._polls_to_skip -= 1
             return {}
         began_s = time.monotonic()
-        answers = self._readers.map(lambda gauge: (gauge.uuid, gauge()), self._gpu_gauges)
+        ask_each = side_by_side if len(self._gpu_gauges) > 1 else map  # a driver's gauge bounds its own wait
+        answers = dict(ask_each(lambda gauge: (gauge.uuid, gauge()), self._gpu_gauges))
         self._polls_to_skip = min(int((time.monotonic() - began_s) / _GPU_TIME_PER_POLL_S), _MOST_SKIPPED_POLLS)
-        return dict(answers)
+        return answers
 
     def by_gpu(self) -> dict[str, dict[str, float]]:
         """Return each GPU's own means, by UUID."""

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
+from autotune.hardware.driver_calls import side_by_side
 from autotune.hardware.meters import CounterJumpedError, Meter, SlowMeter
-from autotune.hardware.side_by_side import SideBySide
 
 _FINE_BRACKET_S = 0.06  # a tick that is placed within this long is always worth keeping
 _BRACKET_GROWTH = 1.25
@@ -81,7 +81,6 @@ class EnergyLog:
 
     def __init__(self, meters: Sequence[Meter]) -> None:
         self.traces: list[Trace] = []
-        self._readers = SideBySide()
         self.use(meters)
 
     def use(self, meters: Sequence[Meter]) -> None:
@@ -97,7 +96,8 @@ class EnergyLog:
         for trace in self.traces:
             if trace not in slow:
                 trace.poll(lambda: now_s)
-        self._readers.map(lambda trace: trace.poll(lambda: now_s + time.monotonic() - began_s), slow)
+        if slow:
+            side_by_side(lambda trace: trace.poll(lambda: now_s + time.monotonic() - began_s), slow)
 
     @property
     def timing_error_s(self) -> float:

@@ -8,6 +8,7 @@ from statistics import fmean, median_low
 
 from autotune.clock import Clock
 from autotune.errors import MachineError
+from autotune.hardware import driver_calls
 from autotune.hardware.knobs import part_of
 from autotune.hardware.meters import Meter
 from autotune.job.child import Ending, Job
@@ -302,6 +303,8 @@ class Observer:
         deadline_s = self.clock.now() + _STALLED_S
         while lagging := self.energy.lagging(at_s):
             if self.clock.now() > deadline_s:
+                if driver_calls.is_hung():
+                    raise InvalidWindowError("a device's driver does not answer (`dmesg` may tell why)")
                 raise InvalidWindowError(f"the energy counter of {lagging[0]} does not advance")
             self._poll_energy()
 

@@ -36,6 +36,9 @@ class Controls(Settable, Protocol):
     def translate(self, reading: Reading, observer: Observer) -> Reading:
         """Return what a window shows of the present setting."""
 
+    def finish_by(self, deadline_s: float) -> None:
+        """Set the monotonic time after which a guard that hangs is waited for only briefly."""
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -80,6 +83,7 @@ class LiveRunner:
         observer.only_steps_are_life = limits.must_survive  # a real run must not spend an evaluation under a trial
         self._start_s, self._may_have_backlog, self._start_checked = math.nan, False, False
         observer.on_look.append(self._keep_up)
+        controls.finish_by(math.inf if limits.to_completion else limits.deadline_s)
 
     @property
     def start(self) -> Reading:
@@ -188,6 +192,7 @@ class LiveRunner:
     def hold(self, setting: Setting) -> None:
         """Let the job finish under this setting, however long that takes."""
         self._holding = True
+        self.controls.finish_by(math.inf)
         self.wait_under(setting, lambda: False)
 
     def wait_under(self, setting: Setting, is_over: Callable[[], bool]) -> None:

@@ -1,5 +1,6 @@
 """The machine that a job is tuned on: its knobs, its meters and its guard."""
 
+import math
 import os
 import socket
 import time
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from autotune import paths
 from autotune.errors import InputError, MachineError
-from autotune.hardware import cores, discovery, node, slurm
+from autotune.hardware import cores, discovery, driver_calls, node, slurm
 from autotune.hardware.drivers import pyrapl
 from autotune.hardware.gpu_use import CountersByGpu, Neighbours, used_by_job
 from autotune.hardware.guard.client import Guard, OutdatedGuardError
@@ -18,7 +19,7 @@ from autotune.hardware.guard.leases import Undone
 from autotune.hardware.guard.restoring import left_to_others
 from autotune.hardware.inventory import Inventory, Scope
 from autotune.hardware.knobs import Range, Setting, part_of, read_only
-from autotune.hardware.meters import EnergySource
+from autotune.hardware.meters import EnergySource, reading_of
 from autotune.job.child import ChildJob, Job
 from autotune.job.target import Target
 from autotune.measure.counters import Gauge
@@ -35,6 +36,8 @@ _STRAY_CHECK_S = 1.0
 _LONGEST_STRAY_CHECK_S = 30.0
 _READ_ONLY = "AUTOTUNE_READ_ONLY is set, so nothing may be changed. Unset it to tune."
 _SHARED = "other Slurm jobs share this CPU. Ask for the whole node (--exclusive), or give --shared-cpu."
+_SHARED_GPU = "Slurm may give this GPU to other jobs too, by shard or MPS. Ask for a whole one (--gpus)."
+_UNCONFIRMED = "The guard was still restoring, and goes on by itself. `autotune doctor` lists what is still changed."
 
 
 def tell_of(undone: Undone, say: Say) -> None:
@@ -60,9 +63,12 @@ class Machine:
         guarded: bool = True,
         scope: Scope | None = None,
         system: System | None = None,
+        deadline_s: float = math.inf,
     ) -> None:
+        """`deadline_s`, on the monotonic clock, shortens the waits for a guard or a driver that hangs."""
         discovery.require_linux()
-        self.scope, self.cpus = scope or Scope.of_this_process(), cores.given_cpus()
+        self.scope = scope or driver_calls.opening(Scope.of_this_process, deadline_s)
+        self.cpus = cores.given_cpus()
         self.shared_cpu = os.environ.get("AUTOTUNE_SHARED_CPU") == "1"
         self.guard: Guard | None = None
         self.found = Inventory()
@@ -88,11 +94,12 @@ class Machine:
             on_error.push(self)
             if guarded and not read_only():
                 self.guard = self._system.start_guard()
+                self.guard.deadline_s = deadline_s
                 repaired = self.guard.open(self.scope)
                 for line in repaired.restored:
                     say(f"Repaired after an earlier run: {line}.")
                 tell_of(replace(repaired, warnings=left_to_others(repaired)), say)
-            self._describe(self._discover(meter))
+            self._describe(driver_calls.opening(lambda: self._discover(meter), deadline_s))
             self.idle_counters = [gauge() for gauge in self.found.gauges]
             self.may_have_idle_gpus = len(self.found.gpus) > 1
             self._say_warnings()
@@ -122,12 +129,21 @@ class Machine:
         finally:
             self._exits.close()
 
+    def finish_by(self, deadline_s: float) -> None:
+        """Set the monotonic time after which a guard that hangs is waited for only briefly."""
+        if self.guard:
+            self.guard.deadline_s = deadline_s
+
     def release(self, *, quietly: bool = False) -> None:
         """Put everything back, for good. Raises if something is left changed, unless `quietly`."""
         guard, self.guard = self.guard, None
         self.apply({})
         if guard:
-            undone = guard.close()
+            try:
+                undone = guard.close()
+            except (KeyboardInterrupt, SystemExit):
+                self.say(_UNCONFIRMED)
+                raise
             if quietly:
                 undone = Undone(warnings=[f"Warning: {line}" for line in (*undone.warnings, *undone.failures)])
             if any("reset" in line for line in undone.restored):
@@ -205,7 +221,10 @@ class Machine:
     def _without_strangers(self, gpus: list[str]) -> list[str]:
         """Drop the GPUs that run only other people's processes. In a container, the driver's numbers tell nothing."""
         own = {process.pid for process in self._tree.members()} if self._tree else set()
-        users = {self.found.gpu_of.get(device): set(listing()) for device, listing in self.found.tenants.items()}
+        users = {
+            self.found.gpu_of.get(device): set(reading_of(listing) or ())
+            for device, listing in self.found.tenants.items()
+        }
         if not any(own & pids for pids in users.values()):
             return gpus
         return [gpu for gpu in gpus if not users.get(gpu) or own & users[gpu]] or gpus
@@ -251,8 +270,12 @@ class Machine:
         if not self.guard:
             return dict.fromkeys(knobs, _READ_ONLY)
         names = [name for name in knobs if self._is_guarded(name)]
-        shared = [name for name in names if part_of(name) == "cpu" and not self.shared_cpu and slurm.shares_node()]
-        return dict.fromkeys(shared, _SHARED) | self.guard.claim(name for name in names if name not in shared)
+        shared = {
+            name: _SHARED for name in names if part_of(name) == "cpu" and not self.shared_cpu and slurm.shares_node()
+        }
+        if (of_gpus := [name for name in names if part_of(name) == "gpu"]) and slurm.shares_gpus():
+            shared |= dict.fromkeys(of_gpus, _SHARED_GPU)
+        return shared | self.guard.claim(name for name in names if name not in shared)
 
     def _is_guarded(self, knob: str) -> bool:
         """Tell whether a knob goes through this guard. A task that has only GPUs leaves the rest to another."""

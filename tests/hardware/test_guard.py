@@ -202,7 +202,7 @@ def test_after_ctrl_c_a_silent_guard_is_named_and_left_to_restore(card, guard_of
     guard.set(SETTING)
     os.kill(guard.pid, signal.SIGSTOP)
     monkeypatch.setattr(os, "kill", Mock())  # so that it is not woken
-    for name in ("_WAKE_EVERY_S", "_INTERRUPTED_PATIENCE_S", "_EXIT_S"):
+    for name in ("_WAKE_EVERY_S", "_HURRIED_PATIENCE_S", "_EXIT_S"):
         monkeypatch.setattr(pipe, name, 0.01)
     try:
         raise interruption

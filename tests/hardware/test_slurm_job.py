@@ -3,6 +3,7 @@ import os
 import pytest
 
 from autotune.hardware import slurm
+from tests.fakes.virtual import World, machine_in
 
 
 @pytest.fixture
@@ -39,3 +40,28 @@ def test_the_whole_node_is_recognised_in_a_prolog_and_in_a_step(monkeypatch, on_
     monkeypatch.setenv("SLURM_CPUS_ON_NODE", on_node)
     monkeypatch.setenv("SLURM_JOB_CPUS_PER_NODE", per_node)
     assert slurm.shares_node() == shares
+
+
+PROLOG = {"SLURM_SCRIPT_CONTEXT": "prolog_slurmd"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "types", "scontrol", "is_refused"),
+    [
+        (PROLOG, "gpu,shard", "echo '   TresPerNode=gres:shard:1'", True),
+        (PROLOG, "gpu,shard", "echo '   TresPerNode=gres:gpu:1'; echo '   WorkDir=/shard'", False),
+        (PROLOG, "gpu,shard", "exit 1", True),
+        (PROLOG, "gpu,mps", "exit 1", False),
+        (PROLOG | {"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "50"}, "gpu,mps", "exit 1", True),
+        ({"SLURM_SHARDS_ON_NODE": "1"}, "gpu,shard", "exit 1", True),
+        ({"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "50"}, "gpu", "exit 1", False),
+    ],
+)
+def test_a_gpu_that_slurm_shares_is_not_set(tmp_path, monkeypatch, variables, types, scontrol, is_refused):
+    (tmp_path / "slurm.conf").write_text(f"GresTypes={types}\n")
+    (tmp_path / "scontrol").write_text(f"#!/bin/sh\n{scontrol}\n")
+    (tmp_path / "scontrol").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    for name, value in (variables | {"SLURM_CONF": "slurm.conf", "SLURM_JOB_ID": "7"}).items():
+        monkeypatch.setenv(name, value)
+    assert bool(machine_in(World()).claim(["gpu_cap_w"])) == is_refused

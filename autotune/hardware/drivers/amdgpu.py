@@ -5,11 +5,14 @@ import shlex
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
+from autotune.hardware import driver_calls
 from autotune.hardware.drivers import hwmon, rocm, sysfs
 from autotune.hardware.inventory import UNSUPPORTED_BY_CARD, GpuGauge, Inventory, Scope
+from autotune.hardware.meters import SlowMeter
 
 EVERY_CARD = "*"
 """Stands for all AMD GPUs in a printed command."""
@@ -119,13 +122,13 @@ def _add_meter(card: Card, domain: str, scope: Scope, found: Inventory) -> None:
     packages = [meter for meter in found.meters if meter.domain.startswith("package")]
     if card.is_apu:
         if not packages and scope.has_cpus and (meter := hwmon.meter_of("package-0", card.monitor)):
-            found.meters.append(meter)
+            found.meters.append(SlowMeter(meter))
         found.shared_by[packages[0].domain if packages else "package-0"] = {card.address}
     elif meter := hwmon.meter_of(domain, card.monitor):
         if card.chip in _MI300A:
             found.meters = [other for other in found.meters if other not in packages]
             found.add_gap("cpu_energy", "an MI300A's CPU is counted with its GPU", "Nothing to do.", overrule=True)
-        found.meters.append(meter)
+        found.meters.append(SlowMeter(meter))
 
 
 def discover(scope: Scope, found: Inventory) -> None:
@@ -140,8 +143,8 @@ def discover(scope: Scope, found: Inventory) -> None:
         found.gpus[address] = sysfs.text(card.device / "product_name") or f"AMD GPU {card.chip}"
         devices = [sysfs.identity(folder) for folder in (card.device, card.monitor) if folder.exists()]
         found.gpu_of |= dict.fromkeys((*devices, domain), address)
-        found.tenants |= dict.fromkeys(devices, card.processes)
-        found.gauges.append(GpuGauge(address, card.counters))
+        found.tenants |= dict.fromkeys(devices, partial(driver_calls.reading, card.processes))
+        found.gauges.append(GpuGauge(address, partial(driver_calls.reading, card.counters)))
         _add_meter(card, domain, scope, found)
         if address in second_dies:
             found.shared_by[domain] = found.shared_by[sysfs.identity(card.monitor)] = {address, second_dies[address]}

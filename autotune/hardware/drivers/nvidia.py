@@ -3,6 +3,7 @@
 import re
 from functools import partial
 
+from autotune.hardware import driver_calls
 from autotune.hardware.drivers import amdgpu, grace, nvml
 from autotune.hardware.drivers.nvidia_counters import GpuCounters
 from autotune.hardware.drivers.nvml import Gpu
@@ -47,7 +48,7 @@ def discover(scope: Scope, found: Inventory) -> None:
         found.gpus[gpu.uuid] = gpu.model
         domain = f"gpu-{position}"
         found.gpu_of |= dict.fromkeys((gpu.uuid, domain), gpu.uuid)
-        found.gauges.append(GpuGauge(gpu.uuid, GpuCounters(gpu)))
+        found.gauges.append(GpuGauge(gpu.uuid, partial(driver_calls.reading, GpuCounters(gpu))))
         if meter := _meter(domain, gpu):
             found.meters.append(SlowMeter(meter))
         if isinstance(meter, CounterMeter) and _power_w(gpu):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from autotune.errors import MachineError
+from autotune.hardware import driver_calls
 from autotune.hardware.device_knob import Knob, KnobRefusedError, State, require_writable
 from autotune.hardware.drivers import masks
 from autotune.hardware.values import Range, Value
@@ -28,7 +29,7 @@ def _call(function: str, *args: object) -> tuple[Any, Exception | None]:
     import pynvml
 
     try:
-        return getattr(pynvml, function)(*args), None
+        return driver_calls.reading(lambda: getattr(pynvml, function)(*args)), None
     except Exception as error:
         return None, error
 
@@ -144,6 +145,10 @@ def start() -> str | None:
 
 def all_gpus() -> list[Gpu | None]:
     """List the GPUs in PCI order, with None for one that does not answer."""
+    return driver_calls.opening(_list_gpus)
+
+
+def _list_gpus() -> list[Gpu | None]:
     if start() is not None:
         return []
     gpus: list[Gpu | None] = []

@@ -1,8 +1,10 @@
 """Starts the guard, and sends it the tuner's requests."""
 
 import getpass
+import math
 import os
 import threading
+import time
 from collections.abc import Iterable
 from dataclasses import asdict
 from functools import partial
@@ -26,6 +28,7 @@ LEASE_S = 10.0
 PATIENCE_S = 20.0
 """How long the guard may take over an answer."""
 _FIRST_ANSWER = 3  # times as long: a driver that has unloaded takes seconds for each GPU
+_REPAIR_S = 10.0  # after a guard has hung: the driver that held it will hold the next one too
 _ERRORS = {error.__name__: error for error in (InputError, KnobRefusedError, Busy)}
 _ERRORS["Refused"] = KnobRefusedError  # its name in an elevated guard of release 0.1.0
 _REINSTALL = "ask an administrator to run `autotune install-guard` again."
@@ -53,8 +56,10 @@ def _record() -> Record:
 class Guard:
     """A running guard."""
 
-    def __init__(self, *, may_elevate: bool = True) -> None:
+    def __init__(self, *, may_elevate: bool = True, deadline_s: float = math.inf) -> None:
         require_writable()
+        self.deadline_s = deadline_s
+        """The monotonic time after which an answer is waited for only briefly."""
         in_home = _journal_in_home()
         command = paths.module_command("autotune.hardware.guard.server", *([str(in_home)] if in_home else []))
         folder = install.chosen() if may_elevate else None
@@ -69,6 +74,7 @@ class Guard:
             ) from None
         self._pipe_lock = threading.Lock()
         self._unanswered = 0
+        self._maybe_set: Setting = {}
         self._final_report: Undone | None = None
         self.bounds: dict[str, list[float]] = {}
         """The lowest and highest value that the policy allows for each knob, known after `claim`."""
@@ -110,7 +116,9 @@ class Guard:
 
     def set(self, setting: Setting) -> None:
         """Apply a setting. Knobs that it leaves out go back to how they were found."""
+        self._maybe_set = {**self._maybe_set, **setting}
         self._ask(op="set", setting=dict(setting))
+        self._maybe_set = setting
 
     def beat(self) -> str | None:
         """Renew the lease. Returns the reason, if the last setting is no longer in force."""
@@ -129,12 +137,15 @@ class Guard:
         if self._final_report:
             return self._final_report
         if has_ended:
-            self._final_report = recover()
+            repaired_by_s = time.monotonic() + _REPAIR_S if self._pipe.is_silent else math.inf
+            self._final_report = recover(min(self.deadline_s, repaired_by_s))
             self._final_report.warnings.append("The guard was killed.")
         else:
+            knobs = ", ".join(self._maybe_set) or "a knob"
             self._final_report = Undone(
                 failures=[
-                    "The guard does not answer, so its settings may still be in force. It restores them once it runs: "
+                    f"The guard does not answer, so {knobs} may still be set. It restores once its driver answers "
+                    "and it runs: "
                     f"`sudo kill -CONT -- -{self.pid}`. Or kill it, and run `sudo autotune restore`."
                 ]
             )
@@ -149,7 +160,7 @@ class Guard:
             return self._pipe.close()
 
     def _receive(self, patience_s: float) -> dict[str, Any] | None:
-        answer = self._pipe.receive(patience_s)
+        answer = self._pipe.receive(patience_s, self.deadline_s)
         if answer and "closed" in answer:
             self._final_report = Undone(**answer["closed"])
             return None
@@ -178,31 +189,33 @@ class Guard:
         return f"The guard has ended unexpectedly. {remedy}, then try again."
 
 
-def still_changed(job: str | None = None) -> list[Leftover]:
+def still_changed(job: str | None = None, deadline_s: float = math.inf) -> list[Leftover]:
     """List what is on record as changed on this host, by anyone; or only by one Slurm job."""
-    return leftovers(_record(), partial(discovery.discover, Scope()), job)
+    return leftovers(_record(), partial(discovery.discover, Scope()), job, deadline_s)
 
 
-def repair_leftovers() -> Undone:
+def repair_leftovers(deadline_s: float = math.inf) -> Undone:
     """Undo what this account's killed guards left behind, as each guard does first. An empty journal costs nothing."""
     record = _record()
     journals = [journal for uid, journal in record.of_others() if not uid] if install.chosen() else record.own()
     if read_only() or all(journal.is_empty() for journal in journals):
         return Undone()
-    guard = Guard()
+    guard = Guard(deadline_s=deadline_s)
     try:
         return guard.open(Scope(gpus="", cpus=[]))
     finally:
         guard._end()
 
 
-def recover() -> Undone:
+def recover(deadline_s: float = math.inf) -> Undone:
     """Repair after a guard that was killed. Whatever is left without a guard after that is among the failures."""
     try:
-        undone = repair_leftovers()
+        undone, has_failed = repair_leftovers(deadline_s), False
     except MachineError as error:
-        undone = Undone(warnings=[str(error)])
-    undone.failures += [left.text for left in still_changed() if not left.is_held and not left.is_guarded]
+        undone, has_failed = Undone(warnings=[str(error)]), True
+    for left in still_changed(deadline_s=deadline_s):
+        if not left.is_held and (has_failed or not left.is_guarded):  # its guard may be the repair that hangs
+            undone.failures.append(left.text)
     return undone
 
 

@@ -1,11 +1,13 @@
 """Reads the host's record, to tell the user what is still changed and which command restores it. It writes nothing."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from autotune.hardware.guard.journal import Entry, Journal, damage_report
+from autotune.hardware import driver_calls
+from autotune.hardware.guard.journal import Entry, damage_report
 from autotune.hardware.guard.locks import in_use
 from autotune.hardware.guard.record import Record, still_set
 from autotune.hardware.guard.restoring import KnobsByKey, is_in_force, knobs_by_key
@@ -24,7 +26,9 @@ class Leftover:
     """Whether a living guard will put it back."""
 
 
-def leftovers(record: Record, discover: Callable[[], Inventory], job: str | None = None) -> list[Leftover]:
+def leftovers(
+    record: Record, discover: Callable[[], Inventory], job: str | None = None, deadline_s: float = math.inf
+) -> list[Leftover]:
     """List the changes in every account's journals, or only those of one Slurm job."""
     knobs = functools.cache(lambda: knobs_by_key(discover()))
     found = []
@@ -32,16 +36,22 @@ def leftovers(record: Record, discover: Callable[[], Inventory], job: str | None
         is_trusted = uid in (0, record.uid)
         if is_trusted:
             found += [Leftover(damage_report(path), uid) for path in journal.damaged()]
-        entries = journal.entries() if is_trusted else _borne_out(journal, knobs)
+        entries = journal.entries() if is_trusted else _borne_out(journal.entries(), knobs, deadline_s)
         found += _grouped((entry for entry in entries if job in (None, entry.job)), uid)
     return found
 
 
-def _borne_out(journal: Journal, knobs: Callable[[], KnobsByKey]) -> Iterable[Entry]:
-    """Yield the entries that their devices agree with. Another user may write anything in their own journal."""
-    for entry in journal.entries():
-        if (knob := knobs().get((entry.device, entry.knob))) and is_in_force(knob, entry):
-            yield entry
+def _borne_out(entries: list[Entry], knobs: Callable[[], KnobsByKey], deadline_s: float) -> list[Entry]:
+    """Keep the entries that their devices do not contradict. Another user may write anything in their own journal."""
+
+    def is_borne_out(entry: Entry) -> bool:
+        knob = knobs().get((entry.device, entry.knob))
+        return knob is not None and is_in_force(knob, entry)
+
+    try:
+        return driver_calls.opening(lambda: list(filter(is_borne_out, entries)), deadline_s)
+    except driver_calls.DriverHungError:
+        return entries
 
 
 def _grouped(entries: Iterable[Entry], uid: int) -> Iterable[Leftover]:

@@ -1,23 +1,27 @@
 """The tuner's end of the pipes to a guard. No wait on them is unbounded."""
 
 import json
+import math
 import os
 import select
 import signal
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 _WAKE_EVERY_S = 0.5
 _EXIT_S = 2.0
-_INTERRUPTED_PATIENCE_S = 5.0
+_HURRIED_PATIENCE_S = 5.0  # after Ctrl-C, and at the deadline
 
 
 def _is_interrupted() -> bool:
-    """Tell whether this thread is cleaning up after Ctrl-C, or after a signal that ends the command."""
-    error = sys.exception()
+    """Tell whether the main thread is cleaning up after Ctrl-C, or after a signal that ends the command."""
+    handled: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
+    error = handled[1] if isinstance(handled, tuple) else handled  # a tuple before Python 3.12
     while error and not isinstance(error, KeyboardInterrupt | SystemExit):
         error = error.__context__
     return error is not None
@@ -43,25 +47,27 @@ class GuardPipe:
         with suppress(OSError, ValueError):  # it has ended, as `receive` will find
             self._process.stdin.write(line.encode() + b"\n")
 
-    def receive(self, patience_s: float) -> dict[str, Any] | None:
+    def receive(self, patience_s: float, deadline_s: float = math.inf) -> dict[str, Any] | None:
         """Return the next answer, or None if the guard has ended or stays silent. One that is stopped is woken.
 
-        The time is counted in short waits, so that none passes while this process is suspended too.
+        The time is counted in short waits, so that none passes while this process is suspended too. Ctrl-C and the
+        monotonic deadline cut the wait short.
         """
         assert self._process.stdout
         if self._process.stdout.closed:
             return None
-        if _is_interrupted() and not self.is_silent:
-            patience_s = min(patience_s, _INTERRUPTED_PATIENCE_S)
-            self._may_kill = False  # it may only be slow, and restores by itself once the pipe is closed
-        poll = select.poll()
+        poll, waited_s = select.poll(), 0.0
         poll.register(self._process.stdout, select.POLLIN)
         while b"\n" not in self._received:
             if self.is_silent:
                 return None
             if not poll.poll(1e3 * _WAKE_EVERY_S):
-                patience_s -= _WAKE_EVERY_S
-                self.is_silent = patience_s <= 0
+                waited_s += _WAKE_EVERY_S
+                if waited_s >= patience_s:
+                    self.is_silent = True
+                elif waited_s >= _HURRIED_PATIENCE_S and (time.monotonic() >= deadline_s or _is_interrupted()):
+                    self.is_silent = True
+                    self._may_kill = False  # it may only be slow, and restores by itself once the pipe is closed
                 with suppress(OSError):
                     self._process.send_signal(signal.SIGCONT)
             elif data := os.read(self._process.stdout.fileno(), 1 << 16):
@@ -79,7 +85,9 @@ class GuardPipe:
         assert self._process.stdin and self._process.stdout
         self._process.stdin.close()
         self._process.stdout.close()
-        if self.is_silent and self._may_kill:
+        if self.is_silent:
+            if not self._may_kill:
+                return self._process.poll() is not None
             with suppress(OSError):
                 self._process.kill()
         with suppress(subprocess.TimeoutExpired):

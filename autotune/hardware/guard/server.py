@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import AutotuneError, InputError
-from autotune.hardware import discovery
+from autotune.hardware import discovery, driver_calls
 from autotune.hardware.guard.leases import Leases
 from autotune.hardware.guard.locks import Locks
 from autotune.hardware.guard.policy import Policy
@@ -139,6 +139,7 @@ def serve(server: Server) -> None:
     """Answer requests until they end, and then restore everything."""
     for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP):  # a batch system sends these to a whole job
         signal.signal(number, signal.SIG_IGN)
+    driver_calls.call_in_place()  # a write that was given up could land after the restore
     os.umask(0o022)  # every account reads the journal
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each CPU takes two locks
