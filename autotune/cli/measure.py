@@ -9,14 +9,14 @@ if TYPE_CHECKING:
     from autotune.analysis.whole_run import WholeRun
 
 
-def _repair_leftovers() -> None:
+def _repair_leftovers(deadline_s: float) -> None:
     """Undo what a killed run left. Other commands start a guard, which does that for them."""
     from autotune.hardware.discovery import require_linux
     from autotune.hardware.guard.client import repair_leftovers
     from autotune.hardware.guard.restoring import left_to_others
 
     require_linux()
-    undone = repair_leftovers()
+    undone = repair_leftovers(deadline_s)
     repaired = (f"Repaired after an earlier run: {line}." for line in undone.restored)
     for line in (*repaired, *left_to_others(undone), *undone.failures):
         say(line)
@@ -72,7 +72,7 @@ def measure(
     from autotune.job.target import Target
 
     deadline_s = o.deadline_of(max_time)
-    _repair_leftovers()
-    with o.machine_of(simulate, meter, guarded=False) as machine:
+    _repair_leftovers(deadline_s)
+    with o.machine_of(simulate, meter, guarded=False, deadline_s=deadline_s) as machine:
         run = measure_whole_run(machine, Target.parse(words or [], progress), deadline_s)
     result(_text(run), _document(run), as_json)

@@ -85,12 +85,14 @@ def deadline_of(max_time: str | None) -> float:
     return math.inf if max_time is None else _BEGAN_S + quantity(max_time, "s", "--max-time") - _CLOSING_S
 
 
-def machine_of(simulate: str | None = None, meter: str = "powercap", *, guarded: bool = True) -> "Machine":
+def machine_of(
+    simulate: str | None = None, meter: str = "powercap", *, guarded: bool = True, deadline_s: float = math.inf
+) -> "Machine":
     """Open the machine. Under sudo, this is the last thing that happens as root, whether or not it works."""
     try:
         from autotune.runners.simulated import open_machine
 
-        return open_machine(say, simulate, one_of(meter, METERS, "meter"), guarded=guarded)
+        return open_machine(say, simulate, one_of(meter, METERS, "meter"), guarded=guarded, deadline_s=deadline_s)
     finally:
         drop_root()
 

@@ -50,7 +50,10 @@ def robustness(
     from autotune.tuner.storage import open_store
 
     goal, limits = o.goal_of(objective, max_slowdown, static_power), o.limits_of(max_time, max_restarts, hang_timeout)
-    with o.machine_of(simulate) as machine, open_store(storage, say, deadline_s=limits.deadline_s) as store:
+    with (
+        o.machine_of(simulate, deadline_s=limits.deadline_s) as machine,
+        open_store(storage, say, deadline_s=limits.deadline_s) as store,
+    ):
         variant_set = variants.given(variant or [], progress)
         variant_set = variant_set or (variants.keras_back_ends(Target.parse(words, progress)) if words else None)
         earlier = recommendation_of(recommendation, storage) if recommendation or not variant_set else None

@@ -61,7 +61,10 @@ def sweep(
     from autotune.tuner.storage import open_store
 
     limits = o.limits_of(max_time, max_restarts, hang_timeout)
-    with o.machine_of(simulate, meter) as machine, open_store(storage, say, deadline_s=limits.deadline_s) as store:
+    with (
+        o.machine_of(simulate, meter, deadline_s=limits.deadline_s) as machine,
+        open_store(storage, say, deadline_s=limits.deadline_s) as store,
+    ):
         if output:
             paths.require_writable(output, new_folders=True)
         target = Target.parse(words or [], progress)

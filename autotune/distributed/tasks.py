@@ -65,7 +65,9 @@ class Tasks:
             for link in self.links:
                 on_error.callback(link.close)
             role = self._settle_role()
-            self.machine = Machine(say, meter=meter, scope=role.scope, guarded=role.scope is not None)
+            self.machine = Machine(
+                say, meter=meter, scope=role.scope, guarded=role.scope is not None, deadline_s=deadline_s
+            )
             on_error.pop_all()
         self._owner = role.scope is not None
         self.machine.meters_whole_job = not role.is_split

@@ -98,7 +98,7 @@ def tune(
     try:
         with ExitStack() as exits:
             exits.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
-            machine = exits.enter_context(open_machine(say, simulate))
+            machine = exits.enter_context(open_machine(say, simulate, deadline_s=deadline_s))
             available = available_space(machine, goal, os.fspath(space) if space else None, say, cautious=True)
             if available.refusal:
                 trouble.report(available.refusal)

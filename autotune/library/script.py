@@ -95,7 +95,13 @@ def tune_script(options: RunOptions, say: Say, ask: Callable[[str], bool] | None
             if is_distributed
             else None
         )
-        machine = tasks.machine if tasks else exits.enter_context(open_machine(say, options.simulate, options.meter))
+        machine = (
+            tasks.machine
+            if tasks
+            else exits.enter_context(
+                open_machine(say, options.simulate, options.meter, deadline_s=options.limits.deadline_s)
+            )
+        )
         drop_root()
         machine.shared_cpu |= options.shared_cpu
         if options.output:

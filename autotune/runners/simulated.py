@@ -1,5 +1,6 @@
 """A modelled machine, on which the whole flow runs anywhere; and the choice between it and the real one."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -49,6 +50,17 @@ class SimulatedMachine(Machine):
         )
 
 
-def open_machine(say: Say, simulate: str | None = None, meter: str = "powercap", *, guarded: bool = True) -> Machine:
+def open_machine(
+    say: Say,
+    simulate: str | None = None,
+    meter: str = "powercap",
+    *,
+    guarded: bool = True,
+    deadline_s: float = math.inf,
+) -> Machine:
     """Open this machine, or the simulated one that `simulate` names."""
-    return SimulatedMachine(say, simulate) if simulate else Machine(say, meter=meter, guarded=guarded)
+    return (
+        SimulatedMachine(say, simulate)
+        if simulate
+        else Machine(say, meter=meter, guarded=guarded, deadline_s=deadline_s)
+    )
