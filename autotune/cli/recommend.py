@@ -1,6 +1,5 @@
 """The command that prints a result, or the commands that set it: `autotune recommend`."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -14,7 +13,7 @@ from autotune.units import one_of
 def recommend(
     which: Which = None,
     form: Annotated[str, Option("--format", help="text, shell, slurm or json.")] = "text",
-    output: Annotated[Path | None, Option(help="Also save the recommendation here.")] = None,
+    output: o.Output = None,
     storage: o.Storage = None,
     as_json: o.Json = False,
 ) -> None:
