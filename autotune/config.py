@@ -1,6 +1,7 @@
 """Reads the TOML files that users write, and the `[tool.autotune]` table of their project."""
 
 import io
+import os
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -31,11 +32,15 @@ def read_toml(path: Path, largest: int) -> dict[str, Any]:
 
 def project_options() -> tuple[Path, dict[str, str]]:
     """Return the folder of the nearest pyproject.toml, and its `[tool.autotune]` options as text."""
-    for folder in (Path.cwd(), *Path.cwd().parents):
-        if (file := folder / "pyproject.toml").is_file():
+    try:
+        here = Path.cwd()
+    except OSError:  # a deleted folder is in no project
+        return Path(), {}
+    for folder in (here, *here.parents):
+        if os.path.isfile(file := folder / "pyproject.toml"):  # Path.is_file raises in a folder closed to us
             tools = read_toml(file, _LARGEST_PROJECT_FILE).get("tool")
             return folder, _options_in(tools.get("autotune", {}) if isinstance(tools, dict) else {}, file)
-    return Path.cwd(), {}
+    return here, {}
 
 
 def static_power_w() -> float | None:

@@ -7,6 +7,7 @@ import shlex
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -98,7 +99,10 @@ class Target:
         words, script = redact_arguments(self.argv), self.script
         words = [Path(word).name if i == 0 or Path(word) == script else word for i, word in enumerate(words)]
         words[0] = re.sub(r"^python[\d.]*$", "python", words[0])
-        for folder, short in ((os.getcwd(), "."), (os.path.expanduser("~"), "~")):
+        folders = [(os.path.expanduser("~"), "~")]
+        with suppress(OSError):  # the working folder may have been deleted
+            folders.insert(0, (os.getcwd(), "."))
+        for folder, short in folders:
             words = [re.sub(rf"(^|=){re.escape(folder)}/", rf"\1{short}/", word) for word in words]
         return words
 
