@@ -1,6 +1,7 @@
 """Prints results to standard output, and progress and errors to standard error."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -36,6 +37,15 @@ def result(text: object, document: object, as_json: bool) -> None:
     if as_json:
         say(str(text))
     print(json.dumps(document, indent=2) if as_json else plain(text))
+
+
+def drop_unwritable_output() -> None:
+    """Before we exit, discard what a closed pipe or a full disk will not take. Python would exit with 120 over it."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def write_file(path: Path, text: str) -> None:

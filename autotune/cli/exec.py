@@ -6,14 +6,14 @@ import os
 import shutil
 import signal
 import sys
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Exit, Option
 
 from autotune.cli import options as o
-from autotune.cli.console import complain, plain, say
+from autotune.cli.console import complain, drop_unwritable_output, plain, say
 from autotune.cli.results import recommendation_of
 from autotune.errors import InputError
 from autotune.units import SAMPLERS, one_of
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from autotune.store.recommendation import Recommendation
 
 _IGNORES_INTERRUPTS = signal.getsignal(signal.SIGINT) == signal.SIG_IGN  # as in a script's background job
-_NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # as a shell reports them
 _WITHOUT_TUNE = ("words", "tune", "best_effort", "shared_cpu", "storage", "as_json")
 
 
@@ -57,6 +56,11 @@ def exec_(
     from autotune.hardware.discovery import require_linux
 
     require_linux()
+
+    from autotune.job.foreground import undo_locale_coercion
+
+    undo_locale_coercion()
+    context.call_on_close(drop_unwritable_output)
     if _IGNORES_INTERRUPTS:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     command = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
@@ -65,7 +69,9 @@ def exec_(
         raise InputError("Put the command after `--`, as in `autotune exec --tune -- python train.py`.")
     if not tune:
         _refuse_options_of_tune(context)
-        raise Exit(_hold(command, next(iter(which), None), storage, shared_cpu, best_effort, as_json))
+        with _failing_as_a_shell() if best_effort else nullcontext():
+            status = _hold(command, next(iter(which), None), storage, shared_cpu, best_effort, as_json)
+        raise Exit(status)
     if which:
         raise InputError(f"--tune finds the setting itself. Leave out {which[0]}, or --tune.")
 
@@ -89,7 +95,30 @@ def exec_(
         "storage": storage,
         "output": output and str(output),
     }
-    raise Exit(_tune(command, options, as_json))
+    with _failing_as_a_shell():
+        status = _tune(command, options, as_json)
+    raise Exit(status)
+
+
+@contextmanager
+def _failing_as_a_shell() -> Iterator[None]:
+    """Exit with 126 or 127 if the command cannot be started."""
+    from autotune.job.foreground import StartError
+
+    try:
+        yield
+    except StartError as error:
+        complain(error)
+        raise Exit(error.shell_status) from None
+
+
+def _print_document(document: Mapping[str, Any]) -> None:
+    """Print the document of `--json`. Failing to must not cost the command's status."""
+    try:
+        print(json.dumps(document), flush=True)
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError):
+            complain(f"The JSON document is lost ({error.strerror}).")
 
 
 def _refuse_options_of_tune(context: Context) -> None:
@@ -117,7 +146,7 @@ def _hold(
 ) -> int:
     """Run the command under a recommendation, and return its status."""
     from autotune.hardware.knobs import describe
-    from autotune.job.foreground import Foreground, as_a_shell_reports
+    from autotune.job.foreground import Foreground, StartError, as_a_shell_reports
     from autotune.tuner.hold import holding
 
     setting: Mapping[str, float | str] = {}
@@ -134,25 +163,25 @@ def _hold(
                 say(f"{recommendation.headline} Run `autotune run` again to settle it.")
             status = Foreground(command, stdout=2 if as_json else None).wait()
     except Exception as error:
-        if not best_effort or not shutil.which(command[0]):
+        if not best_effort or isinstance(error, StartError):
             raise
         complain(f"{error} The command runs at the present setting." if status is None else error)
     if status is None:
         setting, status = {}, Foreground(command, stdout=2 if as_json else None).wait()
     if as_json:
-        print(json.dumps({"schema": 1, "setting": setting, "status": as_a_shell_reports(status)}))
+        _print_document({"schema": 1, "setting": setting, "status": as_a_shell_reports(status)})
     return as_a_shell_reports(status)
 
 
 def _tune(command: list[str], options: dict[str, Any], as_json: bool) -> int:
     """Run the command and tune it on the way. It ends as the command did."""
     from autotune.distributed.launcher import this_task
-    from autotune.job.foreground import as_a_shell_reports, die_like
+    from autotune.job.foreground import NOT_EXECUTABLE, NOT_FOUND, as_a_shell_reports, die_like
     from autotune.library.real_run import run_and_tune
 
     if not shutil.which(command[0]):
         complain(f"{command[0]} is not found, or may not be run. Check its path.")
-        return _NOT_EXECUTABLE if "/" in command[0] and os.path.exists(command[0]) else _NOT_FOUND
+        return NOT_EXECUTABLE if "/" in command[0] and os.path.exists(command[0]) else NOT_FOUND
     done = run_and_tune(command, options, lambda text: plain(f"autotune: {text}"), stdout=2 if as_json else 1)
     if (done.summary or {}).get("energy_j") is not None or not this_task(replicas=False, distributed=True).rank:
         complain(_summary(done))  # of many tasks, only those with something of their own to tell
@@ -161,7 +190,7 @@ def _tune(command: list[str], options: dict[str, Any], as_json: bool) -> int:
         figures = {key: (done.summary or {}).get(key) for key in unknown}
         setting = (done.summary or {}).get("setting", {})
         document = {"schema": 1, "setting": setting, "status": as_a_shell_reports(done.status), "time_s": done.time_s}
-        print(json.dumps(document | figures | {"recommendation": done.recommendation}), flush=True)
+        _print_document(document | figures | {"recommendation": done.recommendation})
     die_like(done.status)
     return as_a_shell_reports(done.status)
 

@@ -1,6 +1,7 @@
 """Runs a command in our place: with our input, terminal and process group, and every signal that we get."""
 
 import ctypes
+import errno
 import os
 import resource
 import select
@@ -14,6 +15,17 @@ from autotune.errors import InputError
 from autotune.job import signals
 
 _PR_SET_PDEATHSIG = 1
+NOT_EXECUTABLE, NOT_FOUND = 126, 127  # as a shell reports them
+
+
+class StartError(InputError):
+    """The command cannot be started."""
+
+    def __init__(self, program: str, error: OSError) -> None:
+        is_missing = error.errno == errno.ENOENT
+        remedy = "Check the interpreter that it names" if is_missing and shutil.which(program) else "Check its path"
+        super().__init__(f"{program} cannot be started ({error.strerror}). {remedy}.")
+        self.shell_status = NOT_FOUND if is_missing else NOT_EXECUTABLE
 
 
 class Foreground:
@@ -30,6 +42,15 @@ class Foreground:
     ) -> None:
         """Start the command. With `dies_with_us`, even SIGKILL passes through."""
         prctl = ctypes.CDLL(None).prctl
+        ignores_children = signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN
+        ignored = signals.ignored_by_inheritance()
+
+        def prepare() -> None:
+            if dies_with_us:
+                prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            if ignores_children:  # we have to catch it, to learn the command's status
+                signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+
         with ExitStack() as exits:
             self._signalled = self._catch_signals(exits)
             self._bystander = signals.Bystander(in_our_group=True)
@@ -41,14 +62,16 @@ class Foreground:
                     stdout=stdout,
                     stderr=stderr,
                     close_fds=False,
-                    preexec_fn=(lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)) if dies_with_us else None,
+                    preexec_fn=prepare if dies_with_us or ignores_children else None,
                 )
             except OSError as error:
-                raise InputError(f"{command[0]} cannot be started ({error.strerror}). Check its path.") from None
+                raise StartError(command[0], error) from None
             self._exits = exits.pop_all()
-        for number in signals.ignored_by_inheritance():  # the command has inherited that, and may yet catch them
+        for number in ignored:  # the command has inherited that, and may yet catch them
             signal.signal(number, lambda *_: None)
         self.pid = self._process.pid
+        self._endings = signals.ENDINGS.difference(ignored)
+        self._got_sigterm = False
         self._stop: int | None = None
         """The signal by which we were asked to stop, as by Ctrl-Z."""
 
@@ -61,7 +84,30 @@ class Foreground:
                     self._bystander.wait_for_sender()
                     self._pass_on(received | self._received(), on_resize)
                 self._stop_with_command()
+            self._received()  # one that came with the command's end
         return status
+
+    def limit_our_exit(self, grace_s: float) -> None:
+        """After `wait`, end as the command did within `grace_s` of a request to end, whatever we are waiting for.
+
+        The sender may wait for our end, and read none of the output that we still hold. An earlier SIGINT or SIGHUP
+        does not count: the command may have taken it for something else, and a pager may still be reading.
+        """
+        status = self._process.returncode
+
+        def leave(*_: object) -> None:
+            die_like(status)
+            os._exit(as_a_shell_reports(status))
+
+        def count_down(*_: object) -> None:
+            if not signal.getitimer(signal.ITIMER_REAL)[0]:
+                signal.signal(signal.SIGALRM, leave)
+                signal.setitimer(signal.ITIMER_REAL, grace_s)
+
+        for number in self._endings:
+            signal.signal(number, count_down)
+        if status == -signal.SIGTERM or (self._got_sigterm and signal.SIGTERM in self._endings):
+            count_down()
 
     @staticmethod
     def _catch_signals(exits: ExitStack) -> int:
@@ -78,7 +124,9 @@ class Foreground:
 
     def _received(self) -> set[int]:
         with suppress(BlockingIOError):
-            return set(os.read(self._signalled, 4096)) - {signal.SIGCHLD}
+            received = set(os.read(self._signalled, 4096)) - {signal.SIGCHLD}
+            self._got_sigterm |= signal.SIGTERM in received
+            return received
         return set()
 
     def _pass_on(self, received: set[int], on_resize: Sequence[Callable[[], None]]) -> None:
@@ -111,6 +159,18 @@ class Foreground:
             handler = signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
             signal.signal(number, handler)
+
+
+def undo_locale_coercion() -> None:
+    """Take back the LC_CTYPE that Python puts into its environment when it starts in the C locale."""
+    if os.environ.get("LC_CTYPE") not in ("C.UTF-8", "C.utf8", "UTF-8"):
+        return
+    with suppress(OSError), open("/proc/self/environ", "rb") as file:  # the environment that we were started with
+        inherited = [entry for entry in file.read().split(b"\0") if entry.startswith(b"LC_CTYPE=")]
+        if inherited:
+            os.environb[b"LC_CTYPE"] = inherited[0].partition(b"=")[2]
+        else:
+            del os.environ["LC_CTYPE"]
 
 
 def is_in_foreground() -> bool:

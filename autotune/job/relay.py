@@ -9,8 +9,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from autotune.job.keys import Keyboard
+
 CHUNK = 1 << 16
-_OUTPUT_FLAGS = 1
+_OUTPUT_FLAGS, _LOCAL_FLAGS = 1, 3
+_LOOK_AGAIN_S = 0.02  # no event tells of a terminal's new modes, or of a new reader
 _LAST_WAIT_S, _LAST_BYTES = 0.1, 1 << 20  # after the job's end: more than a pipe or a terminal can still hold
 
 
@@ -28,6 +31,7 @@ class Relay:
         self._target, self._on_data = target, on_data
         self._is_terminal = os.isatty(target)
         self._reading, self.writing = os.openpty() if self._is_terminal else os.pipe()
+        self._keyboard: Keyboard | None = None
         if self._is_terminal:
             self._modes = termios.tcgetattr(target)
             self._post_processing = self._modes[_OUTPUT_FLAGS] & termios.OPOST
@@ -35,6 +39,8 @@ class Relay:
             termios.tcsetattr(self.writing, termios.TCSANOW, self._modes)
             self._modes = termios.tcgetattr(self.writing)
             self.resize()
+            with suppress(OSError):
+                self._keyboard = Keyboard(target, self._reading, self.writing)
         self._ended, self._end = os.pipe()
         self._lock = threading.Lock()
         self.loss: str | None = None
@@ -63,7 +69,8 @@ class Relay:
     def finish(self) -> None:
         """After the job's end, pass on all that it wrote."""
         os.close(self._end)
-        self._thread.join()
+        while self._thread.is_alive():
+            self._thread.join(_LAST_WAIT_S)  # a signal that another thread took is handled only when this one wakes
 
     def end_line(self) -> None:
         """After `finish`, end the job's last line if it did not, and write our own that were waiting for that."""
@@ -79,13 +86,31 @@ class Relay:
         self._follow_modes(again=self._has_set_modes)  # readline may have put back what it found halfway
         self._is_terminal = False
         os.close(self._reading)
+        if self._keyboard:
+            self._keyboard.close()
 
     def _copy_while_running(self) -> bool:
         """Copy until the job has ended. Return whether a writer may be left."""
-        while self._ended not in select.select([self._reading, self._ended], [], [])[0]:
-            if not self._pass_on():
+        while self._ended not in (ready := self._wait()):
+            if self._reading in ready and not self._pass_on():
                 return False
         return True
+
+    def _wait(self) -> list[int]:
+        """Wait for output or the job's end, and return the descriptors that are ready. Pass keys on meanwhile."""
+        sources = [self._reading, self._ended]
+        if not self._keyboard:
+            return select.select(sources, [], [])[0]
+        is_raw = self._has_set_modes and not self._modes[_LOCAL_FLAGS] & termios.ICANON
+        ready = select.select([*sources, self._keyboard.fileno()], [], [], _LOOK_AGAIN_S if is_raw else None)[0]
+        if ready == [self._reading]:
+            return ready
+        if self._keyboard.is_wanted():
+            self._follow_modes(again=is_raw)  # after Ctrl-Z and `fg`, the terminal has the shell's modes
+            self._keyboard.pass_on()
+        else:
+            self._follow_modes()  # a pager puts them back after its last output
+        return select.select(sources, [], [], _LOOK_AGAIN_S if ready else 0)[0]  # a key for others stays ready
 
     def _copy_the_rest(self) -> bool:
         """Copy what was on its way when the job ended. Return whether a writer is left."""

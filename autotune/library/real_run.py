@@ -6,7 +6,6 @@ Only passing things through happens here. Whatever can fail or hang is in the si
 import json
 import os
 import shutil
-import signal
 import socket
 import struct
 import subprocess
@@ -20,7 +19,7 @@ from typing import Any, NamedTuple
 
 from autotune.hardware import cores
 from autotune.hardware.sudo import drop_root
-from autotune.job.foreground import Foreground, die_like
+from autotune.job.foreground import Foreground
 from autotune.job.listener import listen_privately, with_probe
 from autotune.job.relay import Relay
 from autotune.library.messages import OUTPUT_HEADER, TUNED_FROM_OUTSIDE, Reply
@@ -165,9 +164,7 @@ def run_and_tune(
         status = job.wait(on_resize=[relay.resize for relay in relays])
         ended_s = time.monotonic()
         sidecar.tell_of_end(status, ended_s)
-        if status == -signal.SIGTERM:  # the sender may wait for our end, and read none of the output that we still hold
-            signal.signal(signal.SIGALRM, lambda *_: die_like(status))
-            signal.setitimer(signal.ITIMER_REAL, _FAREWELL_S)
+        job.limit_our_exit(_FAREWELL_S)
         for relay in relays:
             relay.finish()
         sidecar.close()
@@ -181,5 +178,7 @@ def _run_untuned(command: Sequence[str], stdout: int, warning: str) -> RealRunRe
     with suppress(OSError):
         os.write(2, f"{warning}\n".encode(errors="replace"))
     began_s = time.monotonic()
-    status = Foreground(command, stdout=None if stdout == 1 else stdout, dies_with_us=True).wait()
+    job = Foreground(command, stdout=None if stdout == 1 else stdout, dies_with_us=True)
+    status = job.wait()
+    job.limit_our_exit(_FAREWELL_S)
     return RealRunResult(status, time.monotonic() - began_s, None, None)

@@ -33,6 +33,16 @@ tty.setraw(1); os.write(1, b"press a key"); os.read(0, 1)  # as curses does, it 
 signal.raise_signal(signal.SIGTSTP)
 termios.tcsetattr(1, termios.TCSANOW, modes)
 """
+PAGER = """
+import os, select, termios, tty
+keys = os.open(os.ttyname(2), os.O_RDONLY)
+modes = termios.tcgetattr(keys)
+tty.setcbreak(keys); os.write(1, b"as less:"); first = os.read(keys, 1)
+os.write(1, b"as more:"); select.select([0], [], []); second = os.read(2, 1)
+termios.tcsetattr(keys, termios.TCSANOW, modes)
+while not termios.tcgetattr(0)[3] & termios.ICANON: pass
+print("got", first + second, input("then? "))
+"""
 
 
 def own_lines(stderr):
@@ -96,10 +106,18 @@ def test_it_dies_as_the_job_did_and_a_closed_reader_reaches_the_job(spawn):
     assert ours.wait() == -signal.SIGPIPE
 
 
-def test_sigterm_ends_it_though_nobody_reads_its_output(spawn):
-    impatient = "from autotune import cli; from autotune.library import real_run; real_run._FAREWELL_S = 1; cli.main()"
-    ours = spawn("-c", impatient, "exec", "--tune", "--", "sh", "-c", "head -c 100000 /dev/zero; kill $PPID; exec yes")
-    assert ours.wait(30) == -signal.SIGTERM
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("kill $PPID; exec yes", -signal.SIGTERM),
+        ("trap 'exit 3' TERM; kill $PPID; while :; do sleep 0.05; done", 3),
+        ("(sleep 0.5; kill -INT $PPID) & exit 4", 4),
+    ],
+)
+def test_a_signal_ends_it_though_nobody_reads_its_output(spawn, ending, status):
+    impatient = "from autotune import cli; from autotune.library import real_run; real_run._FAREWELL_S = .2; cli.main()"
+    ours = spawn("-c", impatient, "exec", "--tune", "--", "sh", "-c", f"head -c 100000 /dev/zero; {ending}")
+    assert ours.wait(30) == status
 
 
 def test_a_job_that_the_user_interrupts_is_not_said_to_have_failed(card, spawn):
@@ -173,6 +191,12 @@ def test_on_a_terminal_the_job_has_one_and_the_shell_controls_it():
         expect(f"{sys.executable} {' '.join(TUNE)} -- {sys.executable} job.py\n".encode(), b"press a key")
         expect(b"k", b"Stopped")
         expect(b"fg\n", b"The run took")
+        Path("job.py").write_text(PAGER)
+        expect(f"{sys.executable} {' '.join(TUNE)} -- {sys.executable} job.py\n".encode(), b"as less:")
+        expect(b"a", b"as more:")
+        expect(b"b", b"then? ")
+        expect(b"line\n", b"got b'ab' line")
+        expect(b"", b"The run took")
         assert termios.tcgetattr(terminal) == modes
     finally:
         os.close(terminal)
@@ -209,3 +233,37 @@ def test_a_command_starts_or_fails_as_in_a_shell_and_lost_output_is_told():
     Path("job").chmod(0o755)
     done = subprocess.run(f"{sys.executable} {' '.join(TUNE)} -- ./job <&- >/dev/full", shell=True, capture_output=True)
     assert b"output is lost (No space" in done.stderr and b" J (estimated)" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("mode", "content", "status"), [("--tune", b"#!/no/such/shell\n", 127), ("--best-effort", b"\x7fELF\0", 126)]
+)
+def test_a_broken_program_fails_as_in_a_shell(mode, content, status):
+    Path("job").write_bytes(content)
+    Path("job").chmod(0o755)
+    assert "cannot be started" in cli("exec", mode, "--", "./job", status=status).stderr
+
+
+@pytest.mark.parametrize("mode", ["--tune", "--best-effort"])
+def test_the_status_survives_a_deleted_folder_and_closed_pipes(mode, monkeypatch):
+    def delete_folder():
+        os.rmdir(os.getcwd())
+
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    Path("deleted").mkdir()
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "autotune", "exec", mode, "--json", "--", sys.executable, "-c", "exit(3)"]
+    with open(writing, "wb") as closed:
+        assert subprocess.call(command, stdout=closed, stderr=closed, cwd="deleted", preexec_fn=delete_folder) == 3
+
+
+@pytest.mark.parametrize(("mode", "locale"), [("--tune", {"LANG": "C"}), ("--best-effort", {"LC_CTYPE": "POSIX"})])
+def test_the_job_inherits_the_c_locale_and_an_ignored_sigchld(mode, locale):
+    def ignore_children():
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("LC_", "LANG"))} | locale
+    job = ["grep", "-ahoE", "SigIgn:.*|LC_CTYPE=[[:print:]]*", "/proc/self/status", "/proc/self/environ"]
+    alone = subprocess.check_output(job, env=env, preexec_fn=ignore_children, text=True)
+    assert cli("exec", mode, "--", *job, env=env, preexec_fn=ignore_children).stdout == alone
