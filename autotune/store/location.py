@@ -5,6 +5,7 @@ from pathlib import Path
 
 from autotune import paths
 from autotune.config import project_options
+from autotune.errors import InputError
 
 
 def default_url() -> str:
@@ -12,12 +13,21 @@ def default_url() -> str:
     return f"sqlite:///{paths.home() / 'studies.db'}"
 
 
+def _absolute(file: Path) -> Path:
+    try:
+        return file.absolute()
+    except OSError:
+        raise InputError(
+            f"The store {file} is relative to the working folder, which no longer exists. Give its full path."
+        ) from None
+
+
 def resolve(given: str | None) -> str:
     """Return the store's full URL.
 
     It comes from `given`, else AUTOTUNE_STORAGE, else pyproject.toml, else the default. A bare path is a file store.
     """
-    url, folder = given or os.environ.get("AUTOTUNE_STORAGE"), Path.cwd()
+    url, folder = given or os.environ.get("AUTOTUNE_STORAGE"), Path()
     if not url:
         folder, options = project_options()
         url = options.get("storage") or default_url()
@@ -26,7 +36,7 @@ def resolve(given: str | None) -> str:
         scheme, rest = "journal" if url.endswith((".log", ".journal")) else "sqlite", f"/{url}"
     scheme = scheme.lower()
     if scheme in ("sqlite", "journal"):
-        return f"{scheme}:///{folder / Path(rest[1:]).expanduser()}"
+        return f"{scheme}:///{_absolute(folder / Path(rest[1:]).expanduser())}"
     return f"{'postgresql+psycopg' if scheme in ('postgres', 'postgresql') else scheme}://{rest}"
 
 
