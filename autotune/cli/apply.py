@@ -26,17 +26,24 @@ def apply(
     from autotune.tuner.hold import lock_for, typed_recommendation
 
     undo_command = restore_command(os.geteuid())  # under sudo, we are root only until the machine is open
-    with o.machine_of() as machine:
-        machine.shared_cpu |= shared_cpu
-        recommendation = (
-            recommendation_of(which, storage) if setting is None else typed_recommendation(setting, machine)
-        )
-        if "cpu_cores" in recommendation.setting:
-            raise InputError("cpu_cores belongs to one job, not to the machine. Use `autotune exec -- COMMAND`.")
-        recommendation = lock_for(machine, recommendation)
-        machine.apply(recommendation.setting)
-        for warning in machine.guard.hold() if machine.guard else []:
-            say(warning)
+    guard = None
+    try:
+        with o.machine_of() as machine:
+            guard = machine.guard
+            machine.shared_cpu |= shared_cpu
+            recommendation = (
+                recommendation_of(which, storage) if setting is None else typed_recommendation(setting, machine)
+            )
+            if "cpu_cores" in recommendation.setting:
+                raise InputError("cpu_cores belongs to one job, not to the machine. Use `autotune exec -- COMMAND`.")
+            recommendation = lock_for(machine, recommendation)
+            machine.apply(recommendation.setting)
+            for warning in guard.hold() if guard else []:
+                say(warning)
+    except (KeyboardInterrupt, SystemExit):
+        if guard and guard.may_be_held:
+            say(f"Interrupted too late: the setting may stay in force. Undo it with `{undo_command}`.")
+        raise
     text = f"Set {describe(recommendation.setting)}. Undo it with `{undo_command}`."
     document = {"schema": 1, "setting": recommendation.setting}
     result(text if recommendation.setting else "There is nothing to change.", document, as_json)

@@ -4,13 +4,15 @@ from typing import TYPE_CHECKING
 
 from autotune.cli import options as o
 from autotune.cli.console import result, say, table
+from autotune.errors import MachineError
 
 if TYPE_CHECKING:
     from autotune.analysis.whole_run import WholeRun
+    from autotune.hardware.inventory import Inventory
 
 
-def _repair_leftovers(deadline_s: float) -> None:
-    """Undo what a killed run left. Other commands start a guard, which does that for them."""
+def _repair_leftovers(deadline_s: float) -> list[str]:
+    """Undo what a killed run left, and return the failures. Other commands start a guard, which does that for them."""
     from autotune.hardware.discovery import require_linux
     from autotune.hardware.guard.client import repair_leftovers
     from autotune.hardware.guard.restoring import left_to_others
@@ -18,7 +20,17 @@ def _repair_leftovers(deadline_s: float) -> None:
     require_linux()
     undone = repair_leftovers(deadline_s)
     repaired = (f"Repaired after an earlier run: {line}." for line in undone.restored)
-    for line in (*repaired, *left_to_others(undone), *undone.failures):
+    for line in (*repaired, *left_to_others(undone)):
+        say(line)
+    return undone.failures
+
+
+def _report_failed_repairs(failures: list[str], found: "Inventory") -> None:
+    """Raise if a failure names a device of the job, which would be measured under a killed run's setting."""
+    devices = {*found.gpus, *(knob.device for knob in found.knobs)}
+    if any(device in line for line in failures for device in devices):
+        raise MachineError("\n".join(failures))
+    for line in failures:
         say(line)
 
 
@@ -72,7 +84,8 @@ def measure(
     from autotune.job.target import Target
 
     deadline_s = o.deadline_of(max_time)
-    _repair_leftovers(deadline_s)
+    failures = _repair_leftovers(deadline_s)
     with o.machine_of(simulate, meter, guarded=False, deadline_s=deadline_s) as machine:
+        _report_failed_repairs(failures, machine.found)
         run = measure_whole_run(machine, Target.parse(words or [], progress), deadline_s)
     result(_text(run), _document(run), as_json)

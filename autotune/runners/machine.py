@@ -142,7 +142,8 @@ class Machine:
             try:
                 undone = guard.close()
             except (KeyboardInterrupt, SystemExit):
-                self.say(_UNCONFIRMED)
+                if not guard.may_be_held:
+                    self.say(_UNCONFIRMED)
                 raise
             if quietly:
                 undone = Undone(warnings=[f"Warning: {line}" for line in (*undone.warnings, *undone.failures)])

@@ -35,6 +35,7 @@ def typed_recommendation(written: str, machine: Machine) -> Recommendation:
         else:
             is_allowed = float(min(default_axis(name, known), default=math.inf)) <= value <= float(known.start)
         if not is_allowed:
+            machine.claim([name])  # if the present value is autotune's own, this raises and names who has set it
             raise InputError(f"{name}={value} is above its present value, or far below it. Choose one nearer.")
     for clock in slow_clocks(machine.found):
         name = clock.knob.name

@@ -225,7 +225,8 @@ def test_the_answer_to_an_interrupted_request_is_not_taken_for_the_next(card, gu
 
 
 def test_an_elevated_guard_of_an_earlier_version_is_understood_or_named(tmp_path, monkeypatch):
-    answers = [{"error": "Refused", "args": ["No.", "gpu_cap_w"]}, {}, {"error": "InputError", "args": ["What?"]}]
+    unknown = {"error": "InputError", "args": ["What?"]}
+    answers = [{"error": "Refused", "args": ["No.", "gpu_cap_w"]}, unknown, {}, unknown]
     script = "".join(f"read _; echo '{json.dumps(answer)}'\n" for answer in answers)
     (tmp_path / "sudo").write_text(f"#!/bin/sh\n{script}")
     (tmp_path / "sudo").chmod(0o755)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -13,15 +14,21 @@ from types import SimpleNamespace
 import pytest
 
 from autotune import paths
+from autotune.cli.apply import apply as apply_command
+from autotune.cli.measure import _report_failed_repairs
+from autotune.errors import MachineError
 from autotune.hardware import discovery
+from autotune.hardware.drivers.sysfs import identity
 from autotune.hardware.guard import client, locks, record
 from autotune.hardware.guard.client import journal_folder
 from autotune.hardware.guard.journal import Entry, Journal
 from autotune.hardware.guard.leases import Leases
 from autotune.hardware.guard.locks import Busy, Locks
+from autotune.hardware.guard.server import Server
 from autotune.hardware.inventory import Inventory, Scope
 from autotune.runners.machine import Machine
-from tests.conftest import cli, descendant, kill
+from autotune.tuner.hold import typed_recommendation
+from tests.conftest import cli, descendant, kill, wait_until
 from tests.fakes.gpus import Host
 from tests.fakes.servers import require
 
@@ -316,3 +323,105 @@ def test_what_another_account_left_in_the_home_is_named_and_not_replayed(card):
     os.chown(journal.path(entry), NOBODY, NOBODY)
     assert "sudo -u nobody autotune restore" in client.restore().failures[0]
     assert card.limit_mw == 300_000
+
+
+@pytest.mark.parametrize(("after", "state"), [("prepare_hold", (500_000, 0)), ("hold", (300_000, 1))])
+def test_an_interrupted_apply_restores_or_names_the_command(card, monkeypatch, capsys, after, state):
+    card.persistence, ask = 0, client.Guard._ask
+
+    def interrupted(guard, **request):
+        answer = ask(guard, **request)
+        if request["op"] == after:
+            raise KeyboardInterrupt
+        return answer
+
+    monkeypatch.setattr(client.Guard, "_ask", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        apply_command(setting="gpu_cap_w=300")
+    assert (card.limit_mw, card.persistence) == state
+    assert ("autotune restore" in capsys.readouterr().err) == (after == "hold")
+
+
+def test_a_guard_that_cannot_prepare_a_hold_still_holds(card, guard_of, monkeypatch):
+    card.persistence, guard = 0, guard_of()
+    send = guard._pipe.send
+    monkeypatch.setattr(guard._pipe, "send", lambda asked: send({} if asked == {"op": "prepare_hold"} else asked))
+    apply(guard, gpu_cap_w=300)
+    assert (card.limit_mw, card.persistence) == (300_000, 1)
+
+
+def test_a_setting_that_has_lapsed_is_not_reported_as_held(card, guard_of):
+    guard = guard_of(lease_s=0)
+    guard.set({"gpu_cap_w": 300})
+    wait_until(lambda: card.limit_mw == 500_000)
+    with pytest.raises(MachineError, match="went back"):
+        guard.hold()
+
+
+def test_a_guard_whose_tuner_is_gone_prints_what_it_leaves_to_another(card, capfd, guard_of):
+    guard = guard_of()
+    guard.set({"gpu_cap_w": 300})
+    card.limit_mw = 333_000
+    guard._pipe._process.stdout.close()
+    guard.close()
+    assert "was found at [500000]" in capfd.readouterr().err
+
+
+def test_measure_stops_at_a_failed_repair_only_of_its_own_device(host, card):
+    own_record().journal.put(Entry(card.uuid.decode(), "gpu_cap_w", [500_000], [300_000]))
+    card.limit_mw = 300_000
+    host.deny()
+    error = cli("measure", "--", "true", status=1).stderr
+    assert "COULD NOT BE RESTORED" in error
+    _report_failed_repairs([error], Inventory(gpus={"GPU-another": "A100"}))
+
+
+def test_a_value_above_another_tuners_cap_names_that_tuner(card, guard_of):
+    guard_of().set({"gpu_cap_w": 300})
+    with Machine(print) as machine, pytest.raises(Busy, match="in use by autotune"):
+        typed_recommendation("gpu_cap_w=480", machine)
+
+
+def test_under_sudo_roots_entry_in_a_home_is_named_with_a_command_that_works(card, monkeypatch):
+    require("needs root", root=True)
+    card.limit_mw = 300_000
+    Journal(paths.home() / "journal").put(Entry(card.uuid.decode(), "gpu_cap_w", [500_000], [300_000], held=True))
+    monkeypatch.setenv("SUDO_UID", str(NOBODY))
+    (failure,) = client.restore().failures
+    assert card.limit_mw == 300_000
+    _sudo, *env, name, command = shlex.split(failure.split("`")[1])
+    subprocess.run([*env, sys.executable, "-m", name, command], check=True)
+    assert card.limit_mw == 500_000
+
+
+@pytest.mark.parametrize("is_left_to_another", [True, False])
+def test_persistence_mode_stays_on_while_a_cap_stays(host, card, guard_of, is_left_to_another):
+    card.persistence = 0
+    apply(guard_of(), gpu_cap_w=300)
+    if is_left_to_another:
+        card.limit_mw = 250_000
+    else:
+        host.fail(SetPowerManagementLimit=999)
+    assert "is left on" in client.restore().warnings[-1]
+    assert card.persistence
+    host.fail()
+    assert not client.restore().failures
+    assert (card.limit_mw, card.persistence) == ((250_000, 1) if is_left_to_another else (500_000, 0))
+
+
+def test_the_userspace_governor_is_not_replaced(sysfs, guard_of):
+    sysfs.policy(scaling_governor="userspace")
+    assert "userspace" in guard_of(()).claim(["cpu_governor"])["cpu_governor"]
+
+
+def test_turbo_is_refused_over_another_accounts_ceiling_outside_the_scope(sysfs, tmp_path):
+    sysfs.policy(0)
+    theirs = sysfs.policy(1, scaling_max_freq=1200000)
+    sysfs.put(sysfs.cpus / "intel_pstate", no_turbo=0)
+    journal, ours = Journal(tmp_path / "theirs"), own_record()
+    journal.put(Entry(identity(theirs), "cpu_freq_mhz", [2400000, 800000], [1200000, 800000]))
+    ours.of_others = lambda: [(NOBODY, journal)]
+    server = Server(ours)
+    server.answer({"op": "open", "holder": "test", "scope": {"cpus": [0]}, "lease_s": 10})
+    with pytest.raises(Busy, match="cpu_freq_mhz"):
+        server.answer({"op": "claim", "knobs": ["cpu_boost"]})

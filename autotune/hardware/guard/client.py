@@ -3,9 +3,11 @@
 import getpass
 import math
 import os
+import shlex
 import threading
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -15,6 +17,7 @@ from autotune import paths
 from autotune.errors import InputError, MachineError
 from autotune.hardware import discovery
 from autotune.hardware.guard import install
+from autotune.hardware.guard.journal import Journal
 from autotune.hardware.guard.leftovers import Leftover, leftovers
 from autotune.hardware.guard.locks import Busy
 from autotune.hardware.guard.pipe import GuardPipe
@@ -78,6 +81,8 @@ class Guard:
         self._final_report: Undone | None = None
         self.bounds: dict[str, list[float]] = {}
         """The lowest and highest value that the policy allows for each knob, known after `claim`."""
+        self.may_be_held = False
+        """Whether it was asked to hold the setting, which it then does not restore."""
         self.pid = self._pipe.pid
 
     def open(self, scope: Scope, lease_s: float = LEASE_S) -> Undone:
@@ -129,7 +134,11 @@ class Guard:
 
     def hold(self) -> list[str]:
         """Leave the present setting in force after the guard ends. Returns warnings of where it may not last."""
-        return list(self._ask(op="hold").get("warnings", []))
+        warnings = []
+        with suppress(InputError):  # an older guard lacks this request
+            warnings = self._ask(op="prepare_hold").get("warnings", [])  # the slow part, which Ctrl-C still undoes
+        self.may_be_held = True
+        return [*warnings, *self._ask(op="hold").get("warnings", [])]
 
     def close(self) -> Undone:
         """End the guard, and wait until everything is back. If it was killed, a new one repairs from the journal."""
@@ -142,13 +151,13 @@ class Guard:
             self._final_report.warnings.append("The guard was killed.")
         else:
             knobs = ", ".join(self._maybe_set) or "a knob"
-            self._final_report = Undone(
-                failures=[
-                    f"The guard does not answer, so {knobs} may still be set. It restores once its driver answers "
-                    "and it runs: "
-                    f"`sudo kill -CONT -- -{self.pid}`. Or kill it, and run `sudo autotune restore`."
-                ]
+            remedy = (
+                "Once it has ended, `autotune doctor` names the command that restores."
+                if self.may_be_held
+                else "It restores once its driver answers and it runs: "
+                f"`sudo kill -CONT -- -{self.pid}`. Or kill it, and run `sudo autotune restore`."
             )
+            self._final_report = Undone(failures=[f"The guard does not answer, so {knobs} may still be set. {remedy}"])
         return self._final_report
 
     def _end(self) -> bool:
@@ -226,6 +235,26 @@ def _restored_by(guard: Guard, job: str | None) -> Undone:
         guard._end()
 
 
+def _passed_over_in_homes() -> list[str]:
+    """Name what release 0.1.0 left in the user's home, where a guard with more rights than theirs does not look."""
+    import pwd  # Windows has none
+
+    if _journal_in_home():
+        return []
+    user, homes, lines = caller() or os.geteuid(), {paths.home()}, []
+    if caller():  # sudo has replaced HOME
+        with suppress(KeyError):
+            homes.add(Path(pwd.getpwuid(user).pw_dir, ".local/share/autotune"))
+    for home in sorted(homes):
+        command = f"-u AUTOTUNE_ELEVATE AUTOTUNE_HOME={shlex.quote(str(home))} autotune restore"
+        for uid, remedy in {user: f"`env {command}` without sudo", 0: f"`sudo env -u SUDO_UID {command}`"}.items():
+            lines += [
+                f"{entry.knob} of {entry.device} is still set by release 0.1.0. Run {remedy}."
+                for entry in Journal(home / "journal", owners=(uid,)).entries()
+            ]
+    return lines
+
+
 def restore(job: str | None = None) -> Undone:
     """Undo all that this account can, or only one Slurm job's entries. What others must undo is a failure."""
     undone = _restored_by(Guard(), job)
@@ -236,4 +265,6 @@ def restore(job: str | None = None) -> Undone:
         if left.uid != os.geteuid():
             could_be_forged = job and left.uid  # a failing epilog drains the node, which no user may cause at will
             (undone.warnings if left.is_guarded or could_be_forged else undone.failures).append(left.text)
+    if not job:
+        undone.failures += _passed_over_in_homes()
     return undone

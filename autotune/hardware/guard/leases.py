@@ -1,5 +1,6 @@
 """Changes knobs for as long as their guard lives: lock the device, journal the old value, and only then write."""
 
+import functools
 from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -32,12 +33,14 @@ class Leases:
         locks: Locks,
         job: str | None = None,
         policy: "Policy | None" = None,
+        discover_all_cpus: Callable[[], Inventory] = Inventory,
     ) -> None:
         self._found = found = discover()
         self._record, self._locks, self._job, self._policy = record, locks, job, policy
         self._ranges, self._ceilings = found.ranges(), Ceilings(found.knobs, discover)
         self._partners = _partners_across_devices(found.knobs)
         self._persistence_modes = persistence_modes(found)
+        self._of_all_cpus = functools.cache(lambda: knobs_by_key(discover_all_cpus()))
         self._locked_clocks = _locked_by_others(found, record) if policy else {}
         self._claimed: set[str] = set()
         self._setting: Setting = {}
@@ -112,7 +115,9 @@ class Leases:
             if not uid:  # a user's damaged file could be forged
                 _require_no_damage(journal, knobs)
             for entry in filter(self._is_in_the_way(knobs), journal.entries()):
-                if (knob := by_key.get((entry.device, entry.knob))) and is_in_force(knob, entry):
+                key = entry.device, entry.knob
+                knob = by_key.get(key) or self._of_all_cpus().get(key)  # turbo moves ceilings outside the scope too
+                if knob and is_in_force(knob, entry):
                     raise Busy(still_set(entry, uid))
 
     def bounds(self) -> dict[str, tuple[float, float]]:
@@ -228,11 +233,12 @@ class Leases:
                     self._record.journal.put(self._entries[knob])
         return sorted(changed)
 
-    def hold(self) -> list[str]:
-        """Make the present setting outlive this guard. Returns a warning for each GPU on which it may not last."""
+    def prepare_hold(self) -> list[str]:
+        """Lease persistence mode on the changed GPUs, trying each once. Returns a warning for each where that fails."""
         warnings, changed = [], {knob.device for knob in self._entries}
-        for mode in self._persistence_modes:
-            if mode.device in changed and mode.is_off():
+        for mode in [mode for mode in self._persistence_modes if mode.device in changed]:
+            self._persistence_modes.remove(mode)
+            if mode.is_off():
                 try:
                     self._write({mode: "on"})
                 except MachineError as error:
@@ -240,6 +246,11 @@ class Leases:
                         f"{mode.device} is not in persistence mode, so it forgets this setting whenever no program "
                         f"has it open. Turning the mode on failed: {error} Or use `autotune exec`."
                     )
+        return warnings
+
+    def hold(self) -> list[str]:
+        """Make the present setting outlive this guard. Returns the warnings of `prepare_hold`, if that was left out."""
+        warnings = self.prepare_hold()
         await_writes([knob for knob, entry in self._entries.items() if entry.written is None])
         for knob, entry in self._entries.items():
             written = knob.read() if entry.written is None and knob.has_landed() else entry.written

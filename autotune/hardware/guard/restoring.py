@@ -104,6 +104,8 @@ class _Restore:
         self._moved = {MOVES.get(knob.name) for knob in changes}
         self._unconfirmed: dict[Knob, State] = {}
         self._postponed: list[Knob] = []
+        self.yielded: set[str] = set()
+        """The devices on which a knob is left to someone else."""
 
     def run(self) -> None:
         for knobs in reversed(by_name(self._changes)):
@@ -139,6 +141,7 @@ class _Restore:
                 f"it shows {knob.read()}, and was found at {entry.old}."
             )
             self._journal.drop(entry)
+            self.yielded.add(knob.device)
             return
         self._unconfirmed[knob] = state
         if knob.name not in self._moved:
@@ -166,7 +169,27 @@ def undo(changes: Mapping[Knob, Entry], journal: Journal, undone: Undone) -> Non
 
     It goes in the reverse order of writing, so that each knob is restored in the state in which it was saved.
     """
-    _Restore(changes, journal, undone).run()
+    modes: dict[Knob, Entry] = {knob: entry for knob, entry in changes.items() if isinstance(knob, PersistenceMode)}
+    settings = _Restore({knob: entry for knob, entry in changes.items() if knob not in modes}, journal, undone)
+    settings.run()
+    if modes:
+        _undo_persistence(modes, settings.yielded, journal, undone)
+
+
+def _undo_persistence(modes: Mapping[Knob, Entry], yielded: set[str], journal: Journal, undone: Undone) -> None:
+    """Turn persistence mode off, except on a GPU that would then forget a limit that is to stay or is not back yet."""
+    unrestored = {entry.device for entry in journal.entries() if entry.knob != PersistenceMode.name}
+    free = {}
+    for mode, entry in modes.items():
+        left_on = f"{mode.name} of {mode.device} is left on"
+        if mode.device not in yielded | unrestored or not is_in_force(mode, entry):
+            free[mode] = entry
+        elif mode.device in yielded:
+            undone.warnings.append(f"{left_on}, so that the GPU keeps what was changed by someone else.")
+            journal.drop(entry)
+        else:
+            undone.warnings.append(f"{left_on} until the GPU's other knobs are restored.")
+    _Restore(free, journal, undone).run()
 
 
 def _lock_all(devices: Iterable[str], locks: Locks, *, shared: bool, wait_s: float) -> dict[str, str]:

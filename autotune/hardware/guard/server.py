@@ -14,13 +14,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from autotune.errors import AutotuneError, InputError
+from autotune.errors import AutotuneError, InputError, MachineError
 from autotune.hardware import discovery, driver_calls
 from autotune.hardware.guard.leases import Leases
 from autotune.hardware.guard.locks import Locks
 from autotune.hardware.guard.policy import Policy
 from autotune.hardware.guard.record import Record, state_folder
-from autotune.hardware.guard.restoring import Repair, Undone
+from autotune.hardware.guard.restoring import Repair, Undone, left_to_others
 from autotune.hardware.inventory import Scope
 from autotune.hardware.knobs import KnobRefusedError, parse_setting
 
@@ -54,7 +54,8 @@ class Server:
                 discover = partial(discovery.discover, _checked(Scope(**scope)))
                 undone = self._repair(Repair(), holder)
                 job = str(request["job"])[:20] if request.get("job") else None
-                self._leases = Leases(discover, self._record, self._locks(holder), job, self._policy)
+                all_cpus = partial(discovery.discover, Scope(gpus=""))
+                self._leases = Leases(discover, self._record, self._locks(holder), job, self._policy, all_cpus)
                 return asdict(undone)
             case {"op": "restore", "job": str() | None as job}, None:
                 # Only root's own epilog can say that a job has ended, and so take a knob from a living guard.
@@ -72,12 +73,14 @@ class Server:
                 return {}
             case {"op": "beat"}, Leases() as leases:
                 return {"lapsed": self._lapsed, "changed": leases.changed_outside()}
-            case {"op": "hold"}, Leases() as leases:
+            case {"op": "prepare_hold" | "hold" as op}, Leases() as leases:
                 if not self._may_hold:
                     raise KnobRefusedError(
                         "The site's policy lets no setting outlast its command. Use `autotune exec`."
                     )
-                return {"warnings": leases.hold()}
+                if self._lapsed:
+                    raise MachineError("The setting went back while the command stood still. Run it again.")
+                return {"warnings": leases.hold() if op == "hold" else leases.prepare_hold()}
         raise InputError("The guard does not know this request. It takes named knobs and values, and nothing else.")
 
     def _locks(self, holder: str) -> Locks:
@@ -135,6 +138,13 @@ def _send(answer: dict[str, Any]) -> bool:
     return not data
 
 
+def _print_unheard(report: dict[str, Any]) -> None:
+    """Print what the user must know of an answer that no tuner is left to pass on."""
+    undone = Undone(warnings=report.get("warnings", []), failures=report.get("failures", []))
+    with suppress(OSError):
+        sys.stderr.write("".join(f"autotune: {line}\n" for line in (*left_to_others(undone), *undone.failures)))
+
+
 def serve(server: Server) -> None:
     """Answer requests until they end, and then restore everything."""
     for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP):  # a batch system sends these to a whole job
@@ -143,6 +153,11 @@ def serve(server: Server) -> None:
     os.umask(0o022)  # every account reads the journal
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each CPU takes two locks
+    parent = os.getppid()
+
+    def is_heard(answer: dict[str, Any]) -> bool:
+        return _send(answer) and os.getppid() == parent  # a dead tuner's forked child may keep the pipe open
+
     try:
         for line in _requests(server):
             try:
@@ -151,12 +166,13 @@ def serve(server: Server) -> None:
                 answer = {"error": type(error).__name__, "args": error.args}
             except (ValueError, TypeError, AttributeError) as error:
                 answer = {"error": "InputError", "args": [f"The guard cannot read this request ({error})."]}
-            if not _send(answer):
+            if not is_heard(answer):
+                _print_unheard(answer)
                 break
     finally:
-        undone = server.close()
-        if not _send({"closed": asdict(undone)}):
-            sys.stderr.write("".join(f"autotune: {line}\n" for line in undone.failures))
+        report = asdict(server.close())
+        if not is_heard({"closed": report}):
+            _print_unheard(report)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from autotune.hardware.device_knob import State
+from autotune.hardware.device_knob import KnobRefusedError, State
 from autotune.hardware.drivers import cpufreq, sysfs
 from autotune.hardware.effects import Governor
 from autotune.hardware.inventory import Inventory, Scope
@@ -27,7 +27,20 @@ class PolicyGovernor(sysfs.FileKnob):
         self.range = Range(tuple(sorted({*offered} - {"userspace"} | {start})), start)
 
     def _write(self, value: Value) -> None:
+        self._require_no_speed_to_lose()
         self._put(self._files[:1], [str(value)])
+
+    def _probe(self) -> None:
+        super()._probe()
+        self._require_no_speed_to_lose()
+
+    def _require_no_speed_to_lose(self) -> None:
+        """Raise KnobRefusedError under the userspace governor, which comes back without its scaling_setspeed."""
+        if self.read()[0] == "userspace":
+            raise KnobRefusedError(
+                f"{self._files[0].parent.name} runs at a speed that someone chose under the userspace governor, "
+                "which could not be restored. Choose another governor first."
+            )
 
     def own_part(self, state: State) -> State:
         return state[:1]
