@@ -12,8 +12,8 @@ from autotune.analysis.sweeps import runs_of
 from autotune.runners.replay import knowledge_by_family, recordings_of, start_replay
 from autotune.search.goal import Goal
 from autotune.store.sweep_file import Sweep, read_sweep
+from autotune.surrogate.population import FittedPrior
 from autotune.surrogate.power import Run, error_on_unseen_families, errors, samples_of, table_of
-from autotune.surrogate.prior import Forests
 from autotune.surrogate.selection import as_rates, select
 from studies import fit_prior
 from studies.common import markdown, publish
@@ -45,7 +45,7 @@ def only(names: set[str], sweep: Sweep) -> Sweep:
     return replace(sweep, rows=[replace(row, counters=each) for row, each in zip(sweep.rows, kept, strict=True)])
 
 
-def first_guess(sweep: Sweep, shipped: Forests) -> float:
+def first_guess(sweep: Sweep, shipped: FittedPrior) -> float:
     recordings = recordings_of(sweep)
     knowledge = knowledge_by_family(recordings, shipped, cold=False)
     searches = (
@@ -95,7 +95,8 @@ def main(folder: Path) -> None:
         "NVML, or perf": lambda sweep: only(NVML | PERF, sweep),
         "None": lambda sweep: only(set(), sweep),
     }
-    priors = {name: fit_prior.fit(recordings, without=name) for name in sweeps}
+    jobs = fit_prior.jobs_of(recordings)
+    priors = {name: fit_prior.fit(jobs, without=name) for name in sweeps}
     guesses = {
         name: [first_guess(view(sweep), priors[name]) for view in views.values()] for name, sweep in sweeps.items()
     }

@@ -27,7 +27,7 @@ from autotune.space.space import Space, default_axis
 from autotune.store.recommendation import Recommendation
 from autotune.store.records import Identity
 from autotune.store.store import Store
-from autotune.surrogate.prior import Knowledge
+from autotune.surrogate.knowledge import Knowledge
 from autotune.tuner.history import TrialHistory
 from studies.common import AUTOTUNE, markdown, publish
 from studies.simulated_node import KNOBS, ModelRunner
@@ -72,10 +72,15 @@ def seconds(action: Callable[[], object]) -> float:
 
 
 def choices_ms(strategy: SearchStrategy, runner: ModelRunner) -> str:
+    """Time each choice of one whole search. The slowest is the first of a stage, which builds its model."""
     taken = []
-    for setting in SPACE.settings[5::60]:
+    for _ in range(strategy.default_trials):
+        began = time.perf_counter()
+        setting = strategy.ask()
+        taken.append(1e3 * (time.perf_counter() - began))
+        if setting is None:
+            break
         strategy.tell(setting, observe(setting, runner.measure(setting), strategy.baseline))
-        taken.append(1e3 * seconds(strategy.ask))
     return f"{median(taken):.0f} ms (slowest {max(taken):.0f})"
 
 

@@ -4,10 +4,14 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+import optuna
+from optuna.samplers import BaseSampler, GPSampler, TPESampler
+from optuna.trial import TrialState
 from scipy.stats import norm
 
-from autotune.hardware.knobs import UNITS, Setting
+from autotune.hardware.knobs import UNITS, Setting, Value
 from autotune.runners.replay import Recording
+from autotune.search.parameters import Parameters
 
 Cost = Callable[[Setting], float]
 """The measured log EDP of a setting that has been tried."""
@@ -67,3 +71,25 @@ def cold_gaussian_process(recording: Recording, cost: Cost, seed: int) -> Iterat
         improvement = deviation * (lead * norm.cdf(lead) + norm.pdf(lead))
         improvement[tried] = -1
         tried.append(int(improvement.argmax()))
+
+
+def _by_optuna(sampler: BaseSampler, recording: Recording, cost: Cost) -> Iterator[Setting]:
+    """The study starts with the default's trial. Each proposal moves to the nearest untried setting."""
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    parameters, untried, setting = Parameters(recording.space), list(recording.space.settings), dict[str, Value]()
+    study = optuna.create_study(sampler=sampler)
+    while len(untried) > 1:
+        study.add_trial(parameters.trial(setting, TrialState.COMPLETE, cost(setting), {}))
+        untried.remove(setting)
+        asked = study.ask(parameters.distributions)
+        study.tell(asked, state=TrialState.FAIL)  # it is not the setting that will be measured
+        setting = dict(parameters.nearest(asked.params, untried))
+        yield setting
+
+
+def optuna_tpe(recording: Recording, cost: Cost, seed: int) -> Iterator[Setting]:
+    return _by_optuna(TPESampler(n_startup_trials=1, seed=seed), recording, cost)
+
+
+def optuna_gp(recording: Recording, cost: Cost, seed: int) -> Iterator[Setting]:
+    return _by_optuna(GPSampler(n_startup_trials=1, seed=seed), recording, cost)

@@ -13,7 +13,7 @@ from autotune.search.goal import Goal
 from autotune.search.loop import Search
 from autotune.search.strategies import strategy_for
 from autotune.space.space import Space, default_axis
-from autotune.surrogate.prior import Knowledge
+from autotune.surrogate.knowledge import Knowledge
 from studies.common import markdown, publish
 
 KNOBS = ("gpu_clock_mhz", "gpu_cap_w", "cpu_freq_mhz", "cpu_governor")

@@ -9,7 +9,7 @@ import numpy as np
 from autotune.analysis import pursuit
 from autotune.analysis.subject import Subject
 from autotune.hardware.knobs import UNITS, describe, part_of
-from autotune.surrogate import neighbours, physics
+from autotune.surrogate import neighbours, physics, textbook
 from autotune.surrogate.data import Array, Experience, Observation, Situation
 from autotune.surrogate.power import PowerModel, Run, numeric_knobs, samples_of, table_of
 from autotune.surrogate.selection import select
@@ -129,7 +129,7 @@ def _slowings(experience: Experience, part: str) -> list[_Slowing]:
 
 def _bound_of(share: float, situation: Situation, part: str) -> tuple[str, str]:
     """Say what limits the job, as a word and as a phrase. If it is not compute, the counters tell what it is."""
-    pressure, busy = physics.memory_pressure(situation, part), situation.counters.get(f"{part}_busy", 1)
+    pressure, busy = textbook.memory_pressure(situation, part), situation.counters.get(f"{part}_busy", 1)
     if share >= _COMPUTE_SHARE:
         return "compute", "is bound by compute"
     if busy < 0.6:

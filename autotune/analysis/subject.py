@@ -13,8 +13,9 @@ from autotune.store.store import Store
 from autotune.store.study import Study
 from autotune.store.sweep_file import Sweep, read_sweep
 from autotune.surrogate.data import Experience, Observation
+from autotune.surrogate.knowledge import Knowledge
 from autotune.surrogate.power import Run
-from autotune.surrogate.prior import Knowledge, Prior
+from autotune.surrogate.prior import Prior
 from autotune.tuner.experience import experience_of
 from autotune.units import one_of
 

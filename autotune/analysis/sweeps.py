@@ -13,16 +13,13 @@ from autotune.space.space import without_start
 from autotune.store.records import Identity, Measured, Trial, digest_of
 from autotune.store.store import Store
 from autotune.store.study import Study
-from autotune.store.sweep_file import Row, Sweep
+from autotune.store.sweep_file import REST, Row, Sweep
 from autotune.surrogate.power import Run
 from autotune.surrogate.selection import as_rates
 from autotune.tuner.experience import curve_of
 from autotune.tuner.pooling import measured_of
 
 _IDENTIFYING_FIELDS = ("workload", "family", "is_default", "setting", "time_s", "energy_j", "counters", "energy_source")
-_REST = "rest"
-"""The domain of what an imported row's energy holds beyond its parts."""
-_ROUNDING = 0.001
 
 
 def _id_of(position: int, row: Row) -> str:
@@ -30,21 +27,15 @@ def _id_of(position: int, row: Row) -> str:
     return digest_of(position, {name: getattr(row, name) for name in _IDENTIFYING_FIELDS})
 
 
-def _watts_of(row: Row, domain: str) -> dict[str, float]:
+def _watts_of(row: Row, recording: Recording) -> dict[str, float]:
     """Return a row's mean power: by part where both parts are given, and else all in one domain."""
-    power_w = row.energy_j / row.time_s
-    if row.energy_gpu_j is None or row.energy_cpu_j is None:
-        return {domain: power_w}
-    joules = {"gpu-0": row.energy_gpu_j, "package-0": row.energy_cpu_j}
-    if (rest_j := row.energy_j - sum(joules.values())) > _ROUNDING * row.energy_j:
-        joules[_REST] = rest_j
-    return {name: power_w * part_j / sum(joules.values()) for name, part_j in joules.items()}
+    return {name: joules / row.time_s for name, joules in (row.joules_by_part() or recording.joules_of(row)).items()}
 
 
 def _parts_of(measured: Measured) -> dict[str, float]:
     """Return the joules of a step by part, if both the GPU and the CPU were metered."""
     watts: dict[str, float] = defaultdict(float)
-    for domain in measured.watts.keys() - {_REST, "total"}:
+    for domain in measured.watts.keys() - {REST, "total"}:
         watts[part_of(domain)] += measured.watts[domain]
     return {part: _joules(measured.time_s, part_w) for part, part_w in watts.items() if len(watts) == 2}
 
@@ -62,7 +53,7 @@ def _trials_of(recording: Recording, count_row: Callable[[], None]) -> Iterator[
         own = {  # a copy is not validated again, which the sweep's reader has done
             "id": _id_of(position, row),
             "setting": without_start(row.setting, start),
-            "measured": measured_of(Reading(row.time_s, _watts_of(row, recording.domain), counters=row.counters)),
+            "measured": measured_of(Reading(row.time_s, _watts_of(row, recording), counters=row.counters)),
         }
         count_row()
         yield common.model_copy(update=own), row.time_s * row.energy_j / start_edp

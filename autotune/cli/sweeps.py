@@ -132,11 +132,11 @@ def replay(
     from autotune.hardware.knobs import describe
     from autotune.runners.replay import knowledge_by_family, recordings_of, start_replay
     from autotune.store.sweep_file import read_sweep
-    from autotune.surrogate.prior import shipped_forests
+    from autotune.surrogate.population import shipped_prior
 
     goal, sampler = o.goal_of(objective, max_slowdown, "0"), one_of(sampler, SAMPLERS, "sampler")
     deviation, recordings = quantity(noise, "%", "--noise"), recordings_of(read_sweep(file))
-    knowledge = knowledge_by_family(recordings, shipped_forests(), cold=cold)
+    knowledge = knowledge_by_family(recordings, shipped_prior(), cold=cold)
     results: list[dict[str, Any]] = []
     for recording in recordings:
         for seed in range(seeds):

@@ -15,7 +15,7 @@ from autotune.job.target import Target, python
 from autotune.store.recommendation import Recommendation
 from autotune.store.records import Measured
 from autotune.surrogate.data import Situation
-from autotune.surrogate.physics import memory_pressure
+from autotune.surrogate.textbook import memory_pressure
 
 FRAMEWORKS = {"jax": "jax", "tf": "tensorflow", "torch": "torch"}
 """By the suffix of a bundled workload's name."""

@@ -18,7 +18,8 @@ from autotune.space.space import Key, Space, key_of, without_start
 from autotune.store.sweep_file import Row, Sweep
 from autotune.surrogate.data import Experience
 from autotune.surrogate.fitting import fit_parameters
-from autotune.surrogate.prior import Forests, Knowledge
+from autotune.surrogate.knowledge import Knowledge
+from autotune.surrogate.population import FittedPrior
 
 _RECORDING_ERROR = 0.005
 
@@ -34,7 +35,8 @@ class Recording:
         for row in rows:
             self.runs.setdefault(key_of(without_start(row.setting, self.start)), []).append(row)
         self.space = Space.of(self.start, sweep.ranges(self.start), (row.setting for row in rows))
-        self.domain = sweep.domain
+        self._domain = sweep.domain
+        self._has_parts = all(row.energy_gpu_j is not None and row.energy_cpu_j is not None for row in rows)
         self._means = {key: self._mean_of(runs) for key, runs in self.runs.items()}
         self.source = next((row.energy_source for row in rows if row.energy_source != "measured"), "measured")
 
@@ -42,11 +44,16 @@ class Recording:
         """Return the mean of the recorded runs at a setting."""
         return self._means[key_of(setting)]
 
+    def joules_of(self, row: Row) -> dict[str, float]:
+        """Split a run's energy by domain, if every run of the workload has both parts."""
+        return row.joules_by_part() if self._has_parts else {self._domain: row.energy_j}
+
     def _mean_of(self, runs: Sequence[Row]) -> Reading:
-        time_s, energy_j = fmean(run.time_s for run in runs), fmean(run.energy_j for run in runs)
+        time_s, joules = fmean(run.time_s for run in runs), [self.joules_of(run) for run in runs]
+        watts = {domain: fmean(each.get(domain, 0) for each in joules) / time_s for one in joules for domain in one}
         names = {name for run in runs for name in run.counters}
         counters = {name: fmean(run.counters[name] for run in runs if name in run.counters) for name in sorted(names)}
-        return Reading(time_s, {self.domain: energy_j / time_s}, _RECORDING_ERROR, _RECORDING_ERROR, counters=counters)
+        return Reading(time_s, watts, _RECORDING_ERROR, _RECORDING_ERROR, counters=counters)
 
     def cost(self, setting: Setting, goal: Goal) -> float:
         """Return the logarithm of the recorded objective, against the start."""
@@ -77,9 +84,10 @@ class ReplayRunner:
         """Draw one recorded run of the setting."""
         runs = self._recording.runs[key_of(setting)]
         run = runs[self._rng.integers(len(runs))]
-        time_s, energy_j = (np.array([run.time_s, run.energy_j]) * self._rng.lognormal(0, self._noise, 2)).tolist()
+        on_time, on_energy = self._rng.lognormal(0, self._noise, 2).tolist()
+        time_s = run.time_s * on_time
         error = max(self._noise, 0.002)
-        watts = {self._recording.domain: energy_j / time_s}
+        watts = {domain: joules * on_energy / time_s for domain, joules in self._recording.joules_of(run).items()}
         # Power is energy over time, so it carries both errors, the time's with the opposite sign.
         return Reading(time_s, watts, error, error * math.sqrt(2), -math.sqrt(0.5), run.counters, time_s)
 
@@ -93,7 +101,9 @@ def recordings_of(sweep: Sweep) -> list[Recording]:
     return [Recording(sweep, workload) for workload in sweep.workloads]
 
 
-def knowledge_by_family(recordings: Sequence[Recording], shipped: Forests, *, cold: bool) -> Mapping[str, Knowledge]:
+def knowledge_by_family(
+    recordings: Sequence[Recording], shipped: FittedPrior, *, cold: bool
+) -> Mapping[str, Knowledge]:
     """Build what each family may know: a store that holds all the other families; or an empty one."""
     teachers = [] if cold else [r for r in recordings if r.source == "measured" and len(r.space.settings) > 1]
     return {

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from autotune.hardware.knobs import UNITS, Setting
 from autotune.measure.reading import Reading
 from autotune.surrogate.data import Observation
+from autotune.surrogate.signals import signals_in
 
 # When several knobs could be behind a crash, a low clock is the likeliest, and a cap the least likely.
 _SUSPECTS = sorted(UNITS, key=lambda name: (not name.endswith("_mhz"), name.endswith("_w")))
@@ -14,7 +15,10 @@ _SUSPECTS = sorted(UNITS, key=lambda name: (not name.endswith("_mhz"), name.ends
 def observe(setting: Setting, reading: Reading, baseline: Reading) -> Observation:
     """State a reading as ratios to a baseline."""
     log_time, log_power = math.log(reading.time_s / baseline.time_s), math.log(reading.power_w / baseline.power_w)
-    return Observation(setting, log_time, log_power, reading.time_error, reading.power_error, reading.error_correlation)
+    errors = reading.time_error, reading.power_error, reading.error_correlation
+    now, before = (signals_in(each.counters, each.watts) for each in (reading, baseline))
+    signals = {name: now[name] - before[name] for name in now if name in before}
+    return Observation(setting, log_time, log_power, *errors, signals)
 
 
 def _reaches(setting: Setting, failed: Setting, name: str, start: Setting) -> bool:

@@ -29,8 +29,9 @@ _SURE_ENOUGH = 0.75  # that a setting keeps the limits
 _PRICE_OF_A_KNOB = 0.003  # one that gains less is left alone
 _PRICE_OF_A_WORD = 0.025  # a governor or a preference: no model vouches for what one window showed
 _MOST_REPEATS = 2
-_PRICE_OF_A_TRIAL = 0.05  # of a window, even at a perfect setting: for the switch and the wait
+_PRICE_OF_A_TRIAL = 0.1  # of a window, even at a perfect setting: for the switch and the wait
 _PRICE_OF_EXCESS = 3  # ranks settings beyond a limit behind those within it
+_LATER_TRIALS = 0.3  # the share of the expected improvement that stands for them
 _SMALL_CHANGE = 1e-4
 _OUTCOMES = ndtri((np.arange(31) + 0.5) / 31)
 
@@ -114,6 +115,7 @@ class SurrogateSampler(BaseSampler):
         short = self._shortlist(cost + _PRICE_OF_EXCESS * np.maximum(0, excess), usable)
         log_time, log_power, cost, excess = log_time[short], log_power[short], cost[short], excess[short]
 
+        cost[0] += _PRICE_OF_EXCESS * max(0, excess[0])  # the start is no refuge if it breaks a limit itself
         covariance = belief.covariance(short)
         slopes = self._slopes(self._goal.log_cost, log_time, log_power)
         excess_slopes = self._slopes(self._goal.log_excess, log_time, log_power)
@@ -179,4 +181,4 @@ class SurrogateSampler(BaseSampler):
         sure = in_limit >= _SURE_ENOUGH
         shifts = covariance[:, sure] / np.sqrt(variance + noise)[:, None]
         after = (cost[sure] + _OUTCOMES[:, None, None] * shifts).min(axis=2).mean(axis=0)
-        return np.asarray(cost[best] - after + np.where(sure, 0.1, in_limit) * improvement)
+        return np.asarray(cost[best] - after + np.where(sure, _LATER_TRIALS, in_limit) * improvement)

@@ -13,7 +13,8 @@ from autotune.search.strategy import SearchStrategy
 from autotune.search.surrogate_strategy import SurrogateStrategy
 from autotune.space.space import Space, pins_lowest
 from autotune.surrogate.data import Observation, Situation
-from autotune.surrogate.prior import Knowledge, Prior
+from autotune.surrogate.knowledge import Knowledge
+from autotune.surrogate.prior import Prior
 
 _MOST_REUSED = 24  # the best ones; more would slow each choice and add little
 

@@ -22,6 +22,9 @@ _SMALLEST_AMOUNT, _LARGEST_AMOUNT = 1e-12, 1e15
 _LARGEST_KNOB_VALUE = 1e9
 _LARGEST_NUMBER = 1e24
 _ROUNDING = 0.01
+_SMALLEST_REST = 0.001
+REST = "rest"
+"""The domain of what a row's energy holds beyond its parts."""
 _SOURCES = ("measured", "estimated", "simulated")
 _TRUTH = {
     "1": True,
@@ -54,6 +57,15 @@ class Row:
     energy_gpu_j: float | None = None
     energy_cpu_j: float | None = None
     """Both are parts of `energy_j`."""
+
+    def joules_by_part(self) -> dict[str, float]:
+        """Split `energy_j` into the GPU's, the CPU's and any rest. Empty unless the row gives both parts."""
+        if self.energy_gpu_j is None or self.energy_cpu_j is None:
+            return {}
+        joules = {"gpu-0": self.energy_gpu_j, "package-0": self.energy_cpu_j}
+        if (rest_j := self.energy_j - sum(joules.values())) > _SMALLEST_REST * self.energy_j:
+            joules[REST] = rest_j
+        return {domain: self.energy_j * part_j / sum(joules.values()) for domain, part_j in joules.items()}
 
 
 @dataclass(frozen=True)

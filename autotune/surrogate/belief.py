@@ -14,24 +14,36 @@ Conditioning on them gives a mixture again. With A = C[X,X] + R, and the correct
 
 So measurements reweigh the curves, and bend them. Several widths of blur compete by how well they explain the data,
 so a prior that the measurements contradict loses its weight to a wide one that simply follows them.
+Last, each source is given its `least_share` of pi', so that no other can be quite sure of itself.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg import block_diag
-from scipy.special import logsumexp, softmax
+from scipy.special import logsumexp, ndtr, softmax
 
 from autotune.surrogate.data import Array, Observation
 
 Indices = NDArray[np.intp]
 _WORD_EFFECT = 0.03  # what a governor may do to time or power, beyond what physics says
-_SIMILAR_SPEEDS = 0.25
+_SIMILAR_SPEEDS, _TREND = 0.12, 12
 _POWER_SMOOTH, _POWER_ROUGH = 0.8, 0.6  # power strays less than time
-_HOST_TIME, _HOST_POWER = 0.15, 0.02  # a host that keeps up hardly affects the time
+_HOST_TIME, _HOST_POWER = 0.5, 0.02  # a host that keeps up affects the time less
 _NEGLIGIBLE = 1e-3  # a source and blur with less of the posterior is dropped, to save time
+
+
+class Blur(NamedTuple):
+    """How far a real curve may stray from one of a source's, in log time."""
+
+    probability: float
+    smooth: float
+    rough: float
+    """The deviation that neighbouring settings do not share."""
 
 
 @dataclass(frozen=True)
@@ -47,8 +59,9 @@ class Source:
     """The prior probability of this source."""
     blend: float
     """From 0, the job is one of these curves, to 1, it is any mix of them."""
-    blurs: Sequence[tuple[float, float, float]]
-    """(probability, smooth deviation, deviation that neighbouring settings do not share)"""
+    blurs: Sequence[Blur]
+    least_share: float = 0.0
+    """The share of the posterior that is set aside for this source, whatever the measurements say."""
 
 
 @dataclass(frozen=True)
@@ -71,21 +84,30 @@ class Geometry:
         """Return four covariances between settings p and q, all zero at the start (setting 0).
 
         smooth:   `_smooth` of the speeds
-        rough:    0 if p or q has the start's worker, else 2 if they share a worker, else 1
+        rough:    `_rough` of the workers; beside a host, plus that of the settings themselves
         by word:  (words[p] - words[0]) . (words[q] - words[0])
         host:     `_smooth` of the host's speeds
         """
-        a, b = self.workers[rows, None], self.workers[columns]
-        # The start was measured no better than any other setting, and its own roughness is in every ratio.
-        rough = np.where((a > 0) & (b > 0), np.where(a == b, 2.0, 1.0), 0.0)
+        rough = _rough(self.workers[rows], self.workers[columns])
+        if self.host_speeds.size:
+            rough += _rough(rows, columns)
         by_word = (self.words[rows] - self.words[0]) @ (self.words[columns] - self.words[0]).T
         return np.array([_smooth(self.speeds, rows, columns), rough, by_word, _smooth(self.host_speeds, rows, columns)])
+
+
+def _rough(these: Indices, those: Indices) -> Array:
+    """Return 0 where either number is the start's, else 2 where they are equal, else 1.
+
+    The start was measured no better than any other setting, and its own roughness is in every ratio.
+    """
+    a, b = these[:, None], those
+    return np.where((a > 0) & (b > 0), np.where(a == b, 2.0, 1.0), 0.0)
 
 
 def _smooth(speeds: Array, rows: Indices, columns: Indices) -> Array:
     """Return the covariance of a smooth function of the log speeds that is zero at the start, plus a linear trend.
 
-    k(p, q) = near(p, q) - near(p, 0) - near(0, q) + 4 p . q
+    k(p, q) = near(p, q) - near(p, 0) - near(0, q) + _TREND p . q
     near(p, q) = sum over clocks of (1 + d) exp(-d) - 1,   d = sqrt(3) |p - q| / _SIMILAR_SPEEDS
     """
 
@@ -95,7 +117,7 @@ def _smooth(speeds: Array, rows: Indices, columns: Indices) -> Array:
         return np.asarray(((1 + distance) * np.exp(-distance) - 1).sum(axis=2))
 
     a, b, zero = speeds[rows], speeds[columns], speeds[:1]
-    return np.asarray(near(a, b) - near(a, zero) - near(zero, b) + 4 * a @ b.T)
+    return np.asarray(near(a, b) - near(a, zero) - near(zero, b) + _TREND * a @ b.T)
 
 
 class _Process:
@@ -150,6 +172,28 @@ class _Fit:
     """For each curve, a = inverse(A) (y - m[X])."""
 
 
+def _fit(source: Source, blur: Blur, seen: Indices, values: Array, kernels: Array, noise: Array) -> _Fit:
+    """Condition one source under one blur on the `values` at the indices `seen`."""
+    process = _Process(source, blur.smooth, blur.rough)
+    covariance = process.covariance(seen, seen, kernels) + noise
+    misses, inverse = values - process.means(seen), np.asarray(np.linalg.inv(covariance), dtype=float)
+    corrections = misses @ inverse
+    likelihood = -0.5 * ((misses * corrections).sum(axis=1) + np.linalg.slogdet(covariance)[1])
+    log_prior = np.log(source.trust * blur.probability * source.weights + 1e-300)
+    return _Fit(process, log_prior + likelihood, inverse, corrections)
+
+
+def log_likelihoods(source: Source, geometry: Geometry, seen: Sequence[Observation], start: Observation) -> Array:
+    """Return log pi' for each blur and each curve of a source, given a measurement of every setting but the start."""
+    at = np.arange(1, len(seen) + 1)
+    both, kernels, noise = np.concatenate([at, at + len(seen) + 1]), geometry.kernels(at, at), _noise(seen, start)
+    return np.array([_fit(source, blur, both, _values(seen), kernels, noise).log_weights for blur in source.blurs])
+
+
+def _values(seen: Sequence[Observation]) -> Array:
+    return np.array([o.log_time for o in seen] + [o.log_power for o in seen])
+
+
 def _noise(observations: Sequence[Observation], start: Observation) -> Array:
     """Return R, the covariance of the errors in the measured log times and then log powers.
 
@@ -180,22 +224,15 @@ class Belief:
         """Condition on `seen`, measured at the settings numbered `at`. `start` gives the errors of the baseline."""
         self._geometry, self._count, self._at = geometry, len(geometry.speeds), np.array(at, dtype=np.intp)
         self._seen = self._both(self._at)
-        values = np.array([o.log_time for o in seen] + [o.log_power for o in seen])
-        noise, kernels = _noise(seen, start), geometry.kernels(self._at, self._at)
-        fits = []
-        for source in sources:
-            for probability, smooth, rough in source.blurs:
-                process = _Process(source, smooth, rough)
-                covariance = process.covariance(self._seen, self._seen, kernels) + noise
-                misses = values - process.means(self._seen)
-                inverse = np.asarray(np.linalg.inv(covariance), dtype=float)
-                corrections = misses @ inverse
-                likelihood = -0.5 * ((misses * corrections).sum(axis=1) + np.linalg.slogdet(covariance)[1])
-                log_prior = np.log(source.trust * probability * source.weights + 1e-300)
-                fits.append(_Fit(process, log_prior + likelihood, inverse, corrections))
-        shares = softmax([logsumexp(fit.log_weights) for fit in fits])
+        values, noise, kernels = _values(seen), _noise(seen, start), geometry.kernels(self._at, self._at)
+        fits = [[_fit(source, blur, self._seen, values, kernels, noise) for blur in source.blurs] for source in sources]
+        evidence = [np.array([logsumexp(fit.log_weights) for fit in own]) for own in fits]
+        set_aside = np.concatenate(
+            [each.least_share * softmax(own) for each, own in zip(sources, evidence, strict=True)]
+        )
+        shares = set_aside + (1 - set_aside.sum()) * softmax(np.concatenate(evidence))
         shares[shares < _NEGLIGIBLE] = 0
-        self._fits = [(share / shares.sum(), fit) for share, fit in zip(shares, fits, strict=True) if share]
+        self._fits = [(share / shares.sum(), fit) for share, fit in zip(shares, chain(*fits), strict=True) if share]
 
     def _both(self, settings: Indices) -> Indices:
         return np.concatenate([settings, settings + self._count])
@@ -213,13 +250,28 @@ class Belief:
 
         covariance = sum of pi' (C' + outer(m', m')) - outer(mean, mean)
         """
+        mean, second_moment = np.zeros(2 * len(settings)), np.zeros((2 * len(settings),) * 2)
+        for weights, curves, within in self._components(settings):
+            mean += weights @ curves
+            second_moment += (curves.T * weights) @ curves + weights.sum() * within
+        return np.asarray(second_moment - np.outer(mean, mean))
+
+    def quantiles(self, setting: int, exponents: Sequence[float], levels: Sequence[float]) -> Array:
+        """Return quantiles of `exponents @ (log time, log power)` at one setting. The mixture is often skewed."""
+        of = np.array(exponents)
+        parts = [
+            (weights, curves @ of, np.full(len(weights), np.sqrt(max(of @ within @ of, 1e-18))))
+            for weights, curves, within in self._components(np.array([setting]))
+        ]
+        weights, means, deviations = np.hstack(parts)
+        grid = np.linspace((means - 4 * deviations).min(), (means + 4 * deviations).max(), 1000)
+        return np.interp(levels, ndtr((grid[:, None] - means) / deviations) @ weights, grid)
+
+    def _components(self, settings: Indices) -> Iterator[tuple[Array, Array, Array]]:
+        """Yield pi', m' and C' at some settings, for each source and blur."""
         at = self._both(settings)
         across, within = self._geometry.kernels(self._at, settings), self._geometry.kernels(settings, settings)
-        mean, second_moment = np.zeros(len(at)), np.zeros((len(at), len(at)))
         for share, fit in self._fits:
-            weights, cross = share * softmax(fit.log_weights), fit.process.covariance(self._seen, at, across)
-            curves = fit.process.means(at) + fit.corrections @ cross
-            mean += weights @ curves
-            second_moment += (curves.T * weights) @ curves
-            second_moment += share * (fit.process.covariance(at, at, within) - cross.T @ fit.inverse @ cross)
-        return np.asarray(second_moment - np.outer(mean, mean))
+            cross = fit.process.covariance(self._seen, at, across)
+            covariance = fit.process.covariance(at, at, within) - cross.T @ fit.inverse @ cross
+            yield share * softmax(fit.log_weights), fit.process.means(at) + fit.corrections @ cross, covariance

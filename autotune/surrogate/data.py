@@ -2,16 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from autotune.hardware.effects import CoreCap, domain_of
+from autotune.hardware.effects import CoreCap, CoreClock, domain_of
 from autotune.hardware.knobs import Setting, knobs_with, part_of
 
 Array = NDArray[np.float64]
 Parameters = Mapping[str, Mapping[str, float]]
 """Fitted physical parameters by name, for "gpu" and "cpu"."""
+_FREE_BELOW, _THROTTLED_ABOVE = 0.87, 0.97  # draw over cap
 _BUSY_WHEN_WORKING = 0.05
 _BUSY_WITHOUT_WAITS = 0.95  # the gaps between kernels
 
@@ -26,6 +28,8 @@ class Observation:
     time_error: float
     power_error: float
     error_correlation: float = 0.0
+    signals: Mapping[str, float] = field(default_factory=dict)
+    """The same of the counters that the physics predicts."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Situation:
     powersave_pins: bool = True
     """Whether the powersave governor holds the lowest frequency."""
 
-    @property
+    @cached_property
     def parts(self) -> list[str]:
         """The parts of the machine that have a knob or a meter: "cpu", "gpu" or both."""
         return sorted({part_of(name) for name in (*self.limits, *self.start, *self.watts) if name != "total"})
@@ -74,6 +78,20 @@ class Situation:
         caps_w = [float(self.start[name]) for name in knobs_with(CoreCap, part) if name in self.start]
         cap_w, draw_w = min(caps_w, default=None), self.device_w(part)
         return draw_w / cap_w if cap_w and draw_w else None
+
+    def throttled(self, part: str) -> float:
+        """Return how surely the cap in force already holds a part back, from 0 to 1."""
+        return min(1.0, max(0.0, ((self.load(part) or 0) - _FREE_BELOW) / (_THROTTLED_ABOVE - _FREE_BELOW)))
+
+    def top_mhz(self, part: str) -> float | None:
+        """Return the highest core clock that is known of a part."""
+        tops = [self.limits[name][1] for name in knobs_with(CoreClock, part) if name in self.limits]
+        return max([*tops, seen_mhz(self.counters, part) or 0]) or None
+
+
+def seen_mhz(counters: Mapping[str, float], part: str) -> float | None:
+    """Return the core clock that a part was seen to run at."""
+    return counters.get(f"{part}_clock_seen_mhz") or counters.get(f"{part}_clock_mhz")
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,76 +10,38 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import expit, logit
+from scipy.special import expit
 
 from autotune.hardware.effects import ClockSwitch, CoreCap, CoreClock, CoreCount, Governor, MemoryCap, MemoryClock
 from autotune.hardware.knobs import Setting, knobs_with
-from autotune.surrogate.data import Array, Situation
+from autotune.surrogate.data import Array, Situation, seen_mhz
+from autotune.surrogate.textbook import PARAMETERS, expected
 
-# Each parameter is a logit or a logarithm, with the mean and deviation that we expect before seeing any data.
-PARAMETERS = {
-    "fixed_share": (-2.5, 1.6),  # of the time, what follows no clock
-    "memory_balance": (-0.2, 1.1),  # memory time over compute time
-    "overlap": (0.7, 1.0),  # how fully the longer of those two hides the shorter
-    "static_share": (-0.6, 0.7),  # of the power
-    "memory_power": (-0.5, 0.8),  # of the static power, what follows the memory clock
-    "clocked_power": (-0.5, 1.0),  # of the dynamic power, what follows the clock even in a stall
-    "bend": (0.5, 1.0),  # the share of the top clock where voltage starts to rise
-    "voltage_rise": (-1.1, 0.7),
-    "curvature": (0.3, 0.4),
-    "burst": (-2.3, 1.0),  # peak over mean dynamic power: a cap bites the peaks
-    "held_back": (-4.2, 1.3),  # how far under its nominal clock the device already runs
-    "floor": (-1.0, 0.5),  # the lowest clock that a cap can force
-    "host_share": (0.0, 1.0),  # of a GPU, how far its waits overlap its work; of its host, how much of a step it needs
-}
-_CPU_MEANS = {"held_back": -2.8, "bend": 0.2, "static_share": -1.3, "voltage_rise": -0.6, "burst": -3.0}
-# A host launches kernels and prepares input on a few cores: it follows their clock, and much of its package idles.
-_HOST = {
-    "fixed_share": (-3.0, 1.0),
-    "memory_balance": (-1.2, 1.0),
-    "overlap": (-0.7, 1.2),
-    "static_share": (-0.2, 0.6),
-    "held_back": (-4.5, 1.5),
-}
-_PRESSURE_EFFECT = {"gpu": 1.3, "cpu": 3}  # a GPU is built with little more compute than it takes to feed its memory
-_MISSES_THAT_BIND = 0.01  # last-level misses an instruction at which memory and compute take about as long
+_UNCORE_EXPONENT = 0.4  # at its top clock, a CPU's uncore is faster than the memory behind it
 
 
-def expected(part: str) -> tuple[Array, Array]:
-    """Return the means and deviations of a part's parameters, before anything is known of the job."""
-    means = [_CPU_MEANS.get(name, mean) if part == "cpu" else mean for name, (mean, _) in PARAMETERS.items()]
-    return np.array(means), np.array([deviation for _, deviation in PARAMETERS.values()])
+class SettingTable:
+    """A list of settings, read by knob. Keep one to model several jobs at the same settings."""
 
+    def __init__(self, settings: Sequence[Setting]) -> None:
+        self.settings = settings
+        self._numbers: dict[str, Array] = {}
+        self._words: dict[tuple[str, ...], tuple[list[Setting], list[int]]] = {}
 
-def memory_pressure(situation: Situation, part: str) -> float | None:
-    """Estimate from the counters how busy the job keeps the memory, from 0 (idle) to 1 (all the time)."""
-    counters = situation.counters
-    if part == "gpu":
-        return counters.get("dram_active", counters.get("mem_busy"))
-    if "cache_misses_per_s" in counters and counters.get("instructions_per_s"):
-        misses = counters["cache_misses_per_s"] / counters["instructions_per_s"]
-        return misses / (misses + _MISSES_THAT_BIND)
-    return None
+    def numbers(self, name: str) -> Array:
+        """Return a knob's value in each setting, or NaN where the setting leaves it alone."""
+        if name not in self._numbers:
+            self._numbers[name] = np.array([setting.get(name, np.nan) for setting in self.settings], dtype=float)
+        return self._numbers[name]
 
-
-def expected_of(situation: Situation, part: str) -> tuple[Array, Array]:
-    """Return the means and deviations of a part's parameters, given the first window.
-
-    The counters enter by physics alone: a busy memory binds the job, and idle time follows no clock.
-    """
-    means, deviations = expected(part)
-    if (pressure := memory_pressure(situation, part)) is not None:
-        balance = list(PARAMETERS).index("memory_balance")
-        means[balance] += _PRESSURE_EFFECT[part] * (min(pressure, 1) - 0.35)
-        deviations[balance] *= 0.8
-    if part == "gpu" and "gpu_busy" in situation.counters:
-        fixed = list(PARAMETERS).index("fixed_share")
-        means[fixed], deviations[fixed] = logit(np.clip(1.08 - situation.counters["gpu_busy"], 0.05, 0.95)), 1.2
-    if part == "cpu" and situation.has_host:
-        for name, (mean, deviation) in _HOST.items():
-            index = list(PARAMETERS).index(name)
-            means[index], deviations[index] = mean, deviation
-    return means, deviations
+    def words(self, names: tuple[str, ...]) -> tuple[list[Setting], list[int]]:
+        """Return the distinct combinations of these knobs' values, and the number of each setting's combination."""
+        if names not in self._words:
+            numbers: dict[tuple[tuple[str, str], ...], int] = {}
+            keys = (tuple((name, str(each[name])) for name in names if name in each) for each in self.settings)
+            of_setting = [numbers.setdefault(key, len(numbers)) for key in keys]
+            self._words[names] = [dict(key) for key in numbers], of_setting
+        return self._words[names]
 
 
 @dataclass(frozen=True)
@@ -90,6 +52,19 @@ class Curves:
     log_power: Array
     speeds: Mapping[str, Array]
     """For each part and setting, the typical logarithm of every effective clock: near speeds behave alike."""
+    signals: Mapping[str, Array]
+    """The ratios that a trial's counters would show. See `signals`."""
+
+
+@dataclass(frozen=True)
+class _Response:
+    """What one part would do by itself, as ratios to the start."""
+
+    time: Array
+    time_without_slack: Array
+    power: Array
+    clock: Array
+    speeds: Array
 
 
 class _Device:
@@ -111,20 +86,24 @@ class _Device:
         present = situation.start.keys() | situation.limits.keys()
         self._clock = clock = next((name for name in knobs_with(CoreClock, part) if name in present), "")
         self.reached = 1 - 0.5 * expit(raw["held_back"] + np.log(2))
-        if (seen_mhz := situation.counters.get(f"{part}_clock_seen_mhz")) and clock in situation.start:
-            self.reached = np.full_like(self.reached, min(1, seen_mhz / float(situation.start[clock])))
-        self.start_of_top = self.reached * (
-            self._start(clock) / situation.limits[clock][1] if clock in situation.limits else 1
-        )
+        if clock and (seen := seen_mhz(situation.counters, part)):
+            most = 1 if clock in situation.start else math.inf  # with no limit, it may run above the knob's range
+            self.reached = np.full_like(self.reached, min(most, seen / self._start(clock)))
+        top_mhz = situation.top_mhz(part) if clock in situation.limits else None
+        self.start_of_top = self.reached * (self._start(clock) / top_mhz if top_mhz else 1)
 
     def _start(self, name: str) -> float:
         return float(self.situation.start.get(name) or self.situation.limits[name][1])
 
-    def _ratios(self, name: str, settings: Sequence[Setting]) -> Array:
-        return np.array([float(s[name]) / self._start(name) if name in s else 1.0 for s in settings])
+    def _ratios(self, name: str, table: SettingTable) -> Array:
+        values = table.numbers(name)
+        is_set = ~np.isnan(values)
+        return np.where(is_set, values / self._start(name), 1.0) if is_set.any() else np.ones(len(values))
 
     def time(self, core: Array, memory: Array) -> Array:
         """Return the time at these speeds of the core and the memory."""
+        if self.part == "cpu" and not self.situation.has_host:
+            memory = memory**_UNCORE_EXPONENT
         busy = (core**-self.norm + (self.balance / memory) ** self.norm) / (1 + self.balance**self.norm)
         return np.asarray(self.fixed + (1 - self.fixed) * busy ** (1 / self.norm))
 
@@ -132,56 +111,57 @@ class _Device:
         above = np.maximum(0, core * self.start_of_top - self.bend) / (1 - self.bend)
         return np.asarray(1 + self.rise * above**self.curvature)
 
-    def power(self, core: Array, memory: Array, time: Array, burst: Array | float = 1) -> Array:
+    def power(
+        self, core: Array, memory: Array, time: Array, *, cores: Array | float = 1, burst: Array | float = 1
+    ) -> Array:
         """Return the power at these speeds and this time. With a `burst` above 1, that of the peaks."""
-        dynamic = (self._voltage(core) / self._voltage(1)) ** 2 * (self.clocked * core + (1 - self.clocked) / time)
-        fed = memory**2 if self.part == "cpu" and self.situation.has_host else memory  # with its voltage
+        switching = self.clocked * core * cores + (1 - self.clocked) / time
+        dynamic = (self._voltage(core) / self._voltage(1)) ** 2 * switching
+        fed = memory**2 if self.part == "cpu" else memory  # an uncore's voltage falls with its clock
         return np.asarray(self.static * (1 + self.memory_power * (fed - 1)) + (1 - self.static) * dynamic * burst)
 
-    def _core_under_cap(self, name: str, settings: Sequence[Setting], memory: Array) -> Array | float:
+    def _core_under_cap(self, name: str, table: SettingTable, memory: Array) -> Array | float:
         """Find by bisection the core speed at which the peaks just fit under a cap. Infinite where none is set."""
-        draw_w = self.situation.device_w(self.part)
-        if not draw_w or not any(name in setting for setting in settings):
+        draw_w, caps_w = self.situation.device_w(self.part), table.numbers(name)
+        if not draw_w or np.isnan(caps_w).all():
             return np.inf
-        caps = np.array([float(setting.get(name, np.inf)) for setting in settings]) / draw_w
-        (caps, memory), column = np.unique([caps, memory], axis=1, return_inverse=True)
-        # The job runs at full speed under the starting cap, so its peaks fit under that.
+        caps = np.where(np.isnan(caps_w), np.inf, caps_w / draw_w)
+        pairs, column = np.unique(caps + 1j * memory, return_inverse=True)  # far quicker than unique columns
+        caps, memory = pairs.real, pairs.imag
+        # The job runs at its starting speed under the starting cap, so its peaks fit under that.
         room = np.maximum(1, float(self.situation.start.get(name, np.inf)) / draw_w)
-        burst = np.minimum(self.burst / np.maximum(0.2, 1 - self.slack), (room - self.static) / (1 - self.static))
+        wanted = self.burst / np.maximum(0.2, 1 - self.slack)
+        burst = np.minimum(wanted, (room - self.static) / (1 - self.static))
 
         def excess(core: Array) -> Array:
-            return np.asarray(self.power(core, memory, self.time(core, memory), burst) - np.minimum(caps, 1e3))
+            return np.asarray(self.power(core, memory, self.time(core, memory), burst=burst) - np.minimum(caps, 1e3))
 
         low = self.floor + np.zeros_like(caps)
-        high = np.ones_like(low)
+        is_relieved = (caps > room) & (wanted > burst)  # a higher cap gives back what the starting one held
+        high = np.where(is_relieved, 1 / np.minimum(1, self.reached), 1.0)
         for _ in range(6):
             middle = (low + high) / 2
             over = excess(middle) > 0
             low, high = np.where(over, low, middle), np.where(over, middle, high)
         below, above = excess(low), excess(high)
         core = low + (high - low) * np.clip(-below / (above - below + 1e-12), 0, 1)
-        return np.where(np.isinf(caps), np.inf, core)[:, column.ravel()]
+        return np.where(np.isinf(caps), np.inf, core)[:, column]
 
-    def speeds(self, settings: Sequence[Setting]) -> tuple[Array, Array]:
-        """Return the effective speeds of the core and of the memory."""
-        asked, memory = self._asked_core_speed(settings), self._memory_speed(settings)
-        core = np.where(asked > 1, asked, np.minimum(1, asked / self.reached))
-        caps = knobs_with(CoreCap, self.part)
-        for name in caps:
-            core = np.minimum(core, self._core_under_cap(name, settings, memory))
-        core = np.maximum(0.02, core)
-        if (self.situation.load(self.part) or 0) > 0.9:  # held back by its cap, so a higher one lets it go faster
-            for name in caps:
-                core = core * np.maximum(1, self._ratios(name, settings)) ** 0.4
-        return core, memory
+    def _core_speed(self, table: SettingTable, memory: Array) -> Array:
+        """Return the lower of the speeds that the clock's knobs ask for and that the caps allow."""
+        asked = self._asked_core_speed(table)
+        allowed = np.full((len(self.reached), len(asked)), np.inf)
+        for name in knobs_with(CoreCap, self.part):
+            allowed = np.minimum(allowed, self._core_under_cap(name, table, memory))
+        allowed = np.where(np.isinf(allowed), np.maximum(1, asked), allowed)
+        is_free = (asked == 1) & np.isnan(table.numbers(self._clock))
+        return np.asarray(np.maximum(0.02, np.minimum(allowed, np.where(is_free, np.inf, asked / self.reached))))
 
-    def _asked_core_speed(self, settings: Sequence[Setting]) -> Array:
-        asked = np.ones(len(settings))
+    def _asked_core_speed(self, table: SettingTable) -> Array:
+        combinations, of_setting = table.words((*self._governors, *self._switches))
+        asked: Array = np.array([*map(self._speed_by_words, combinations)])[of_setting] / self._speed_by_words({})
         for name in knobs_with(CoreClock, self.part):
-            asked *= self._ratios(name, settings)
-        if self._governors or self._switches:
-            at_start = self._speed_by_words({})
-            asked *= [self._speed_by_words(setting) / at_start for setting in settings]
+            asked *= self._ratios(name, table)
         return asked
 
     def _speed_by_words(self, setting: Setting) -> float:
@@ -191,60 +171,70 @@ class _Device:
             return low / high
         return math.prod(switch.ratios.get(held.get(name, ""), 1.0) for name, switch in self._switches.items())
 
-    def _memory_speed(self, settings: Sequence[Setting]) -> Array:
-        memory = np.ones(len(settings))
+    def _memory_speed(self, table: SettingTable) -> Array:
+        memory = np.ones(len(table.settings))
         for name in knobs_with(MemoryClock, self.part):
-            memory *= self._ratios(name, settings)
+            memory *= self._ratios(name, table)
         for name, cap in knobs_with(MemoryCap, self.part).items():
             if draw_w := self.situation.device_w(cap.device):
-                memory *= [np.clip(float(s.get(name, np.inf)) / draw_w / 1.1, 0.3, 1) ** 1.5 for s in settings]
+                memory *= np.nan_to_num(np.clip(table.numbers(name) / draw_w / 1.1, 0.3, 1), nan=1) ** 1.5
         return memory
 
-    def respond(self, settings: Sequence[Setting]) -> tuple[Array, Array, list[Array]]:
-        """Return the time and power at each setting, and the typical logarithm of each effective clock."""
-        core, memory = self.speeds(settings)
-        time = self.time(core, memory)
-        time = time - np.clip(time - 1, 0, self.slack)
-        power, speeds = self.power(core, memory, time), [np.log(core).mean(axis=0), np.log(memory)]
-        for name in knobs_with(CoreCount, self.part):
-            if name not in self.situation.limits:
-                continue
-            cores, busy = self._ratios(name, settings), self.situation.counters.get(f"{self.part}_busy", 1)
-            supply = np.minimum(1, cores / np.minimum(1, busy * self.burst))
-            time = time * self.time(supply, memory)
-            power = power * (self.static + (1 - self.static) * supply)
-            speeds.append(np.log(cores))
-        return time, power, speeds
+    def respond(self, table: SettingTable) -> _Response:
+        """Model this part at each setting. Fewer cores cost time once the job's peaks no longer fit on them."""
+        memory = self._memory_speed(table)
+        core, cores = self._core_speed(table, memory), np.ones(1)
+        speeds = [np.log(core).mean(axis=0), np.log(memory)]
+        for name in knobs_with(CoreCount, self.part).keys() & self.situation.limits.keys():
+            offered, busy = self._ratios(name, table), self.situation.counters.get(f"{self.part}_busy", 1)
+            cores = np.minimum(np.maximum(1, offered), offered / np.clip(busy * self.burst, 1e-6, 1))
+            speeds.append(np.log(offered))
+        without_slack = self.time(core * cores, memory)
+        time = without_slack - np.clip(without_slack - 1, 0, self.slack)
+        return _Response(time, without_slack, self.power(core, memory, time, cores=cores), core, np.array(speeds).T)
 
 
 def clock_share(parameters: Mapping[str, float], situation: Situation, part: str) -> float:
     """Return the share of a fitted job's time that follows the core's speed, just below the start."""
-    row = [parameters.get(name, mean) for name, mean in zip(PARAMETERS, expected(part)[0], strict=True)]
     speed = 0.85
-    time = _Device(part, np.array([row]), situation).time(np.array(speed), np.array(1.0)).item()
+    time = _Device(part, row_of(parameters, situation, part), situation).time(np.array(speed), np.array(1.0)).item()
     return float((time - 1) / (1 / speed - 1))
 
 
-def curves(parameters: dict[str, Array], situation: Situation, settings: Sequence[Setting]) -> Curves:
+def row_of(parameters: Mapping[str, float], situation: Situation, part: str) -> Array:
+    """Turn a study's fitted parameters into one imagined job. Those that it lacks are as expected."""
+    means = expected(situation, part)[0]
+    return np.array([[parameters.get(name, mean) for name, mean in zip(PARAMETERS, means, strict=True)]])
+
+
+def curves(parameters: Mapping[str, Array], situation: Situation, table: SettingTable) -> Curves:
     """Model time and power at each setting. For each part, `parameters` has one row for each imagined job."""
     devices = {part: _Device(part, parameters[part], situation) for part in situation.parts}
-    responses = {part: device.respond(settings) for part, device in devices.items()}
-    time = responses[situation.parts[0]][0]
-    power = sum(situation.share(part) * responses[part][1] for part in devices)
+    responses = {part: device.respond(table) for part, device in devices.items()}
+    time, powers = responses[situation.parts[0]].time, {part: each.power for part, each in responses.items()}
+    signals = {f"{part}_clock": each.clock for part, each in responses.items()}
     if len(devices) == 2:
-        own_time, own_power, _ = responses["gpu"]
-        time = _with_host(devices, own_time, responses["cpu"][0])
-        waiting = np.maximum(0, 1 - own_time / time)  # a GPU that waits for its host draws less
-        power = power - situation.share("gpu") * np.maximum(0, own_power - devices["gpu"].static) * waiting
-    return Curves(np.log(time), np.log(power), {part: np.array(each[2]).T for part, each in responses.items()})
+        own = responses["gpu"]
+        time = _with_host(devices, own.time, responses["cpu"].time)
+        waiting = np.maximum(0, 1 - own.time / time)  # a GPU that waits for its host draws less
+        powers["gpu"] = own.power - np.maximum(0, own.power - devices["gpu"].static) * waiting
+        if "total" not in situation.watts:
+            signals |= {f"{part}_power": power for part, power in powers.items()}
+    if "gpu" in devices and (busy := situation.counters.get("gpu_busy", 0)) > 0:
+        signals["gpu_busy"] = np.clip((busy + responses["gpu"].time_without_slack - 1) / time, 0.01, 1) / busy
+    power = sum(situation.share(part) * powers[part] for part in devices)
+    return Curves(np.log(time), np.log(power), {part: each.speeds for part, each in responses.items()}, signals)
 
 
 def _with_host(devices: Mapping[str, _Device], gpu_time: Array, cpu_time: Array) -> Array:
     """Return the time of a GPU and its host together.
 
     The host works beside the GPU until it is the slower of the two. Waits that overlap nothing are its work too.
+    Where no counter shows the waits, they are taken to be the time that follows none of the GPU's clocks.
     """
-    gpu, cpu, waits = devices["gpu"], devices["cpu"], devices["gpu"].situation.gpu_waits
+    gpu, cpu, situation = devices["gpu"], devices["cpu"], devices["gpu"].situation
+    waits = situation.gpu_waits if "gpu_busy" in situation.counters else gpu.fixed
     in_series = (0.01 + waits - gpu.slack) * (cpu_time - 1)
     needed = expit(1.1 * cpu.host + 8 * waits)
-    return np.asarray(np.maximum(1 + min(1, (1 - waits) / 0.3) * (gpu_time - 1) + in_series, needed * cpu_time))
+    follows_gpu = min(1, (1 - situation.gpu_waits) / 0.3)
+    return np.asarray(np.maximum(1 + follows_gpu * (gpu_time - 1) + in_series, needed * cpu_time))

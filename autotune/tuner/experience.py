@@ -12,7 +12,7 @@ from autotune.store.records import (
 from autotune.store.study import Study
 from autotune.surrogate.data import Experience, Observation, Situation
 from autotune.surrogate.fitting import fit_parameters
-from autotune.surrogate.prior import Knowledge
+from autotune.surrogate.knowledge import Knowledge
 from autotune.tuner.pooling import measured_of
 
 _MOST_POINTS = 200

@@ -20,7 +20,7 @@ from autotune.store.records import (
 from autotune.store.store import Store, Survey
 from autotune.store.study import Study, id_in, trial_in
 from autotune.surrogate.data import Situation
-from autotune.surrogate.prior import Knowledge
+from autotune.surrogate.knowledge import Knowledge
 from autotune.tuner.experience import curve_of, knowledge_from
 from autotune.tuner.pooling import agree, measured_of, pooled, reading_of
 

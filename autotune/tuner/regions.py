@@ -13,7 +13,8 @@ from autotune.search.loop import Search
 from autotune.search.runner import BudgetExhaustedError, SettingFailedError
 from autotune.search.strategies import situation_of
 from autotune.surrogate.data import Observation
-from autotune.surrogate.prior import Knowledge, Prior
+from autotune.surrogate.knowledge import Knowledge
+from autotune.surrogate.prior import Prior
 from autotune.tuner.outcome import Outcome
 from autotune.tuner.session import Session
 

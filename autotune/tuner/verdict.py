@@ -32,12 +32,12 @@ _LESS_NOISE = "To settle it, tell the size of each step with autotune.step(work=
 
 def change_at(belief: Belief, column: int, objective: str = "edp") -> Change:
     """State the surrogate's belief about one setting, with its 95% intervals."""
-    mean, covariance = np.array([each[column] for each in belief.means()]), belief.covariance(np.array([column]))
+    mean = np.array([each[column] for each in belief.means()])
 
     def ratio(name: str) -> Ratio:
-        exponents = np.array(OBJECTIVES.get(name, OBJECTIVES["edp"]))
-        centre, half = exponents @ mean, 1.96 * math.sqrt(max(0, float(exponents @ covariance @ exponents)))
-        return Ratio(ratio=math.exp(centre), low=math.exp(centre - half), high=math.exp(centre + half))
+        exponents = OBJECTIVES.get(name, OBJECTIVES["edp"])
+        centre, (low, high) = float(mean @ exponents), belief.quantiles(column, exponents, (0.025, 0.975))
+        return Ratio(ratio=math.exp(centre), low=math.exp(min(low, centre)), high=math.exp(max(high, centre)))
 
     return Change(edp=ratio("edp"), time=ratio("time"), energy=ratio("energy"), objective=ratio(objective))
 

@@ -46,7 +46,8 @@ from autotune.measure.reading import Reading
 from autotune.runners.validity import ignored_knob
 from autotune.space.space import Space, default_axis
 from autotune.surrogate.data import Observation, Situation
-from autotune.surrogate.prior import Knowledge, Prior
+from autotune.surrogate.knowledge import Knowledge
+from autotune.surrogate.prior import Prior
 
 setting = knobs.parse_setting({"GPU-Fabric-MHz": "1 GHz"})
 ranges = discovery.discover(Scope()).ranges()

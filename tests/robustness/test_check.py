@@ -11,7 +11,7 @@ from autotune.search.goal import Goal
 from autotune.search.loop import Search
 from autotune.search.runner import SettingFailedError
 from autotune.search.strategies import strategy_for
-from autotune.surrogate.prior import Knowledge
+from autotune.surrogate.knowledge import Knowledge
 from tests.fakes.virtual import SPACE, NoisyRunner, edp, typical
 
 

@@ -13,7 +13,7 @@ from autotune.search.loop import Search
 from autotune.search.strategies import strategy_for
 from autotune.space.space import Space
 from autotune.store.sweep_file import read_sweep
-from autotune.surrogate.prior import Knowledge
+from autotune.surrogate.knowledge import Knowledge
 from tests.fakes.virtual import RANGES, VirtualSystem, World, machine_in, typical
 
 CLOCKS = (630, 870, 1110, 1410)

@@ -10,7 +10,7 @@ from autotune.search.strategies import strategy_for
 from autotune.search.strategy import SearchStrategy
 from autotune.space.space import Space, default_axis
 from autotune.space.stages import DEFAULT_STAGES, Stage
-from autotune.surrogate.prior import Knowledge
+from autotune.surrogate.knowledge import Knowledge
 from autotune.tuner.policy import Policy
 from autotune.tuner.tuning import tune_session
 from tests.fakes.jobs import SERVER

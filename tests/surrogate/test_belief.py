@@ -2,13 +2,14 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from scipy.stats import multivariate_normal
 
 from autotune.surrogate import belief
-from autotune.surrogate.belief import Belief, Geometry, Source
+from autotune.surrogate.belief import Belief, Blur, Geometry, Source
 from autotune.surrogate.data import Observation
 
 COUNT = 7
@@ -29,8 +30,8 @@ def sources_of(rng):
     curves = rng.normal(0, 0.04, (7, 2 * COUNT))
     curves[:, [0, COUNT]] = 0
     return [
-        Source(curves[:4], rng.dirichlet(np.ones(4)), 1.0, 0.3, [(0.7, 0.03, 0.02), (0.3, 0.1, 0.03)]),
-        Source(curves[4:], rng.dirichlet(np.ones(3)), 2.0, 0.6, [(1.0, 0.05, 0.04)]),
+        Source(curves[:4], rng.dirichlet(np.ones(4)), 1.0, 0.3, [Blur(0.7, 0.03, 0.02), Blur(0.3, 0.1, 0.03)]),
+        Source(curves[4:], rng.dirichlet(np.ones(3)), 2.0, 0.6, [Blur(1.0, 0.05, 0.04)]),
     ]
 
 
@@ -39,12 +40,14 @@ def smooth_kernel(speeds, p, q):
         distances = math.sqrt(3) * abs(speeds[a] - speeds[b]) / belief._SIMILAR_SPEEDS
         return sum((1 + d) * math.exp(-d) for d in distances)
 
-    return matern(p, q) - matern(p, 0) - matern(0, q) + matern(0, 0) + 4 * speeds[p] @ speeds[q]
+    return matern(p, q) - matern(p, 0) - matern(0, q) + matern(0, 0) + belief._TREND * speeds[p] @ speeds[q]
 
 
 def blur_covariance(geometry, smooth, rough):
     # A ratio's roughness is its own worker's less the start's.
     own = np.eye(COUNT)[geometry.workers] - np.eye(COUNT)[0]
+    if geometry.host_speeds.size:
+        own = np.hstack([own, np.eye(COUNT) - np.eye(COUNT)[0]])
     words = geometry.words - geometry.words[0]
     of_time = np.array([smooth, rough, belief._WORD_EFFECT, belief._HOST_TIME * smooth])
     of_power = np.array(
@@ -106,3 +109,28 @@ def test_means_and_covariance_match_the_dense_mixture(has_host, at, monkeypatch)
     for settings in (np.arange(COUNT), np.array([6, 1, 4])):
         indices = np.concatenate([settings, COUNT + settings])
         assert found.covariance(settings) == pytest.approx(covariance[np.ix_(indices, indices)], abs=1e-12)
+
+
+def test_quantiles_are_those_of_draws_from_the_skewed_mixture():
+    rng = np.random.default_rng(0)
+    geometry, curves = geometry_of(rng, False), rng.exponential(0.2, (50, 2 * COUNT))
+    sources = [Source(curves, np.full(50, 0.02), 1.0, 0.3, [Blur(0.9, 0.01, 0.01), Blur(0.1, 0.1, 0.03)])]
+    of = np.zeros(2 * COUNT)
+    of[[3, COUNT + 3]] = 2, 1
+    weights, means, deviations = np.array(
+        [(w, of @ mean, math.sqrt(of @ covariance @ of)) for w, mean, covariance in prior_components(sources, geometry)]
+    ).T
+    drawn = rng.choice(len(weights), 200_000, p=weights)
+    expected = np.quantile(rng.normal(means[drawn], deviations[drawn]), [0.025, 0.5, 0.975])
+    assert Belief(sources, geometry, [], [], START).quantiles(3, (2, 1), [0.025, 0.5, 0.975]) == pytest.approx(
+        expected, abs=0.02
+    )
+
+
+def test_a_source_keeps_its_least_share_however_well_another_fits():
+    geometry, blurs = geometry_of(np.random.default_rng(0), False), [Blur(1, 1e-6, 1e-6)]
+    geometry = replace(geometry, words=geometry.words[:, :0])
+    wrong, right = np.ones((1, 2 * COUNT)), np.zeros((1, 2 * COUNT))
+    sources = [Source(wrong, np.ones(1), 1, 0, blurs, 0.1), Source(right, np.ones(1), 50, 0, blurs)]
+    log_time, _ = Belief(sources, geometry, [2], [Observation({}, 0, 0, 0.01, 0.01)], START).means()
+    assert log_time[5] == pytest.approx(0.1, abs=1e-3)

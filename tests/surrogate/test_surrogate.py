@@ -12,11 +12,13 @@ from autotune.runners.replay import knowledge_by_family, recordings_of, start_re
 from autotune.search.goal import Goal
 from autotune.search.loop import Search
 from autotune.search.strategies import strategy_for
-from autotune.surrogate import parameter_forest, physics
+from autotune.surrogate import physics, textbook
 from autotune.surrogate.data import Observation, Situation
 from autotune.surrogate.fitting import fit_parameters
+from autotune.surrogate.knowledge import Knowledge
+from autotune.surrogate.physics import SettingTable
+from autotune.surrogate.population import FEATURES, SHIPPED, FittedPrior
 from autotune.surrogate.power import error_on_unseen_families, samples_of
-from autotune.surrogate.prior import SHIPPED, Knowledge
 from autotune.surrogate.selection import select
 from autotune.tuner.experience import knowledge_from
 from tests.fakes.sweeps import invented_sweep
@@ -27,7 +29,7 @@ SITUATION = Situation({"gpu_clock_mhz": 1410, "gpu_cap_w": 400}, LIMITS, 1, {"gp
 
 
 def imagined(settings):
-    return physics.curves({"gpu": Knowledge().imagine(SITUATION, "gpu")}, SITUATION, settings)
+    return physics.curves({"gpu": Knowledge().imagine(SITUATION, "gpu")}, SITUATION, SettingTable(settings))
 
 
 def test_a_lower_clock_is_never_faster_and_never_draws_more():
@@ -49,7 +51,7 @@ def test_fitted_physics_follows_a_curve():
     settings = [{"gpu_clock_mhz": mhz} for mhz in range(610, 1400, 100)]
     seen = [Observation(s, np.log(typical(s)[0]), np.log(typical(s)[1] / 300), 0.005, 0.005) for s in settings]
     parameters = {"gpu": np.array([list(fit_parameters(SITUATION, seen)["gpu"].values())])}
-    assert physics.curves(parameters, SITUATION, settings).log_time[0] == pytest.approx(
+    assert physics.curves(parameters, SITUATION, SettingTable(settings)).log_time[0] == pytest.approx(
         [o.log_time for o in seen], abs=0.02
     )
 
@@ -66,7 +68,7 @@ def regret(recordings, knowledge, trials):
 
 def test_relatives_improve_the_first_guess_and_trials_improve_on_that():
     recordings = recordings_of(invented_sweep())
-    warm, cold = (knowledge_by_family(recordings, {}, cold=cold) for cold in (False, True))
+    warm, cold = (knowledge_by_family(recordings, FittedPrior(), cold=cold) for cold in (False, True))
     assert regret(recordings, warm, 1) < regret(recordings, cold, 1)
     assert regret(recordings, cold, 5) < 0.015
 
@@ -102,18 +104,15 @@ def test_only_measured_studies_teach_and_other_hardware_stays_apart(store, sourc
     assert len(knowledge_from(store.studies(), {"gpu": "A"}).same_hardware) == count
     elsewhere = knowledge_from(store.studies(), {"gpu": "B"})
     assert (len(elsewhere.same_hardware), len(elsewhere.other_hardware)) == (0, count)
-    assert bool(elsewhere.learnt["gpu"]) == bool(count)
+    assert (elsewhere.imagine(SITUATION, "gpu") != Knowledge().imagine(SITUATION, "gpu")).any() == bool(count)
 
 
 def test_the_shipped_prior_matches_the_physics_and_serves_any_counters():
     shipped = json.loads(SHIPPED.read_text())
-    assert shipped["parameters"] == list(physics.PARAMETERS) and shipped["fitted_on_data_by"]
-    for counters in ({}, {"gpu_busy": 0.2}, {"dram_active": 0.9, "unheard_of": 1}):
-        noise = np.zeros((4, len(physics.PARAMETERS)))
-        drawn = parameter_forest.draw(
-            shipped["forests"]["gpu"], replace(SITUATION, counters=counters), "gpu", noise, np.random.default_rng(0)
-        )
-        assert np.isfinite(drawn).all()
+    assert shipped["parameters"] == list(textbook.PARAMETERS) and shipped["features"] == list(FEATURES)
+    assert shipped["fitted_on_data_by"]
+    for counters in ({}, {"gpu_busy": 0.2}, {"gpu_busy": 0}, {"dram_active": 0.9, "unheard_of": 1}):
+        assert np.isfinite(Knowledge().imagine(replace(SITUATION, counters=counters), "gpu")).all()
 
 
 def test_selection_gives_a_reason_for_each_dropped_counter():

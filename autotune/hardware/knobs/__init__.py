@@ -8,7 +8,7 @@ import importlib
 import pkgutil
 import re
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from autotune.errors import InputError
 from autotune.hardware.device_knob import Knob, KnobRefusedError, State, read_only, require_writable
@@ -38,6 +38,7 @@ __all__ = [
 ]
 
 E = TypeVar("E", bound=Effect)
+_PLAIN_BELOW = 1e15
 
 
 def _load(name: str) -> KnobSpec:
@@ -75,12 +76,13 @@ def parse_value(name: str, written: object) -> Value:
         if not re.fullmatch(r"\w[\w-]{0,39}", word := str(written).strip().lower(), re.ASCII):
             raise InputError(f"{name} cannot be {written!r}. It takes one word; `autotune doctor` lists them.")
         return {"true": "on", "false": "off"}.get(word, word)
-    return tidy(quantity(written, unit, name))
+    is_plain = type(written) in (int, float) and 0 <= cast(float, written) < _PLAIN_BELOW  # as in a store, by thousands
+    return tidy(round(cast(float, written), 9) if is_plain else quantity(written, unit, name))
 
 
 def parse_setting(written: Mapping[str, object]) -> dict[str, Value]:
     """Validate names and values from outside: typed, read from a file or found in a store."""
-    named = {one_of(name, UNITS, "knob"): value for name, value in written.items()}
+    named = {name if name in UNITS else one_of(name, UNITS, "knob"): value for name, value in written.items()}
     return {name: parse_value(name, named[name]) for name in UNITS if name in named}
 
 
