@@ -1,4 +1,4 @@
-"""The `studies` commands: `list`, `show`, `delete`, `copy` and `savings`."""
+"""The `studies` commands: `list`, `show`, `delete`, `copy`, `savings` and `fleet`."""
 
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
@@ -10,6 +10,7 @@ from autotune.cli.console import result, say, table
 from autotune.errors import InputError
 
 if TYPE_CHECKING:
+    from autotune.analysis.fixed_setting import FixedSetting
     from autotune.analysis.studies import Savings
     from autotune.store.records import Trial
     from autotune.store.store import Store
@@ -43,6 +44,32 @@ def _savings_row(saved: "Savings") -> tuple[object, ...]:
     changes = (f"{ratio - 1:+.1%}" for ratio in (saved.edp, saved.time, saved.energy))
     real_runs = saved.runs, f"{saved.kwh_saved:.3g}", f"{saved.hours_added:.3g}"
     return saved.user, saved.workloads, *changes, f"{saved.kwh_saved_a_day:.2f}", *real_runs
+
+
+def _fleet_text(kind: "FixedSetting", objective: str) -> str:
+    from autotune.hardware.knobs import describe
+
+    rows = [
+        (
+            job.workload,
+            f"{job.fixed - 1:+.1%}",
+            f"{job.fixed_time - 1:+.1%}",
+            "yes" if job.fixed_was_tried else "no",
+            f"{job.tuned / job.fixed - 1:+.1%}",
+            describe(job.setting),
+        )
+        for job in kind.jobs
+    ]
+    on_new_jobs = "There is only one family of jobs, so nothing shows how it serves others."
+    if kind.fixed_on_new_jobs:
+        on_new_jobs = f"On jobs that had no say in the choice, expect {kind.fixed_on_new_jobs - 1:+.1%}."
+    lines = [
+        f"{', '.join(kind.hardware.values())}, starting from {describe(kind.start) if kind.start else 'no limit'}",
+        f"Best for all jobs: {describe(kind.setting)}, with {objective} {kind.fixed - 1:+.1%}. {on_new_jobs}",
+        f"Tuning each job changes {objective} by a further {kind.tuned / kind.fixed - 1:+.1%}.",
+        table([("workload", "fixed", "its time", "tried", "tuning adds", "with"), *rows]),
+    ]
+    return "\n".join(lines)
 
 
 def _all(store: "Store") -> "list[Study]":
@@ -136,3 +163,24 @@ def savings(storage: o.Storage = None, as_json: o.Json = False) -> None:
         "The last two columns are estimated, for the runs of `exec --tune`, their searches included."
     )
     result(f"{text}\n{note}" if rows else "No measured, confirmed gain yet.", {"schema": 1, "users": users}, as_json)
+
+
+@app.command()
+def fleet(
+    hardware: Filter = "",
+    objective: o.Objective = "edp",
+    max_slowdown: o.MaxSlowdown = None,
+    static_power: o.StaticPower = None,
+    storage: o.Storage = None,
+    as_json: o.Json = False,
+) -> None:
+    """Show the one setting that serves each kind of machine best, and what tuning each job gains over it."""
+    from autotune.analysis.fixed_setting import fixed_settings
+    from autotune.analysis.studies import matching
+
+    goal = o.goal_of(objective, max_slowdown, static_power)
+    kinds = fixed_settings(matching(_all(o.store_of(storage)), {"hardware": hardware}), goal)
+    note = "Predicted from each job's measured trials, and not confirmed. Means are geometric."
+    text = "\n\n".join([*(_fleet_text(kind, goal.name) for kind in kinds), note])
+    document = {"schema": 1, "objective": goal.name, "predicted": True, "machines": [asdict(kind) for kind in kinds]}
+    result(text if kinds else "No measured study with trials yet. Make some with `autotune run`.", document, as_json)
