@@ -145,6 +145,7 @@ def _hold(
     command: list[str], which: str | None, storage: str | None, shared_cpu: bool, best_effort: bool, as_json: bool
 ) -> int:
     """Run the command under a recommendation, and return its status."""
+    from autotune.hardware.guard.pipe import hurry, is_hurried
     from autotune.hardware.knobs import describe
     from autotune.job.foreground import Foreground, StartError, as_a_shell_reports
     from autotune.tuner.hold import holding
@@ -161,9 +162,11 @@ def _hold(
             say(f"Holding {describe(setting)}, found for {recommendation.workload}.")
             if recommendation.standing == "open question":
                 say(f"{recommendation.headline} Run `autotune run` again to settle it.")
-            status = Foreground(command, stdout=2 if as_json else None).wait()
+            job = Foreground(command, stdout=2 if as_json else None)
+            status = job.wait()
+            job.on_request_to_end(hurry)
     except Exception as error:
-        if not best_effort or isinstance(error, StartError):
+        if not (best_effort or is_hurried()) or isinstance(error, StartError):
             raise
         complain(f"{error} The command runs at the present setting." if status is None else error)
     if status is None:

@@ -28,6 +28,11 @@ def _node_meter_text(found: "Diagnosis") -> str:
     return f"{meter.name}: {meter.power_w:.0f} W, averaged over {meter.interval_s:g} s"
 
 
+def _as_sentence(reason: str) -> str:
+    """Capitalize a reason, unless it starts with a name such as a knob's."""
+    return reason if "_" in reason.partition(" ")[0] else reason[0].upper() + reason[1:]
+
+
 def _diagnosis_text(found: "Diagnosis", changed: list[str], saved_as: Path) -> str:
     machine = found.machine
     knobs = (
@@ -45,7 +50,7 @@ def _diagnosis_text(found: "Diagnosis", changed: list[str], saved_as: Path) -> s
     for name, reason in {**found.refused, **machine.missing}.items():
         names_by_reason.setdefault(reason, []).append(name)
     for reason, names in names_by_reason.items():
-        lines += ["", ", ".join(names), f"  {reason[0].upper()}{reason[1:]}"]
+        lines += ["", ", ".join(names), f"  {_as_sentence(reason)}"]
     if found.elevation_advice:
         lines += ["", found.elevation_advice]
     if found.findings is not None:

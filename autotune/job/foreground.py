@@ -87,6 +87,13 @@ class Foreground:
             self._received()  # one that came with the command's end
         return status
 
+    def on_request_to_end(self, act: Callable[[], None]) -> None:
+        """After `wait`, call `act` at Ctrl-C, SIGTERM or SIGHUP, and at once if one of them has ended the command."""
+        for number in self._endings:
+            signal.signal(number, lambda *_: act())
+        if as_a_shell_reports(self._process.returncode) - 128 in self._endings:
+            act()
+
     def limit_our_exit(self, grace_s: float) -> None:
         """After `wait`, end as the command did within `grace_s` of a request to end, whatever we are waiting for.
 

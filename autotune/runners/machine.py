@@ -37,7 +37,6 @@ _LONGEST_STRAY_CHECK_S = 30.0
 _READ_ONLY = "AUTOTUNE_READ_ONLY is set, so nothing may be changed. Unset it to tune."
 _SHARED = "other Slurm jobs share this CPU. Ask for the whole node (--exclusive), or give --shared-cpu."
 _SHARED_GPU = "Slurm may give this GPU to other jobs too, by shard or MPS. Ask for a whole one (--gpus)."
-_UNCONFIRMED = "The guard was still restoring, and goes on by itself. `autotune doctor` lists what is still changed."
 
 
 def tell_of(undone: Undone, say: Say) -> None:
@@ -143,7 +142,7 @@ class Machine:
                 undone = guard.close()
             except (KeyboardInterrupt, SystemExit):
                 if not guard.may_be_held:
-                    self.say(_UNCONFIRMED)
+                    self.say(guard.unconfirmed())
                 raise
             if quietly:
                 undone = Undone(warnings=[f"Warning: {line}" for line in (*undone.warnings, *undone.failures)])

@@ -1,5 +1,6 @@
 import json
 import os
+import select
 import signal
 import sys
 
@@ -35,6 +36,29 @@ def test_exec_holds_the_setting_and_passes_signals_and_status(card, save, spawn)
     assert (process.stdout.readline(), card.state) == ("up\n", HELD)
     process.send_signal(signal.SIGUSR1)
     assert (process.wait(), card.state) == (7, UNTOUCHED)
+
+
+def test_ctrl_c_after_the_command_ends_the_wait_for_a_hung_guard_and_keeps_the_status(host, card, save, spawn):
+    impatient = (
+        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+        "from autotune.hardware.guard import pipe; pipe._HURRIED_PATIENCE_S = pipe._WAKE_EVERY_S = 0.05; "
+        "from autotune.cli import main; main()"
+    )
+    script = "echo $$; while [ ! -e go ]; do sleep 0.02; done; exit 7"
+    process = spawn("-c", impatient, "exec", save(), "--", "sh", "-c", script)
+    job = int(process.stdout.readline())
+    host.call_us = 1_000_000
+    open("go", "w").close()
+    wait_until(lambda: not os.path.exists(f"/proc/{job}"))
+    wait_until(lambda: process.send_signal(signal.SIGINT) or "may still be set" in _said(process))
+    host.call_us = 0
+    assert process.wait() == 7
+    wait_until(lambda: card.state == UNTOUCHED)
+
+
+def _said(process):
+    is_ready = select.select([process.stderr], [], [], 0.05)[0]
+    return os.read(process.stderr.fileno(), 4096).decode() if is_ready else ""
 
 
 def test_exec_tells_of_the_setting_that_it_really_holds(card, save):

@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pynvml
 import pytest
@@ -139,3 +140,25 @@ def test_a_repair_that_hangs_too_names_what_is_left(machine, host, card, monkeyp
         machine.release()
     host.call_us = 0
     wait_until(lambda: card.state == (500_000, 0, 0))
+
+
+def test_ctrl_c_during_a_hung_restore_says_what_may_be_left(monkeypatch, capfd):
+    monkeypatch.setattr(pipe.GuardPipe, "receive", Mock(side_effect=[KeyboardInterrupt, None]))
+    with pytest.raises(KeyboardInterrupt):
+        client.restore()
+    assert "may still be set" in capfd.readouterr().err
+
+
+def test_ctrl_c_while_the_guard_closes_names_the_knobs(machine, monkeypatch, capsys):
+    monkeypatch.setattr(machine.guard, "close", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        machine.release()
+    assert "gpu_cap_w may still be set" in capsys.readouterr().out
+
+
+def test_a_guard_survives_a_batch_systems_signals_at_its_start():
+    guard = client.Guard()
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        os.kill(guard.pid, number)
+    guard.open(Scope())
+    assert not guard.close().warnings

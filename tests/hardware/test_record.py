@@ -409,6 +409,44 @@ def test_persistence_mode_stays_on_while_a_cap_stays(host, card, guard_of, is_le
     assert (card.limit_mw, card.persistence) == ((250_000, 1) if is_left_to_another else (500_000, 0))
 
 
+def test_persistence_mode_stays_on_beside_a_damaged_entry(card, guard_of):
+    card.persistence = 0
+    apply(guard_of(), gpu_cap_w=300)
+    (entry,) = journal_folder().glob("*.gpu_cap_w.json")
+    entry.write_text("{")
+    assert client.restore().failures and card.persistence
+    entry.unlink()
+    assert not client.restore().failures and not card.persistence
+
+
+def test_a_journal_that_fails_at_persistence_mode_is_an_error(card, tmp_path):
+    card.persistence = 0
+    own = record.Record(tmp_path / "own", os.geteuid())
+    leases = Leases(lambda: discovery.discover(Scope()), own, own.locks("test"))
+    leases.claim(["gpu_cap_w"])
+    leases.set({"gpu_cap_w": 300})
+    (cap,) = own.journal.entries()
+    os.mkdir(own.journal.path(Entry(cap.device, "gpu_persistence_mode", [0])) + ".draft")
+    with pytest.raises(MachineError, match="cannot be written"):
+        leases.prepare_hold()
+    leases.release()
+
+
+def test_ctrl_c_during_restore_keeps_the_warning(card, guard_of, monkeypatch, capfd):
+    apply(guard_of(), gpu_cap_w=300)
+    card.limit_mw = 250_000
+    receive = client.GuardPipe.receive
+
+    def interrupted(*_):
+        monkeypatch.setattr(client.GuardPipe, "receive", receive)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(client.GuardPipe, "receive", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        client.restore()
+    assert capfd.readouterr().err.count("changed by someone else") == 1
+
+
 def test_the_userspace_governor_is_not_replaced(sysfs, guard_of):
     sysfs.policy(scaling_governor="userspace")
     assert "userspace" in guard_of(()).claim(["cpu_governor"])["cpu_governor"]

@@ -6,8 +6,8 @@ import os
 import shlex
 import threading
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,7 @@ from autotune.hardware.guard.leftovers import Leftover, leftovers
 from autotune.hardware.guard.locks import Busy
 from autotune.hardware.guard.pipe import GuardPipe
 from autotune.hardware.guard.record import Record, state_folder
-from autotune.hardware.guard.restoring import Undone
+from autotune.hardware.guard.restoring import Undone, print_unheard
 from autotune.hardware.inventory import Scope, slurm_job
 from autotune.hardware.knobs import KnobRefusedError, Setting, read_only, require_writable
 from autotune.hardware.sudo import caller
@@ -35,6 +35,10 @@ _REPAIR_S = 10.0  # after a guard has hung: the driver that held it will hold th
 _ERRORS = {error.__name__: error for error in (InputError, KnobRefusedError, Busy)}
 _ERRORS["Refused"] = KnobRefusedError  # its name in an elevated guard of release 0.1.0
 _REINSTALL = "ask an administrator to run `autotune install-guard` again."
+_UNCONFIRMED = (
+    "The guard was still restoring, so {knobs} may still be set. It goes on by itself. "
+    "`autotune doctor` lists what is still changed."
+)
 LAPSED = "the lease lapsed while the tuner stood still"
 
 
@@ -93,7 +97,7 @@ class Guard:
             user = f"uid {os.getuid()}"
         holder = f"autotune (pid {os.getpid()}, user {user})"
         try:
-            return Undone(**self._ask(op="open", scope=asdict(scope), holder=holder, lease_s=lease_s, job=slurm_job()))
+            return self._repair(op="open", scope=asdict(scope), holder=holder, lease_s=lease_s, job=slurm_job())
         except InputError as error:
             if not self._is_elevated:
                 raise
@@ -101,7 +105,27 @@ class Guard:
 
     def restore(self, job: str | None = None) -> Undone:
         """Undo what the journal holds, or only the entries of one Slurm job. Used in place of `open`."""
-        return Undone(**self._ask(op="restore", job=job))
+        return self._repair(op="restore", job=job)
+
+    def _repair(self, **request: object) -> Undone:
+        """Make a request that restores from the journal. Ctrl-C ends the guard, and prints what it had to report."""
+        try:
+            return Undone(**self._ask(**request))
+        except (KeyboardInterrupt, SystemExit):
+            try:
+                self._end()
+            finally:
+                if not self._final_report:
+                    self._final_report = Undone()
+                    print_unheard({"failures": [self.unconfirmed()]})
+            raise
+
+    def unconfirmed(self) -> str:
+        """Say what may still be set if the guard is left before its last report."""
+        return _UNCONFIRMED.format(knobs=self._maybe_set_names())
+
+    def _maybe_set_names(self) -> str:
+        return ", ".join(self._maybe_set) or "a knob"
 
     def narrow(self, gpus: Iterable[str]) -> None:
         """Take every GPU but these out of the guard's scope, for good."""
@@ -150,7 +174,7 @@ class Guard:
             self._final_report = recover(min(self.deadline_s, repaired_by_s))
             self._final_report.warnings.append("The guard was killed.")
         else:
-            knobs = ", ".join(self._maybe_set) or "a knob"
+            knobs = self._maybe_set_names()
             remedy = (
                 "Once it has ended, `autotune doctor` names the command that restores."
                 if self.may_be_held
@@ -164,9 +188,12 @@ class Guard:
         """Ask the guard to end, take its report if it makes one, and tell whether it has ended."""
         with self._pipe_lock:
             self._pipe.send(None)
-            while not self._final_report and self._receive(PATIENCE_S) is not None:
-                pass
-            return self._pipe.close()
+            try:
+                while not self._final_report and (answer := self._receive(PATIENCE_S)) is not None:
+                    print_unheard(answer)  # to a request that was interrupted
+            finally:
+                has_ended = self._pipe.close()  # a guard that goes on then prints its report itself
+            return has_ended
 
     def _receive(self, patience_s: float) -> dict[str, Any] | None:
         answer = self._pipe.receive(patience_s, self.deadline_s)
@@ -203,6 +230,28 @@ def still_changed(job: str | None = None, deadline_s: float = math.inf) -> list[
     return leftovers(_record(), partial(discovery.discover, Scope()), job, deadline_s)
 
 
+@contextmanager
+def _printed_if_lost(undone: Undone) -> Iterator[None]:
+    """Print a report if the block fails or is interrupted, since the report then never reaches the caller."""
+    try:
+        yield
+    except BaseException:
+        print_unheard(asdict(undone))
+        raise
+
+
+def _only_request(guard: Guard, request: Callable[[], Undone]) -> Undone:
+    """Make one request, and end the guard."""
+    try:
+        undone = request()
+    except BaseException:
+        guard._end()
+        raise
+    with _printed_if_lost(undone):
+        guard._end()
+    return undone
+
+
 def repair_leftovers(deadline_s: float = math.inf) -> Undone:
     """Undo what this account's killed guards left behind, as each guard does first. An empty journal costs nothing."""
     record = _record()
@@ -210,10 +259,7 @@ def repair_leftovers(deadline_s: float = math.inf) -> Undone:
     if read_only() or all(journal.is_empty() for journal in journals):
         return Undone()
     guard = Guard(deadline_s=deadline_s)
-    try:
-        return guard.open(Scope(gpus="", cpus=[]))
-    finally:
-        guard._end()
+    return _only_request(guard, partial(guard.open, Scope(gpus="", cpus=[])))
 
 
 def recover(deadline_s: float = math.inf) -> Undone:
@@ -222,17 +268,16 @@ def recover(deadline_s: float = math.inf) -> Undone:
         undone, has_failed = repair_leftovers(deadline_s), False
     except MachineError as error:
         undone, has_failed = Undone(warnings=[str(error)]), True
-    for left in still_changed(deadline_s=deadline_s):
+    with _printed_if_lost(undone):
+        remaining = still_changed(deadline_s=deadline_s)
+    for left in remaining:
         if not left.is_held and (has_failed or not left.is_guarded):  # its guard may be the repair that hangs
             undone.failures.append(left.text)
     return undone
 
 
 def _restored_by(guard: Guard, job: str | None) -> Undone:
-    try:
-        return guard.restore(job)
-    finally:
-        guard._end()
+    return _only_request(guard, partial(guard.restore, job))
 
 
 def _passed_over_in_homes() -> list[str]:
@@ -259,9 +304,12 @@ def restore(job: str | None = None) -> Undone:
     """Undo all that this account can, or only one Slurm job's entries. What others must undo is a failure."""
     undone = _restored_by(Guard(), job)
     if install.chosen() and not all(journal.is_empty() for journal in _record().own()):
-        own = _restored_by(Guard(may_elevate=False), job)  # the elevated guard never replays a user's journal
+        with _printed_if_lost(undone):
+            own = _restored_by(Guard(may_elevate=False), job)  # the elevated guard never replays a user's journal
         undone = Undone(undone.restored + own.restored, undone.warnings + own.warnings, undone.failures + own.failures)
-    for left in still_changed(job):
+    with _printed_if_lost(undone):
+        remaining = still_changed(job)
+    for left in remaining:
         if left.uid != os.geteuid():
             could_be_forged = job and left.uid  # a failing epilog drains the node, which no user may cause at will
             (undone.warnings if left.is_guarded or could_be_forged else undone.failures).append(left.text)

@@ -7,7 +7,7 @@ import os
 import re
 import socket
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +22,10 @@ WRITE_ORDER = (PersistenceMode.name, *UNITS)
 # Other users' journals are read too, and may hold anything.
 _MOST_FILES, _LARGEST_FILE = 20_000, 4096
 _REREADS, _REREAD_AFTER_S = 3, 0.02
+
+
+class JournalError(MachineError):
+    """An entry cannot be written."""
 
 
 @functools.cache
@@ -126,7 +130,7 @@ class Journal:
                     draft.write(content)
                 os.rename(f"{path}.draft", path)
         except OSError as error:
-            raise MachineError(f"The journal in {self.folder} cannot be written ({error}). Make room there.") from error
+            raise JournalError(f"The journal in {self.folder} cannot be written ({error}). Make room there.") from error
 
     def drop(self, entry: Entry) -> None:
         """Delete an entry. One that cannot be deleted is only restored a second time."""
@@ -170,6 +174,11 @@ class Journal:
                 time.sleep(_REREAD_AFTER_S)
                 suspects = list(filter(_is_damaged, suspects))
         return suspects
+
+    def with_damage(self, devices: Iterable[str]) -> set[str]:
+        """Return those of some devices that a damaged file is named after."""
+        names = [path.name for path in self.damaged()]
+        return {device for device in devices if any(file_name(f".{device}.") in name for name in names)}
 
 
 class BackedUpJournal(Journal):

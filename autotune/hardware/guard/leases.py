@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from autotune.errors import InputError, MachineError
 from autotune.hardware.clock_locks import SeenClock, slow_clocks
 from autotune.hardware.guard.ceilings import Ceilings
-from autotune.hardware.guard.journal import Entry, Journal, damage_report, file_name
+from autotune.hardware.guard.journal import Entry, Journal, JournalError, damage_report, file_name
 from autotune.hardware.guard.locks import Busy, Locks
 from autotune.hardware.guard.persistence import persistence_modes
 from autotune.hardware.guard.record import Record, still_set
@@ -241,6 +241,8 @@ class Leases:
             if mode.is_off():
                 try:
                     self._write({mode: "on"})
+                except JournalError:
+                    raise
                 except MachineError as error:
                     warnings.append(
                         f"{mode.device} is not in persistence mode, so it forgets this setting whenever no program "

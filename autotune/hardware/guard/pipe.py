@@ -16,6 +16,18 @@ from typing import Any
 _WAKE_EVERY_S = 0.5
 _EXIT_S = 2.0
 _HURRIED_PATIENCE_S = 5.0  # after Ctrl-C, and at the deadline
+_is_hurried = False
+
+
+def hurry() -> None:
+    """Shorten every wait for a guard from now on, as Ctrl-C does. For a signal handler that must not raise."""
+    global _is_hurried
+    _is_hurried = True
+
+
+def is_hurried() -> bool:
+    """Tell whether `hurry` was called."""
+    return _is_hurried
 
 
 def _is_interrupted() -> bool:
@@ -24,7 +36,7 @@ def _is_interrupted() -> bool:
     error = handled[1] if isinstance(handled, tuple) else handled  # a tuple before Python 3.12
     while error and not isinstance(error, KeyboardInterrupt | SystemExit):
         error = error.__context__
-    return error is not None
+    return _is_hurried or error is not None
 
 
 class GuardPipe:
@@ -32,9 +44,14 @@ class GuardPipe:
 
     def __init__(self, command: Sequence[str], *, may_kill: bool) -> None:
         """Killing sudo would leave its guard alive, so that one is never killed."""
-        self._process = subprocess.Popen(
-            command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
-        )
+        # The guard inherits the mask, which protects it until it has got far enough to ignore these.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR1, signal.SIGUSR2})
+        try:
+            self._process = subprocess.Popen(
+                command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self.pid, self._may_kill = self._process.pid, may_kill
         self._received = b""
         self.is_silent = False

@@ -2,11 +2,12 @@
 
 import itertools
 import os
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from autotune.errors import MachineError
 from autotune.hardware.guard.journal import WRITE_ORDER, Entry, Journal, damage_report
@@ -39,6 +40,14 @@ class Undone:
 def left_to_others(undone: Undone) -> list[str]:
     """Return the warnings that cannot be had again: their entries, with the old values, are dropped."""
     return [f"Warning: {line}" for line in undone.warnings if "changed by someone else" in line]
+
+
+def print_unheard(answer: Mapping[str, Any]) -> None:
+    """Print what the user must know of a guard's answer that no caller is left to pass on."""
+    undone = Undone(warnings=answer.get("warnings", []), failures=answer.get("failures", []))
+    with suppress(OSError):
+        if sys.stderr:
+            sys.stderr.write("".join(f"autotune: {line}\n" for line in (*left_to_others(undone), *undone.failures)))
 
 
 def knobs_by_key(found: Inventory) -> KnobsByKey:
@@ -179,6 +188,7 @@ def undo(changes: Mapping[Knob, Entry], journal: Journal, undone: Undone) -> Non
 def _undo_persistence(modes: Mapping[Knob, Entry], yielded: set[str], journal: Journal, undone: Undone) -> None:
     """Turn persistence mode off, except on a GPU that would then forget a limit that is to stay or is not back yet."""
     unrestored = {entry.device for entry in journal.entries() if entry.knob != PersistenceMode.name}
+    unrestored |= journal.with_damage(mode.device for mode in modes)
     free = {}
     for mode, entry in modes.items():
         left_on = f"{mode.name} of {mode.device} is left on"

@@ -20,7 +20,7 @@ from autotune.hardware.guard.leases import Leases
 from autotune.hardware.guard.locks import Locks
 from autotune.hardware.guard.policy import Policy
 from autotune.hardware.guard.record import Record, state_folder
-from autotune.hardware.guard.restoring import Repair, Undone, left_to_others
+from autotune.hardware.guard.restoring import Repair, Undone, print_unheard
 from autotune.hardware.inventory import Scope
 from autotune.hardware.knobs import KnobRefusedError, parse_setting
 
@@ -138,13 +138,6 @@ def _send(answer: dict[str, Any]) -> bool:
     return not data
 
 
-def _print_unheard(report: dict[str, Any]) -> None:
-    """Print what the user must know of an answer that no tuner is left to pass on."""
-    undone = Undone(warnings=report.get("warnings", []), failures=report.get("failures", []))
-    with suppress(OSError):
-        sys.stderr.write("".join(f"autotune: {line}\n" for line in (*left_to_others(undone), *undone.failures)))
-
-
 def serve(server: Server) -> None:
     """Answer requests until they end, and then restore everything."""
     for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP):  # a batch system sends these to a whole job
@@ -167,12 +160,12 @@ def serve(server: Server) -> None:
             except (ValueError, TypeError, AttributeError) as error:
                 answer = {"error": "InputError", "args": [f"The guard cannot read this request ({error})."]}
             if not is_heard(answer):
-                _print_unheard(answer)
+                print_unheard(answer)
                 break
     finally:
         report = asdict(server.close())
         if not is_heard({"closed": report}):
-            _print_unheard(report)
+            print_unheard(report)
 
 
 if __name__ == "__main__":
