@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -99,7 +98,7 @@ class WholeCurves(Prior):
             curves += along[rng.choice(len(known), count, p=weights / weights.sum())]
         self._relatives = [Source(curves.reshape(count, -1), np.full(count, 1 / count), 1, 0.6, self._imagined.blurs)]
         if not beside:
-            self._imagined = replace(self._imagined, trust=1e-200, least_share=0)
+            self._imagined, self._relatives, self._signals = self._relatives[0], [], {}
 
 
 def regrets_of(recordings: Sequence[Recording], shipped: FittedPrior, make_prior: MakePrior = Prior) -> Array:

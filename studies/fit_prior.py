@@ -45,6 +45,7 @@ LICENSED = {
     "github.com/nrcrews/tokens-per-watt (MIT)": ["h100-llm-cap", "h100pcie-llm-cap"],
     "github.com/noonghunna/club-3090 (Apache-2.0)": ["rtx3090-llm-cap", "rtx4090-llm-cap"],
 }
+SAME_CHIP = {"h100pcie": "h100", "rtx3090": "a40"}
 BLURS = [Blur(1, smooth, rough) for smooth in (0.007, 0.025, 0.1) for rough in (0.003, 0.012, 0.035)]
 RARE_BLUR = 0.04  # each one that is kept slows every choice
 UNSEEN_BLUR = Blur(0.25, 0.06, 0.003)
@@ -58,7 +59,8 @@ ROUNDS = 10
 
 def machine_of(sweep: str) -> str:
     """Name the chip of a sweep. All sweeps of one chip are left out together, whoever measured them."""
-    return sweep if sweep.startswith("cpu-") else sweep.partition("-")[0].removesuffix("pcie")
+    card = sweep if sweep.startswith("cpu-") else sweep.partition("-")[0]
+    return SAME_CHIP.get(card, card)
 
 
 def spread(items: Sequence[T], count: int) -> list[T]:

@@ -20,6 +20,7 @@ from autotune.tuner.pooling import reading_of
 
 _MOST_JOBS, _MOST_SETTINGS = 100, 150  # the latest jobs, and the settings that most of them tried
 _PRICE_OF_A_KNOB = 0.003
+_DEVIATIONS = 2  # a limit must hold with this much to spare, as nothing here is confirmed
 
 
 @dataclass(frozen=True)
@@ -39,14 +40,18 @@ class JobGain:
 
 @dataclass(frozen=True)
 class FixedSetting:
-    """The best single setting for machines with the same hardware and start. Means are geometric, over the jobs."""
+    """The best single setting for machines with the same hardware, start, knobs and meters. Means are geometric."""
 
     hardware: dict[str, str]
     start: Setting
+    knobs: list[str]
+    meters: list[str]
     setting: Setting
     fixed: float
     fixed_on_new_jobs: float | None
     """With each family of jobs under the setting that the others choose. None if there is only one family."""
+    new_jobs_harmed: int
+    """How many of them might then break a limit or fail."""
     tuned: float
     jobs: list[JobGain]
 
@@ -60,7 +65,7 @@ class _Job:
     log_time: Array
     log_cost: Array
     allowed: Array
-    """0 where the setting keeps the job's limits and is not known to fail, else infinite."""
+    """0 where the setting is likely to keep the job's limits and is not known to fail, else infinite."""
 
 
 def fixed_settings(studies: Iterable[Study], goal: Goal) -> list[FixedSetting]:
@@ -69,7 +74,7 @@ def fixed_settings(studies: Iterable[Study], goal: Goal) -> list[FixedSetting]:
     for study in studies:
         if study.identity.energy_source == "measured" and (experience := experience_of(study)):
             situation = experience.situation
-            kind = experience.machine, key_of(situation.start), frozenset(situation.limits)
+            kind = experience.machine, key_of(situation.start), frozenset(situation.limits), frozenset(situation.watts)
             kinds[kind][study.identity.key] = study, experience
     return [_for_kind(list(jobs.values())[-_MOST_JOBS:], goal) for jobs in kinds.values()]
 
@@ -95,17 +100,21 @@ def _for_kind(studies: Sequence[tuple[Study, Experience]], goal: Goal) -> FixedS
             setting=settings[own],
         )
 
-    chosen, on_new_jobs = best_for(jobs), None
+    chosen, on_new_jobs, harmed = best_for(jobs), None, 0
     if len(families := {job.experience.family for job in jobs}) > 1:
         of_others = {name: best_for([job for job in jobs if job.experience.family != name]) for name in families}
         on_new_jobs = _mean(math.exp(job.log_cost[of_others[job.experience.family]]) for job in jobs)
+        harmed = sum(math.isinf(job.allowed[of_others[job.experience.family]]) for job in jobs)
     gains, (study, experience) = [gain_of(job) for job in jobs], studies[0]
     return FixedSetting(
         hardware=study.identity.hardware,
         start=experience.situation.start,
+        knobs=sorted({name for setting in settings for name in setting}),
+        meters=sorted(experience.situation.watts),
         setting=settings[chosen],
         fixed=_mean(gain.fixed for gain in gains),
         fixed_on_new_jobs=on_new_jobs,
+        new_jobs_harmed=harmed,
         tuned=_mean(gain.tuned for gain in gains),
         jobs=gains,
     )
@@ -123,7 +132,9 @@ def _modelled(study: Study, experience: Experience, settings: Sequence[Setting],
     log_time, log_power = (mean[: len(settings)] for mean in belief.means())
     failed, worked = [failure.setting for failure in study.failures], [each.setting for each in seen]
     is_out = np.array(ruled_out(settings, failed, worked, experience.situation.start))
-    is_out[1:] |= goal.log_excess(baseline, log_time, log_power)[1:] > 0
+    if goal.limits:
+        doubt = np.sqrt(np.maximum(0, np.diag(belief.covariance(np.arange(len(settings))))[: len(settings)]))
+        is_out[1:] |= goal.log_excess(baseline, log_time + _DEVIATIONS * doubt, log_power)[1:] > 0
     return _Job(study, experience, log_time, goal.log_cost(baseline, log_time, log_power), np.where(is_out, np.inf, 0))
 
 

@@ -60,12 +60,24 @@ def _fleet_text(kind: "FixedSetting", objective: str) -> str:
         )
         for job in kind.jobs
     ]
-    on_new_jobs = "There is only one family of jobs, so nothing shows how it serves others."
-    if kind.fixed_on_new_jobs:
-        on_new_jobs = f"On jobs that had no say in the choice, expect {kind.fixed_on_new_jobs - 1:+.1%}."
+    tried, start = sum(job.fixed_was_tried for job in kind.jobs), describe(kind.start) if kind.start else "no limit"
     lines = [
-        f"{', '.join(kind.hardware.values())}, starting from {describe(kind.start) if kind.start else 'no limit'}",
-        f"Best for all jobs: {describe(kind.setting)}, with {objective} {kind.fixed - 1:+.1%}. {on_new_jobs}",
+        f"{', '.join(kind.hardware.values())}, from {start}",
+        f"Tried: {', '.join(kind.knobs)}. Metered: {', '.join(kind.meters)}.",
+    ]
+    if not kind.setting:
+        lines.append("No setting that was tried serves all jobs better than the start.")
+    else:
+        lines.append(f"Best for all jobs: {describe(kind.setting)}, with {objective} {kind.fixed - 1:+.1%}.")
+        if tried < len(rows):
+            lines.append(f"Only {tried} of {len(rows)} jobs were measured there. For the others it is a guess.")
+        if kind.fixed_on_new_jobs is None:
+            lines.append("There is only one family of jobs, so nothing shows how it serves others.")
+        else:
+            lines.append(f"On jobs that had no say in the choice, expect {kind.fixed_on_new_jobs - 1:+.1%}.")
+        if kind.new_jobs_harmed:
+            lines.append(f"Without a say, {kind.new_jobs_harmed} of {len(rows)} jobs might break the limit or fail.")
+    lines += [
         f"Tuning each job changes {objective} by a further {kind.tuned / kind.fixed - 1:+.1%}.",
         table([("workload", "fixed", "its time", "tried", "tuning adds", "with"), *rows]),
     ]

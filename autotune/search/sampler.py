@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from itertools import compress
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -32,6 +34,8 @@ _MOST_REPEATS = 2
 _PRICE_OF_A_TRIAL = 0.1  # of a window, even at a perfect setting: for the switch and the wait
 _PRICE_OF_EXCESS = 3  # ranks settings beyond a limit behind those within it
 _LATER_TRIALS = 0.3  # the share of the expected improvement that stands for them
+_SECOND_OPINION = 0.5  # a trial that only the physics wants must repay twice
+_CLEAR_GAIN = 0.1
 _SMALL_CHANGE = 1e-4
 _OUTCOMES = ndtri((np.arange(31) + 0.5) / 31)
 
@@ -107,11 +111,37 @@ class SurrogateSampler(BaseSampler):
         return self._planned[1]
 
     def _plan(self, seen: Sequence[Observation], failed: Sequence[Setting]) -> Plan:
-        settings, belief = self.prior.settings, self.prior.updated(seen, self._start)
+        """Plan by the belief. Before the search ends on its word, ask twice more, as the prior may be wrong."""
+        usable, payoff = self._usable(seen, failed), self._payoff()
+        plan = self._plan_by(self.prior.updated(seen, self._start), seen, usable, payoff)
+        if plan.next is None and self.prior.has_relatives:
+            by_physics = self.prior.updated(seen, self._start, relatives=False)
+            plan = replace(plan, next=self._plan_by(by_physics, seen, usable, _SECOND_OPINION * payoff).next)
+        if plan.next is None and payoff * _CLEAR_GAIN > 1:
+            plan = replace(plan, next=self._one_step_further(plan, seen))
+        return plan
+
+    def _one_step_further(self, plan: Plan, seen: Sequence[Observation]) -> Setting | None:
+        """Return the next lower value of a knob on which the best setting is the lowest tried, and clearly gained."""
+        settings, best, means = self.prior.settings, self.prior.column(plan.best) or 0, plan.belief.means()
+        cost, excess = self._goal.log_cost(self._baseline, *means), self._goal.log_excess(self._baseline, *means)
+        others = [column for column in self._columns_of([each.setting for each in seen]) if column != best]
+        if not best or cost[[0, *others]].min() - cost[best] < _CLEAR_GAIN:
+            return None
+        is_open = plan.usable & self._may_try(seen) & ~self.prior.alike(best) & (excess <= 0)
+        for name, value in plan.best.items():
+            if isinstance(value, str) or any(float(each.setting.get(name, value)) < value for each in seen):
+                continue
+            lower = [s for s in compress(settings, is_open) if float(s.get(name, value)) < value]
+            if lower := [s for s in lower if s == {**plan.best, name: s[name]}]:
+                return max(lower, key=itemgetter(name))
+        return None
+
+    def _plan_by(self, belief: Belief, seen: Sequence[Observation], usable: NDArray[np.bool_], payoff: float) -> Plan:
+        settings = self.prior.settings
         log_time, log_power = belief.means()
         cost = self._goal.log_cost(self._baseline, log_time, log_power) + self._prices
         excess = self._goal.log_excess(self._baseline, log_time, log_power)
-        usable = self._usable(seen, failed)
         short = self._shortlist(cost + _PRICE_OF_EXCESS * np.maximum(0, excess), usable)
         log_time, log_power, cost, excess = log_time[short], log_power[short], cost[short], excess[short]
 
@@ -125,7 +155,7 @@ class SurrogateSampler(BaseSampler):
 
         gain = self._gain(cost, slopes @ covariance @ slopes.T, best, in_limit, slopes)
         price = np.exp(np.maximum(log_time, 0)) * (np.exp(cost - cost[best]) - 1 + _PRICE_OF_A_TRIAL)
-        worth = np.where(self._may_try(seen)[short], gain - price / self._payoff(), -1)
+        worth = np.where(self._may_try(seen)[short], gain - price / payoff, -1)
         following = settings[short[worth.argmax()]] if worth.max() > 0 else None
         return Plan(settings[short[best]], following, belief, usable)
 

@@ -258,14 +258,20 @@ class Belief:
 
     def quantiles(self, setting: int, exponents: Sequence[float], levels: Sequence[float]) -> Array:
         """Return quantiles of `exponents @ (log time, log power)` at one setting. The mixture is often skewed."""
+        from scipy.optimize import brentq  # slow to import, and a search has no need of it
+
         of = np.array(exponents)
         parts = [
             (weights, curves @ of, np.full(len(weights), np.sqrt(max(of @ within @ of, 1e-18))))
             for weights, curves, within in self._components(np.array([setting]))
         ]
         weights, means, deviations = np.hstack(parts)
-        grid = np.linspace((means - 4 * deviations).min(), (means + 4 * deviations).max(), 1000)
-        return np.interp(levels, ndtr((grid[:, None] - means) / deviations) @ weights, grid)
+        ends = (means - 6 * deviations).min(), (means + 6 * deviations).max()
+
+        def beyond(value: float, level: float) -> float:
+            return float(ndtr((value - means) / deviations) @ weights - level)
+
+        return np.array([brentq(beyond, *ends, args=(level,), xtol=1e-6) for level in levels])
 
     def _components(self, settings: Indices) -> Iterator[tuple[Array, Array, Array]]:
         """Yield pi', m' and C' at some settings, for each source and blur."""

@@ -57,7 +57,7 @@ def geometry_of(curves: Curves, situation: Situation, settings: Sequence[Setting
 def source_of(curves: Curves, blend: float, blurs: Sequence[Blur]) -> Source:
     """Make a source of imagined jobs that are all equally likely."""
     evenly = np.full(len(curves.log_time), 1 / len(curves.log_time))
-    return Source(np.hstack([curves.log_time, curves.log_power]), evenly, 1.0, blend, blurs, _LEAST_FOR_PHYSICS)
+    return Source(np.hstack([curves.log_time, curves.log_power]), evenly, 1.0, blend, blurs)
 
 
 def _likeliest_gpus(parameters: Mapping[str, Array], situation: Situation, seen: Sequence[Observation]) -> Array:
@@ -119,11 +119,17 @@ class Prior:
         same_speeds = np.abs(speeds[these] - speeds[those]).max(axis=1) < _SAME_SPEED
         return np.asarray(same_speeds & (words[these] == words[those]).all(axis=1))
 
-    def updated(self, observations: Sequence[Observation], start: Observation) -> Belief:
+    @property
+    def has_relatives(self) -> bool:
+        """Whether the store holds comparable studies."""
+        return bool(self._relatives)
+
+    def updated(self, observations: Sequence[Observation], start: Observation, *, relatives: bool = True) -> Belief:
         """Return the belief after these observations. Those of settings that are not on the list are passed over."""
         at, seen = self._placed(observations)
-        imagined = replace(self._imagined, weights=signals.reweighed(self._imagined.weights, self._signals, at, seen))
-        return Belief([imagined, *self._relatives], self._geometry, at, seen, start)
+        weights = signals.reweighed(self._imagined.weights, self._signals, at, seen)
+        imagined = replace(self._imagined, weights=weights, least_share=_LEAST_FOR_PHYSICS if seen else 0)
+        return Belief([imagined, *(self._relatives if relatives else [])], self._geometry, at, seen, start)
 
     def _placed(self, observations: Sequence[Observation]) -> tuple[list[int], list[Observation]]:
         placed = [(column, seen) for seen in observations if (column := self.column(seen.setting))]

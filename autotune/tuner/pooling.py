@@ -84,10 +84,12 @@ def _amid(seen: Observation, move: Observation | None) -> Observation:
 def _mean_of(each: Sequence[Observation]) -> Observation:
     by_time = [max(seen.time_error, _SMALLEST_ERROR) ** -2 for seen in each]
     by_power = [max(seen.power_error, _SMALLEST_ERROR) ** -2 for seen in each]
+    names = sorted({name for seen in each for name in seen.signals})
     return Observation(
         each[0].setting,
         fmean([seen.log_time for seen in each], by_time),
         fmean([seen.log_power for seen in each], by_power),
         max(_SMALLEST_ERROR, sum(by_time) ** -0.5),
         max(_SMALLEST_ERROR, sum(by_power) ** -0.5),
+        signals={name: fmean(seen.signals[name] for seen in each if name in seen.signals) for name in names},
     )

@@ -23,6 +23,9 @@ from autotune.units import OBJECTIVES
 # Our assumption of what a node draws unseen: fans, board and power supply; and more if its CPU has no meter.
 _REST_OF_NODE_W, _UNMETERED_CPU_W = 100, 200
 _NAME_THE_STEPS = "Name the real steps with --progress REGEX."
+_TAIL = 0.025
+# The prior is too wide on purpose, so that a search recovers from it. These tails hold 95% of recorded results.
+_TAIL_BEFORE_TRIALS, _TAIL_WITH_RELATIVES = 0.04, 0.1
 _CLEAR_SLOWDOWN = 0.03
 _LARGE_GAIN = 0.05
 _NOTABLE_DEVICE_TIME = 0.05
@@ -30,22 +33,25 @@ GO_ON = "To settle it, run again and let it go on for longer: the search goes on
 _LESS_NOISE = "To settle it, tell the size of each step with autotune.step(work=...), or run again on a quiet machine."
 
 
-def change_at(belief: Belief, column: int, objective: str = "edp") -> Change:
-    """State the surrogate's belief about one setting, with its 95% intervals."""
+def change_at(belief: Belief, column: int, objective: str = "edp", tail: float = _TAIL) -> Change:
+    """State the surrogate's belief about one setting. Each interval leaves out a `tail` of it on either side."""
     mean = np.array([each[column] for each in belief.means()])
 
     def ratio(name: str) -> Ratio:
         exponents = OBJECTIVES.get(name, OBJECTIVES["edp"])
-        centre, (low, high) = float(mean @ exponents), belief.quantiles(column, exponents, (0.025, 0.975))
+        centre, (low, high) = float(mean @ exponents), belief.quantiles(column, exponents, (tail, 1 - tail))
         return Ratio(ratio=math.exp(centre), low=math.exp(min(low, centre)), high=math.exp(max(high, centre)))
 
     return Change(edp=ratio("edp"), time=ratio("time"), energy=ratio("energy"), objective=ratio(objective))
 
 
 def predicted(strategy: SurrogateStrategy, setting: Setting) -> Change:
-    """Predict a setting's change, with the goal's own objective and static power."""
+    """Predict a setting's change, with 95% intervals, and the goal's own objective and static power."""
     goal, baseline = strategy.goal, strategy.baseline
-    change = change_at(strategy.plan().belief, strategy.sampler.prior.column(setting) or 0, goal.name)
+    prior, tail = strategy.sampler.prior, _TAIL
+    if not strategy.observations:
+        tail = _TAIL_WITH_RELATIVES if prior.has_relatives else _TAIL_BEFORE_TRIALS
+    change = change_at(strategy.plan().belief, prior.column(setting) or 0, goal.name, tail)
     log_time, log_power = math.log(change.time.ratio), math.log(change.energy.ratio / change.time.ratio)
     for_node = math.exp(goal.log_node_power(baseline, log_power) - log_power)
     for_goal = math.exp(goal.log_cost(baseline, log_time, log_power)) / change.objective.ratio

@@ -54,3 +54,10 @@ def test_the_command_shows_it_as_a_prediction(filled):
     (machine,) = cli_json("studies fleet")["machines"]
     text = cli("studies", "fleet").stdout
     assert f"gpu_clock_mhz={machine['setting']['gpu_clock_mhz']}" in text and "not confirmed" in text
+
+
+def test_a_job_that_barely_left_the_start_is_not_taken_to_keep_the_limit(store):
+    rows = [row for row in SWEEP.rows if row.workload == "job0" or row.setting["gpu_clock_mhz"] >= 1300]
+    import_sweep(replace(SWEEP, rows=rows), {"gpu": "A"}, store)
+    (found,) = fixed_settings(store.studies(), Goal(max_slowdown=0.25))
+    assert found.setting and all(each.mean(found.setting).time_s < 1.25 for each in recordings_of(SWEEP))

@@ -102,3 +102,16 @@ def test_many_relatives_that_agree_with_each_other_do_not_end_the_search_of_anot
         search.explore(8)
         regrets.append(own.regret(search.strategy.best(), Goal()))
     assert fmean(regrets) < 0.03
+
+
+def regret_of(recording, knowledge):
+    search = start_replay(recording, knowledge, Goal(), "surrogate", 0.01, 0)
+    search.explore(8)
+    return recording.regret(search.strategy.best(), Goal())
+
+
+def test_the_search_goes_on_while_the_lowest_trial_gains_clearly():
+    """No real card runs on a fifth of its watts, so the prior rules it out."""
+    times_s = {cap_w: 0.9 + 0.1 * (250 / cap_w) ** 0.5 for cap_w in range(50, 251, 50)}
+    rows = [Row("job", "job", w == 250, {"gpu_cap_w": w}, time_s, time_s * w) for w, time_s in times_s.items()]
+    assert regret_of(*recordings_of(Sweep("frugal", rows)), Knowledge()) == 0
