@@ -24,8 +24,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.linalg import block_diag
-from scipy.special import logsumexp, ndtr, softmax
+from scipy.special import ndtr, softmax
 
 from autotune.surrogate.data import Array, Observation
 
@@ -150,12 +149,15 @@ class _Process:
     def covariance(self, rows: Indices, columns: Indices, kernels: Array) -> Array:
         """Return C between two lists of indices, given the kernels between their settings."""
         shared = self._source.blend**2 * (self._offsets(rows).T * self._source.weights) @ self._offsets(columns)
-        return np.asarray(shared + block_diag(*np.tensordot(self._variances, kernels, 1)))
+        (height, width), (of_time, of_power) = kernels.shape[1:], np.einsum("qk,krc->qrc", self._variances, kernels)
+        shared[:height, :width] += of_time
+        shared[height:, width:] += of_power
+        return np.asarray(shared)
 
     def mean_everywhere(self, weights: Array, seen: Indices, correction: Array, kernels: Array) -> Array:
         """Return `weights @ m + correction @ C[X,:]` at all settings, without making either matrix."""
         pull = self._kept * weights + self._source.blend**2 * self._source.weights * (self._offsets(seen) @ correction)
-        own = np.einsum("qk,qn,knc->qc", self._variances, correction.reshape(2, -1), kernels, optimize=True)
+        own = np.einsum("qk,qn,knc->qc", self._variances, correction.reshape(2, -1), kernels)
         return np.asarray(pull @ self._source.curves + (1 - pull.sum()) * self._centre + own.ravel())
 
 
@@ -226,7 +228,7 @@ class Belief:
         self._seen = self._both(self._at)
         values, noise, kernels = _values(seen), _noise(seen, start), geometry.kernels(self._at, self._at)
         fits = [[_fit(source, blur, self._seen, values, kernels, noise) for blur in source.blurs] for source in sources]
-        evidence = [np.array([logsumexp(fit.log_weights) for fit in own]) for own in fits]
+        evidence = [np.array([np.logaddexp.reduce(fit.log_weights) for fit in own]) for own in fits]
         set_aside = np.concatenate(
             [each.least_share * softmax(own) for each, own in zip(sources, evidence, strict=True)]
         )

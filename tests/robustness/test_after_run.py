@@ -50,7 +50,7 @@ class Run:
 
 @pytest.fixture
 def run(store, monkeypatch):
-    run = Run(tune_session(session_in(World(), trials=4), store), store)
+    run = Run(tune_session(session_in(World()), store), store)
     run.loads(torch="2")
     monkeypatch.setattr(variants, "lacking", run.lacking)
     monkeypatch.setattr(check, "launch", run.launch)
