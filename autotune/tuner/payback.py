@@ -36,8 +36,12 @@ class PaybackPolicy(Policy):
         self._runner, self._total_steps = runner, total_steps
 
     def payoff(self) -> float:
-        """Count half of the windows that remain: expected gains are optimistic, so a trial must repay twice."""
-        return self._windows_left() / 2
+        """Count a part of the windows that remain, as expected gains are optimistic, and small ones the most.
+
+        In a short run a trial must repay twice. The longest runs search as thoroughly as `autotune run` does.
+        """
+        windows = self._windows_left()
+        return windows / (2 + 4 * windows / _LONGEST_HORIZON)
 
     def prove(self, measure: Measure, setting: Setting, goal: Goal, correction: Correction) -> Confirmation:
         """Confirm the winner with as many windows at the start as the remaining steps repay."""

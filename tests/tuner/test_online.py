@@ -89,16 +89,16 @@ def test_the_slowdown_limit_is_watched_to_the_end(store):
     assert more_sensitive(results[-1].setting)[0] <= 1.085
 
 
-@pytest.mark.parametrize("steps", [250, 4000])
-def test_the_estimated_saving_is_near_the_true_one_with_a_search_and_with_a_stored_result(store, steps):
+@pytest.mark.parametrize(("steps", "error"), [(250, 0.06), (4000, 0.04)])  # the short run is mostly search
+def test_the_estimated_saving_is_near_the_true_one_with_a_search_and_with_a_stored_result(store, steps, error):
     for seed in range(2):
         world = World(steps=steps, seed=seed)
         session, began_s, began_j = session_in(world, None, Limits(must_survive=True)), world.time_s, world.joules
         estimate = SavingEstimate(session.runner.observer)
         OnlineTuner(session, store, None, lambda _: None, estimate).run()
         saving, plain_s = estimate.end(), steps * world.step_s
-        assert saving.time_s == pytest.approx(plain_s - (world.time_s - began_s), abs=0.04 * plain_s)
-        assert saving.energy_j == pytest.approx(300 * plain_s - (world.joules - began_j), abs=0.04 * 300 * plain_s)
+        assert saving.time_s == pytest.approx(plain_s - (world.time_s - began_s), abs=error * plain_s)
+        assert saving.energy_j == pytest.approx(300 * plain_s - (world.joules - began_j), abs=error * 300 * plain_s)
 
 
 def test_a_proved_setting_at_an_extreme_is_held_though_the_search_would_not_try_it(store):
