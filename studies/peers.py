@@ -18,9 +18,10 @@ Cost = Callable[[Setting], float]
 
 
 def _ladder(recording: Recording) -> list[Setting]:
-    """The values of one knob, from the top down: the cap where there is one, otherwise the core clock."""
+    """The values of one knob, from the top down: the cap where there is one, otherwise a clock."""
     space = recording.space
-    knob = next(n for n in ("gpu_cap_w", "cpu_cap_w", "gpu_clock_mhz", "cpu_freq_mhz") if n in space.knobs)
+    preferred = ("gpu_cap_w", "cpu_cap_w", "gpu_clock_mhz", "cpu_freq_mhz", *space.knobs)
+    knob = next(name for name in preferred if name in space.knobs)
     alone = [s for s in space.settings if all(name == knob or UNITS[name] is None for name in s)]
     return sorted(alone, key=lambda setting: -float({**space.start, **setting}.get(knob, math.inf)))
 
