@@ -132,7 +132,7 @@ def main(*, to_the_limit: bool) -> None:
                 f"{seconds(lambda: Store(path).latest()):.2f} s",
                 f"listing summaries: {peer_s:.1f} s",
             ],
-            ["Warm start, importing scikit-learn too", f"{seconds(warm_start):.2f} s", ""],
+            ["Warm start", f"{seconds(warm_start):.2f} s", ""],
             [
                 "Choosing the next setting",
                 choices_ms(strategies[0], runner),

@@ -77,9 +77,11 @@ class Search:
         usual_trials = self.strategy.default_trials - len(self.strategy.observations) + len(self._made)
         reserved = min(_CONFIRMATION_WINDOWS, _LARGEST_RESERVE * self.runner.windows_left())
         reserve = TimeReserve(reserved if reserve_confirmation else -math.inf)
-        rules = [TrialLimit(most_trials or usual_trials), reserve, *self._stopping_rules]
+        most_trials = most_trials or usual_trials
+        rules = [TrialLimit(most_trials), reserve, *self._stopping_rules]
         try:
             while not (reason := self._reason_to_stop(rules)):
+                self.strategy.trials_left = most_trials - self.trials
                 if (setting := self._next_setting(reserve)) is None:
                     return
                 self.try_setting(setting)

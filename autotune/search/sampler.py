@@ -36,6 +36,7 @@ _PRICE_OF_EXCESS = 3  # ranks settings beyond a limit behind those within it
 _LATER_TRIALS = 0.3  # the share of the expected improvement that stands for them
 _SECOND_OPINION = 0.5  # a trial that only the physics wants must repay twice
 _CLEAR_GAIN = 0.1
+_STALLED_AFTER, _PROGRESS, _FAINT_GAIN = 3, 0.015, 0.005
 _SMALL_CHANGE = 1e-4
 _OUTCOMES = ndtri((np.arange(31) + 0.5) / 31)
 
@@ -155,9 +156,19 @@ class SurrogateSampler(BaseSampler):
 
         gain = self._gain(cost, slopes @ covariance @ slopes.T, best, in_limit, slopes)
         price = np.exp(np.maximum(log_time, 0)) * (np.exp(cost - cost[best]) - 1 + _PRICE_OF_A_TRIAL)
-        worth = np.where(self._may_try(seen)[short], gain - price / payoff, -1)
+        least_gain = _FAINT_GAIN if self._has_stalled(seen) else 0
+        worth = np.where(self._may_try(seen)[short] & (gain >= least_gain), gain - price / payoff, -1)
         following = settings[short[worth.argmax()]] if worth.max() > 0 else None
         return Plan(settings[short[best]], following, belief, usable)
+
+    def _has_stalled(self, seen: Sequence[Observation]) -> bool:
+        """Tell whether the latest few trials of this stage have all failed to improve clearly on those before."""
+        if len(seen) - self.prior.earlier_trials < _STALLED_AFTER:
+            return False
+        ratios = np.array([(each.log_time, each.log_power) for each in (self._start, *seen)]).T
+        excess = np.maximum(0, self._goal.log_excess(self._baseline, *ratios))
+        cost = self._goal.log_cost(self._baseline, *ratios) + _PRICE_OF_EXCESS * excess
+        return bool(cost[:-_STALLED_AFTER].min() - cost.min() < _PROGRESS)
 
     def _usable(self, seen: Sequence[Observation], failed: Sequence[Setting]) -> NDArray[np.bool_]:
         """Mark the settings that may be recommended."""

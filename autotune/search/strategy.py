@@ -24,6 +24,8 @@ class SearchStrategy(ABC):
         self.failed: list[Setting] = []
         self.default_trials = len(space.settings)
         """The most trials, the baseline included, where the user names no number."""
+        self.trials_left = math.inf
+        """How many more the search will make at most."""
         self._barred: list[Setting] = []
 
     @abstractmethod

@@ -36,7 +36,7 @@ class SurrogateStrategy(OptunaStrategy):
         super().__init__(space, goal, baseline)
         self._make_prior, self._payoff = make_prior, payoff
         self._stages_to_come = list(space.stages)
-        self._trials_left = math.inf
+        self._left_in_stage = math.inf
         self._earlier_stages: Sequence[Observation] = ()
         self._taken: Sequence[Setting] = ()
         if space.stages:
@@ -53,7 +53,7 @@ class SurrogateStrategy(OptunaStrategy):
                 return None
             self._earlier_stages = list(self.observations)
             self._choose_among([*self._begin_stage(self._bases()), *self._measured()])
-        self._trials_left -= 1
+        self._left_in_stage -= 1
         self._asked = self._study.ask(self._parameters.distributions)
         return self._parameters.nearest(self._asked.params, self._candidates)
 
@@ -81,7 +81,10 @@ class SurrogateStrategy(OptunaStrategy):
         return self._candidates
 
     def _is_stage_done(self) -> bool:
-        return self._trials_left <= 0 or self.plan().next is None
+        """Tell whether to move on. Once a stage has had a few trials, one is kept for each later stage."""
+        has_had_a_few = len(self.observations) - len(self._earlier_stages) >= _TRIALS_PER_KNOB
+        must_make_room = has_had_a_few and 0 < self.trials_left <= len(self._stages_to_come)
+        return self._left_in_stage <= 0 or must_make_room or self.plan().next is None
 
     def _measured(self) -> list[Setting]:
         return [seen.setting for seen in self.observations if seen.setting in self.space]
@@ -89,7 +92,7 @@ class SurrogateStrategy(OptunaStrategy):
     def _begin_stage(self, bases: Sequence[Setting]) -> list[Setting]:
         """Move on to the next stage, and return its settings around each of the bases."""
         stage = self._stages_to_come.pop(0)
-        self._trials_left = stage.most_trials or 0
+        self._left_in_stage = stage.most_trials or 0
         return [setting for base in bases for setting in self.space.varied(base, stage)]
 
     def _bases(self) -> list[Setting]:

@@ -82,7 +82,7 @@ class Prior:
         earlier: Sequence[Observation] = (),
     ) -> None:
         """`earlier` are the trials of the stages before, which narrow down the jobs that are worth imagining."""
-        self.situation, self.settings = situation, settings
+        self.situation, self.settings, self.earlier_trials = situation, settings, len(earlier)
         self._table, self._cold = SettingTable(settings), Knowledge(shipped=knowledge.shipped)
         self._columns = {_key(setting): column for column, setting in enumerate(settings)}
         parameters = {part: knowledge.imagine(situation, part) for part in situation.parts}
