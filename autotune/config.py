@@ -66,3 +66,8 @@ def _options_in(table: object, file: Path) -> dict[str, str]:
             raise InputError(f'[tool.autotune] in {file} takes text in quotes, as in storage = "studies.db".')
         options[name] = str(value)
     return options
+
+
+def gpus_may_differ() -> bool:
+    """Tell whether a job's GPUs may get different settings. They may, unless AUTOTUNE_PER_GPU turns that off."""
+    return os.environ.get("AUTOTUNE_PER_GPU", "").strip().lower() not in ("0", "false", "no", "off")

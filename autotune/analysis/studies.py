@@ -44,6 +44,7 @@ def summary_of(study: Study) -> dict[str, Any]:
         "conclusive": found and found.conclusive,
         "setting": found and found.setting,
         "change": found and found.change.as_json(),
+        "devices": found and found.devices,
     }
 
 
@@ -70,8 +71,8 @@ def savings_by_user(studies: Iterable[Study]) -> list[Savings]:
 
 
 def _savings_of(user: str, results: Sequence[Recommendation], runs: Sequence[RealRun]) -> Savings:
-    saved_w = sum(each.baseline.power_w * (1 - each.change.energy.ratio) for each in results if each.baseline)
-    changes = [each.change for each in results] or [Change()]
+    saved_w = sum(each.baseline.power_w * (1 - each.whole_change.energy.ratio) for each in results if each.baseline)
+    changes = [each.whole_change for each in results] or [Change()]
     savings = [run.saving for run in runs if run.saving]
     return Savings(
         user=user,

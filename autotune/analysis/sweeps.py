@@ -86,7 +86,7 @@ def rows_of(studies: Sequence[Study], store: Store) -> list[Row]:
     """Return the studies' measurements as the rows of a sweep.
 
     A sweep has one default for a workload, so only trials from a study's latest starting setting are given.
-    Trials with regions are left out, because a row has one setting.
+    Trials with regions or devices are left out, because a row has one setting.
     """
     namesakes, rows = Counter(study.identity.workload for study in studies), []
     for study in studies:

@@ -21,6 +21,7 @@ def apply(
     as_json: o.Json = False,
 ) -> None:
     """Set a recommended setting until `autotune restore`."""
+    from autotune.distributed.launcher import place_of
     from autotune.hardware.guard.record import restore_command
     from autotune.hardware.knobs import describe
     from autotune.tuner.hold import lock_for, typed_recommendation
@@ -36,14 +37,14 @@ def apply(
             )
             if "cpu_cores" in recommendation.setting:
                 raise InputError("cpu_cores belongs to one job, not to the machine. Use `autotune exec -- COMMAND`.")
-            recommendation = lock_for(machine, recommendation)
-            machine.apply(recommendation.setting)
+            recommendation = lock_for(machine, recommendation, place_of())
+            machine.apply(recommendation.whole_setting)
             for warning in guard.hold() if guard else []:
                 say(warning)
     except (KeyboardInterrupt, SystemExit):
         if guard and guard.may_be_held:
             say(f"Interrupted too late: the setting may stay in force. Undo it with `{undo_command}`.")
         raise
-    text = f"Set {describe(recommendation.setting)}. Undo it with `{undo_command}`."
-    document = {"schema": 1, "setting": recommendation.setting}
-    result(text if recommendation.setting else "There is nothing to change.", document, as_json)
+    text = f"Set {describe(recommendation.whole_setting)}. Undo it with `{undo_command}`."
+    document = {"schema": 1, "setting": recommendation.setting, "devices": recommendation.devices}
+    result(text if recommendation.whole_setting else "There is nothing to change.", document, as_json)

@@ -141,25 +141,29 @@ def _chosen(which: str | None, command: list[str], machine: "Machine", storage: 
     return recommendation
 
 
+def _tell_of_loss(error: object) -> None:
+    complain(f"{error} The command goes on.")
+
+
 def _hold(
     command: list[str], which: str | None, storage: str | None, shared_cpu: bool, best_effort: bool, as_json: bool
 ) -> int:
     """Run the command under a recommendation, and return its status."""
+    from autotune.distributed.launcher import place_of
     from autotune.hardware.guard.pipe import hurry, is_hurried
     from autotune.hardware.knobs import describe
     from autotune.job.foreground import Foreground, StartError, as_a_shell_reports
     from autotune.tuner.hold import holding
 
-    setting: Mapping[str, float | str] = {}
+    held: Recommendation | None = None
     status = None
     try:
         with ExitStack() as exits:
             machine = exits.enter_context(o.machine_of())
             machine.shared_cpu |= shared_cpu
             recommendation = _chosen(which, command, machine, storage)
-            held = holding(machine, recommendation, lambda error: complain(f"{error} The command goes on."))
-            setting = exits.enter_context(held)
-            say(f"Holding {describe(setting)}, found for {recommendation.workload}.")
+            held = exits.enter_context(holding(machine, recommendation, _tell_of_loss, place_of(command)))
+            say(f"Holding {describe(held.whole_setting)}, found for {recommendation.workload}.")
             if recommendation.standing == "open question":
                 say(f"{recommendation.headline} Run `autotune run` again to settle it.")
             job = Foreground(command, stdout=2 if as_json else None)
@@ -170,9 +174,10 @@ def _hold(
             raise
         complain(f"{error} The command runs at the present setting." if status is None else error)
     if status is None:
-        setting, status = {}, Foreground(command, stdout=2 if as_json else None).wait()
+        held, status = None, Foreground(command, stdout=2 if as_json else None).wait()
     if as_json:
-        _print_document({"schema": 1, "setting": setting, "status": as_a_shell_reports(status)})
+        in_force = {"setting": held.setting if held else {}, "devices": held.devices if held else {}}
+        _print_document({"schema": 1, **in_force, "status": as_a_shell_reports(status)})
     return as_a_shell_reports(status)
 
 
@@ -191,8 +196,8 @@ def _tune(command: list[str], options: dict[str, Any], as_json: bool) -> int:
     if as_json:
         unknown = dict.fromkeys(("energy_j", "energy_source", "counted", "steps", "step_s", "saving"))
         figures = {key: (done.summary or {}).get(key) for key in unknown}
-        setting = (done.summary or {}).get("setting", {})
-        document = {"schema": 1, "setting": setting, "status": as_a_shell_reports(done.status), "time_s": done.time_s}
+        in_force = {key: (done.summary or {}).get(key, {}) for key in ("setting", "devices")}
+        document = {"schema": 1, **in_force, "status": as_a_shell_reports(done.status), "time_s": done.time_s}
         _print_document(document | figures | {"recommendation": done.recommendation})
     die_like(done.status)
     return as_a_shell_reports(done.status)

@@ -36,7 +36,7 @@ MaxTime = Annotated[str | None, Option(metavar="DURATION", help="A bound for the
 MaxRestarts = Annotated[int, Option(min=0, help="How often the job may be started again.")]
 HangTimeout = Annotated[str, Option(metavar="DURATION", help="Silence, beyond ten steps, that counts as a hang.")]
 Progress = Annotated[str | None, Option(metavar="REGEX", help="Count each matching output line as a step.")]
-Simulate = Annotated[str | None, Option(metavar="NAME", help="Use a modelled machine: a100, h100, xeon or epyc.")]
+Simulate = Annotated[str | None, Option(metavar="NAME", help="Use a modelled machine: a100, 4xa100, h100, xeon, epyc.")]
 Meter = Annotated[str, Option(help="How to read CPU energy: powercap or pyrapl.")]
 Name = Annotated[str | None, Option(help="Identify the job by this name instead of its content.")]
 Variants = Annotated[

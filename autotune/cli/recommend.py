@@ -18,8 +18,9 @@ def recommend(
     as_json: o.Json = False,
 ) -> None:
     """Print a recommendation, or the commands that make it, with their undo."""
+    from autotune.distributed.launcher import place_of
     from autotune.hardware.commands import sbatch_lines
-    from autotune.tuner.printed import shell_script
+    from autotune.tuner.printed import ONE_FOR_ALL, shell_script
 
     form, found = one_of(form, ("text", "shell", "slurm", "json"), "format"), recommendation_of(which, storage)
     if output:
@@ -27,11 +28,11 @@ def recommend(
     if form in ("text", "json"):
         return result(found, found.as_json(), as_json or form == "json")
     about = f"{found.standing} for {found.workload} on {', '.join(found.hardware.values())} ({found.energy_source})"
-    remarks: list[str] = []
+    remarks = [ONE_FOR_ALL] if found.devices else []
     if form == "slurm":
         lines, undo = sbatch_lines(found.setting, found.start), ["Nothing: Slurm puts these back when the job ends."]
     else:
-        lines, undo, remarks = shell_script(found)
+        lines, undo, remarks = shell_script(found, place_of())
     heading = [f"# {' '.join(line.split())}" for line in (about, *remarks)]
     text = "\n".join([*heading, *lines, *(["# To undo:"] if undo else []), *(f"#   {line}" for line in undo)])
     result(text, {**found.as_json(), "commands": lines, "undo": undo}, as_json)

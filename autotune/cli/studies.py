@@ -26,18 +26,19 @@ def _summary_row(study: "Study") -> tuple[str, ...]:
 
     summary, found = summary_of(study), study.recommendation
     hardware = summary["hardware"].get("gpu") or ", ".join(summary["hardware"].values())
-    edp = f"{summary['change']['edp']['ratio'] - 1:+.1%}" if summary["setting"] else "-"
+    edp = f"{found.whole_change.edp.ratio - 1:+.1%}" if found and found.whole_setting else "-"
     date, verdict = summary["at"][:10], found.standing if found else "-"
     return summary["study"], date, summary["user"], hardware, summary["energy_source"], verdict, edp
 
 
 def _trial_row(trial: "Trial") -> tuple[str, ...]:
     from autotune.hardware.knobs import describe
+    from autotune.hardware.positions import joined
 
     measured = trial.measured
     figures = (f"{measured.time_s:.4g}", f"{measured.power_w:.4g}") if measured else ("failed", "-")
     in_regions = "".join(f"; in {region}: {describe(setting)}" for region, setting in trial.regions.items())
-    return trial.phase, trial.origin.host, *figures, describe(trial.setting) + in_regions
+    return trial.phase, trial.origin.host, *figures, describe(joined(trial.setting, trial.devices)) + in_regions
 
 
 def _savings_row(saved: "Savings") -> tuple[object, ...]:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from autotune.errors import InputError
@@ -65,6 +66,14 @@ def task_of_real_run(command: Sequence[str]) -> Task:
     if nodes not in ("1", "1:1") or (program in ("srun", "mpirun", "mpiexec") and own_nodes != "1"):
         raise InputError("it runs on other nodes too. Put autotune in front of each task, after the launcher.")
     return task
+
+
+def place_of(command: Sequence[str] = ()) -> tuple[int, int]:
+    """Return the rank and the number of tasks, of this process or of a command that it is about to start."""
+    task = this_task(replicas=False, distributed=True)
+    with suppress(InputError):
+        task = task_of_real_run(command) if command else task
+    return task.rank, task.count
 
 
 def hide_ranks() -> None:

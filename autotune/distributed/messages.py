@@ -10,13 +10,24 @@ Task 0 is the leader, and the others follow. A conversation goes:
 
 from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field, TypeAdapter
+from pydantic import BeforeValidator, ConfigDict, Field, PlainSerializer, TypeAdapter
 
+from autotune.hardware import positions
 from autotune.hardware.inventory import Scope
-from autotune.hardware.knobs import Value
+from autotune.hardware.knobs import Setting, Value
 from autotune.measure.reading import Reading
 from autotune.record import Record
-from autotune.store.records import StoredSetting
+from autotune.store.records import StoredDevices, StoredSetting
+
+_PARTS = TypeAdapter(tuple[StoredSetting, StoredDevices])
+
+
+def _checked(written: Setting) -> Setting:
+    return positions.joined(*_PARTS.validate_python(positions.split(dict(written))))
+
+
+OrderedSetting = Annotated[dict[str, int | Value], BeforeValidator(_checked), PlainSerializer(dict)]
+"""A setting that may differ between GPUs. Their positions count from the first of the task that gets it."""
 
 
 class Heartbeat(Record):
@@ -70,7 +81,7 @@ class MeasureOrder(Record):
 
     kind: Literal["measure"] = "measure"
     number: int
-    setting: StoredSetting | None
+    setting: OrderedSetting | None
     """None asks for the baseline."""
     under: StoredSetting = {}
     """The setting to measure the baseline under."""
@@ -97,7 +108,7 @@ class HoldOrder(Record):
     """Asks a task to let its job finish under a setting."""
 
     kind: Literal["hold"] = "hold"
-    setting: StoredSetting
+    setting: OrderedSetting
 
 
 class StopOrder(Record):

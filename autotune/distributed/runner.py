@@ -13,7 +13,8 @@ from typing import get_args
 from autotune.distributed.link import Link
 from autotune.distributed.messages import HoldOrder, MeasureAnswer, MeasureOrder, Message, NoReading, StopOrder
 from autotune.errors import JobError, MachineError
-from autotune.hardware.knobs import Setting, Value
+from autotune.hardware import positions
+from autotune.hardware.knobs import Setting, Value, part_of
 from autotune.measure.observer import Observer, StaleBaselineError
 from autotune.measure.reading import Reading
 from autotune.runners.live import Controls, Limits, LiveRunner
@@ -27,7 +28,11 @@ def combined(readings: Sequence[Reading]) -> Reading:
     """Combine the tasks' readings: the slowest pace, and all watts, since each device is metered by one task."""
     watts = {f"{domain}@{rank}": w for rank, reading in enumerate(readings) for domain, w in reading.watts.items()}
     slowest = max(readings, key=lambda reading: reading.time_s)
-    return replace(slowest, watts=watts, counters=readings[0].counters, power_error=readings[0].power_error, regions={})
+    gpus = [gpu for reading in readings for gpu in reading.gpus]
+    if len(gpus) != sum(part_of(domain) == "gpu" for domain in watts):  # some task cannot tell its GPUs apart
+        gpus = []
+    first = readings[0]
+    return replace(slowest, watts=watts, counters=first.counters, power_error=first.power_error, regions={}, gpus=gpus)
 
 
 def _has_failed(observer: Observer) -> bool:
@@ -69,6 +74,8 @@ class LeadingRunner(LiveRunner):
         """How many windows have been ordered. The first one starts the job on all tasks."""
         self._links = links
         self._combined_start: Reading | None = None
+        self._gpu_counts: list[int] = []
+        """How many GPUs each task guards, by rank. Known from the first window on."""
         self._outcomes: dict[int, Reading | NoReading] = {}
         """The answers to the latest order, by rank."""
         observer.on_look.append(self._listen)
@@ -85,11 +92,12 @@ class LeadingRunner(LiveRunner):
 
     def measure(self, setting: Setting, hopeless_s: float = math.inf) -> Reading:
         """Measure a setting on all tasks. No window is cut short, because the tasks must stay in step."""
-        return self._measure_together(lambda: LiveRunner.measure(self, setting), dict(setting))
+        return self._measure_together(lambda: LiveRunner.measure(self, setting), setting)
 
     def hold(self, setting: Setting) -> None:
         """Let the job finish under a setting on all tasks; after an error on any, under the starting one."""
-        self._tell_all(HoldOrder(setting=dict(setting)))
+        for link in self._links:
+            link.send(HoldOrder(setting=self._seen_from(link.rank, setting)))
         try:
             super().hold(setting)
         except Exception as error:
@@ -120,6 +128,12 @@ class LeadingRunner(LiveRunner):
                 while True:
                     link.wait(MeasureAnswer)
 
+    def _seen_from(self, rank: int, setting: Setting) -> dict[str, Value]:
+        """Renumber a setting's GPUs so that a task's own come first. It must also wait for the others to settle."""
+        common, own = positions.split(setting)
+        first, count = sum(self._gpu_counts[:rank]), sum(self._gpu_counts)
+        return positions.joined(common, {(position - first) % count: own[position] for position in own})
+
     def _tell_all(self, order: Message) -> None:
         for link in self._links:
             link.send(order)
@@ -135,14 +149,17 @@ class LeadingRunner(LiveRunner):
             link.check()
 
     def _measure_together(
-        self, measure_here: Callable[[], Reading], setting: dict[str, Value] | None, under: Setting | None = None
+        self, measure_here: Callable[[], Reading], setting: Setting | None, under: Setting | None = None
     ) -> Reading:
         self._listen()
         self.orders += 1
         self._outcomes = {}
-        self._tell_all(MeasureOrder(number=self.orders, setting=setting, under=dict(under or {})))
-        own = measure_here()
-        return combined([own, *(self._reading_of(link.rank) for link in self._links)])
+        for link in self._links:
+            theirs = None if setting is None else self._seen_from(link.rank, setting)
+            link.send(MeasureOrder(number=self.orders, setting=theirs, under=dict(under or {})))
+        readings = [measure_here(), *(self._reading_of(link.rank) for link in self._links)]
+        self._gpu_counts = [len(reading.gpus) for reading in readings]
+        return combined(readings)
 
     def _reading_of(self, rank: int) -> Reading:
         """Wait for a follower's reading, or raise here what kept it from measuring."""

@@ -21,6 +21,7 @@ from autotune.job.target import Target
 from autotune.measure.observer import Observer
 from autotune.runners.live import Controls, Limits, LiveRunner
 from autotune.runners.machine import Machine, Say
+from autotune.runners.simulated import SimulatedMachine
 from autotune.tuner.available import AvailableSpace
 
 
@@ -56,7 +57,10 @@ def assign_roles(hellos: Sequence[Hello]) -> list[Role]:
 class Tasks:
     """This task's place in a distributed job: its links to the others, and the devices that it guards and meters."""
 
-    def __init__(self, task: Task, say: Say, meter: str, deadline_s: float = math.inf) -> None:
+    def __init__(
+        self, task: Task, say: Say, meter: str, deadline_s: float = math.inf, simulate: str | None = None
+    ) -> None:
+        """With `simulate`, task 0 models the devices of all tasks, and no real one is touched."""
         if caller():
             raise InputError("--distributed does not run under sudo. Use the elevated guard: see `autotune doctor`.")
         self.task, self._say, self._deadline_s = task, say, deadline_s
@@ -65,11 +69,13 @@ class Tasks:
             for link in self.links:
                 on_error.callback(link.close)
             role = self._settle_role()
-            self.machine = Machine(
-                say, meter=meter, scope=role.scope, guarded=role.scope is not None, deadline_s=deadline_s
+            self._owner = not task.rank if simulate else role.scope is not None
+            self.machine = (
+                SimulatedMachine(say, simulate, tasks=task.count)
+                if simulate and self._owner
+                else Machine(say, meter=meter, scope=role.scope, guarded=self._owner, deadline_s=deadline_s)
             )
             on_error.pop_all()
-        self._owner = role.scope is not None
         self.machine.meters_whole_job = not role.is_split
         if not self._owner:
             self.machine.leave_devices_to_another_task()
@@ -145,10 +151,12 @@ class Tasks:
 
 
 @contextmanager
-def meeting(task: Task, say: Say, meter: str, deadline_s: float = math.inf) -> Iterator[Tasks]:
+def meeting(
+    task: Task, say: Say, meter: str, deadline_s: float = math.inf, simulate: str | None = None
+) -> Iterator[Tasks]:
     """Connect the tasks of a job by a monotonic deadline. On leaving, close the links and restore the devices."""
     with ExitStack() as exits:
-        tasks = Tasks(task, say, meter, deadline_s)
+        tasks = Tasks(task, say, meter, deadline_s, simulate)
         exits.enter_context(tasks.machine)
         for link in tasks.links:
             exits.callback(link.close)

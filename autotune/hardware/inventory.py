@@ -123,6 +123,12 @@ class Inventory:
         domains = (meter.domain for meter in self.meters)
         return any(uuid in (self.gpu_of.get(domain), *self.shared_by.get(domain, ())) for domain in domains)
 
+    def own_domains(self) -> dict[str, str]:
+        """Return each GPU's energy domain by UUID, in the job's order; or nothing, unless each has one to itself."""
+        own = (meter.domain for meter in self.meters if len(self.shared_by.get(meter.domain, ())) < 2)
+        domains = {self.gpu_of[domain]: domain for domain in own if domain in self.gpu_of}
+        return {uuid: domains[uuid] for uuid in self.gpus} if domains.keys() >= self.gpus.keys() else {}
+
     def metered_parts(self) -> set[str]:
         """Return the parts, of "gpu" and "cpu", whose energy some meter holds."""
         parts = {part_of(meter.domain) for meter in self.meters}

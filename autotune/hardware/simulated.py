@@ -4,11 +4,14 @@ Limits follow the real parts; the curves are textbook physics, fitted to no meas
 with the surrogate, which must find out how it behaves like any other machine's.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from autotune.hardware.knobs import Range, Setting
+from autotune.hardware.positions import devices_of
 from autotune.units import one_of
+
+_SPIN_LOAD = 0.2  # of a GPU that waits in a collective
 
 
 @dataclass(frozen=True)
@@ -60,15 +63,28 @@ class Response:
     """Against full speed."""
     watts: dict[str, float]
     counters: dict[str, float]
+    counters_by_gpu: Sequence[dict[str, float]] = ()
 
 
 @dataclass(frozen=True)
 class Model:
-    """A modelled machine: a CPU, and perhaps a GPU."""
+    """A modelled machine: a CPU, and perhaps GPUs."""
 
     name: str
     cpu: Chip
     gpu: Chip | None = None
+    loads: Sequence[float] = (1.0,)
+    """Each GPU's share of the slowest one's work."""
+
+    def times(self, count: int) -> "Model":
+        """Return this machine with `count` times its GPUs, running a pipeline whose last stage has the most work."""
+        gpus = count * len(self.loads)
+        loads = [*(0.78 + 0.04 * (stage % 3) for stage in range(gpus - 1)), 1.0]
+        return (
+            replace(self, name=f"{gpus}x{self.name.rpartition('x')[2]}", loads=loads)
+            if self.gpu and count > 1
+            else self
+        )
 
     @property
     def hardware(self) -> dict[str, str]:
@@ -98,12 +114,23 @@ class Model:
             time_ratio = _stretch(speed, job.compute_share) * (1 + (lag - 1) / 4)
             return Response(time_ratio, watts, {"cpu_busy": 1.0})
         gpu = self.gpu
-        gpu_speed = gpu.speed(float(held["gpu_clock_mhz"]), float(held["gpu_cap_w"]), lambda s: gpu.power_w(s, busy))
-        on_gpu = (1 - job.host_share) * _stretch(gpu_speed, job.compute_share)
-        time_ratio = on_gpu + job.host_share * lag / speed
-        watts["gpu-0"] = gpu.idle_w + (gpu.power_w(gpu_speed, busy) - gpu.idle_w) * on_gpu / time_ratio
-        counters = {"gpu_busy": on_gpu / time_ratio, "mem_busy": (1 - job.compute_share) * on_gpu / time_ratio}
-        return Response(time_ratio, watts, counters)
+        gpu_speeds = [
+            gpu.speed(float(own["gpu_clock_mhz"]), float(own["gpu_cap_w"]), lambda s: gpu.power_w(s, busy))
+            for own in devices_of(held, len(self.loads)).values()
+        ]
+        works = [
+            share * (1 - job.host_share) * _stretch(own, job.compute_share)
+            for share, own in zip(self.loads, gpu_speeds, strict=True)
+        ]
+        on_gpus = max(works)
+        time_ratio = on_gpus + job.host_share * lag / speed
+        by_gpu = []
+        for position, (work, own) in enumerate(zip(works, gpu_speeds, strict=True)):
+            working_w, spinning_w = (gpu.power_w(own, each) - gpu.idle_w for each in (busy, _SPIN_LOAD))
+            watts[f"gpu-{position}"] = gpu.idle_w + (working_w * work + spinning_w * (on_gpus - work)) / time_ratio
+            by_gpu.append({"gpu_busy": on_gpus / time_ratio, "mem_busy": (1 - job.compute_share) * work / time_ratio})
+        counters = {name: sum(own[name] for own in by_gpu) / len(by_gpu) for name in by_gpu[0]}
+        return Response(time_ratio, watts, counters, by_gpu)
 
 
 def _stretch(speed: float, compute_share: float) -> float:
@@ -113,10 +140,12 @@ def _stretch(speed: float, compute_share: float) -> float:
 
 _XEON = Chip(tuple(range(800, 3401, 100)), 80, 205, 45, bend=0.5)
 _EPYC = Chip(tuple(range(1500, 3501, 100)), 120, 280, 80, bend=0.6)
+_A100 = Model("a100", _EPYC, Chip(tuple(range(210, 1411, 15)), 100, 400, 60, bend=0.72))
 MODELS = {
     model.name: model
     for model in (
-        Model("a100", _EPYC, Chip(tuple(range(210, 1411, 15)), 100, 400, 60, bend=0.72)),
+        _A100,
+        _A100.times(4),
         Model("h100", _XEON, Chip(tuple(range(345, 1981, 15)), 200, 700, 75, bend=0.62)),
         Model("xeon", _XEON),
         Model("epyc", _EPYC),

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from autotune.distributed.launcher import place_of
 from autotune.errors import AutotuneError
 from autotune.library.messages import is_tuned_from_outside
 from autotune.library.trouble import Trouble, say
@@ -28,9 +29,10 @@ def applied(recommendation: Recommendation | str | os.PathLike[str], *, strict: 
     try:
         if not isinstance(recommendation, Recommendation):
             recommendation = Recommendation.load(recommendation)
-        if (recommendation.setting or recommendation.regions) and not is_tuned_from_outside():
+        if (recommendation.whole_setting or recommendation.regions) and not is_tuned_from_outside():
             with ExitStack() as entering:
-                entering.enter_context(holding(entering.enter_context(Machine(say)), recommendation, trouble.report))
+                machine = entering.enter_context(Machine(say))
+                entering.enter_context(holding(machine, recommendation, trouble.report, place_of()))
                 exits = entering.pop_all()
     except AutotuneError as error:
         trouble.report(error)

@@ -30,7 +30,7 @@ _SHORTEST_RUN_S = 20.0  # that repays trials which no model has chosen
 
 def require_knobs(available: AvailableSpace) -> None:
     """Raise unless something can be set."""
-    if available.refusal or not available.space.knobs:
+    if available.refusal or not (available.space.knobs or available.is_under_budget):
         raise MachineError(available.refusal or "There is no knob to turn. `autotune doctor` shows why.")
 
 

@@ -19,12 +19,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from autotune import paths
+from autotune import config, paths
 from autotune.distributed.launcher import Task, task_of_real_run
 from autotune.distributed.link import Link
 from autotune.distributed.runner import LeadingRunner, follow
 from autotune.distributed.tasks import Tasks, meeting
 from autotune.errors import AutotuneError, MachineError
+from autotune.hardware import positions
 from autotune.hardware.knobs import Setting, describe
 from autotune.hardware.sudo import caller, drop_root
 from autotune.job.attached import AttachedJob
@@ -250,7 +251,8 @@ class _Sidecar:
             question = identity.study, identity.origin.software, store.is_done()
             if question != asked and not (session.available.make_final or self._tasks):
                 held, asked = stored_answer(session, store), question
-            self._wait_for_steps(session, held.setting if held else {})
+                held = held and _for_these_cards(held, session.machine)
+            self._wait_for_steps(session, held.whole_setting if held else {})
         if observer.running:
             tune_online(session, store, None, self._publish, saving)
         elif held:
@@ -279,18 +281,28 @@ class _Sidecar:
     def _record(self, session: Session, store: LoadingStore, run: RealRun) -> None:
         """Store the run with its study. A trial's setting under which the job crashed is not tried again."""
         killed_by = -run.status if run.status < 0 else run.status - 128  # a wrapper reports it as a shell does
-        is_trial = self._last_setting and not (self._result and self._result.setting == self._last_setting)
+        is_trial = self._last_setting and not (self._result and self._result.whole_setting == self._last_setting)
         if run.status and killed_by not in _STOPPED_FROM_OUTSIDE and self._last_setting:
             send("note", f"The job failed under {describe(self._last_setting)}, which may or may not be the cause.")
         with suppress(AutotuneError):  # the user has been told if the store cannot be used
             if killed_by in _CRASHES and is_trial:
                 identity = session.identity()
                 software = identity.origin.software
-                failure = Failure(setting=dict(self._last_setting), reason="the job crashed", software=software)
+                failure = Failure(
+                    setting=positions.lowest(self._last_setting), reason="the job crashed", software=software
+                )
                 store.result().add_failure(store.result().open(identity).name, failure)
             if self._result:
                 store.result().open(session.identity(), self._result.study)
                 store.result().set_attribute(self._result.study, run.attribute, run)
+
+
+def _for_these_cards(result: Recommendation, machine: Machine) -> Recommendation:
+    """Drop a result's `devices`, which cannot be checked without steps, unless they were proved on these very GPUs."""
+    then = [gpu.uuid for gpu in result.balance.gpus] if result.balance else []
+    if then == list(machine.found.gpus) and machine.sets_each_gpu and config.gpus_may_differ():
+        return result
+    return result.model_copy(update={"devices": {}, "devices_change": None})
 
 
 def _nothing(reason: str) -> AvailableSpace:

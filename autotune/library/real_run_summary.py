@@ -15,12 +15,12 @@ def headline(recommendation: Recommendation) -> str:
     """Say in one line what a result means for the running job."""
     if recommendation.verdict != "change":
         return f"{recommendation.headline} The job runs at the starting setting."
-    change, proof = recommendation.change, "confirmed" if recommendation.confirmed else "not confirmed"
+    change, proof = recommendation.whole_change, "confirmed" if recommendation.confirmed else "not confirmed"
     if not recommendation.trials:
         proof = "stored, and rechecked"
     ratios = {"EDP": change.edp, "time": change.time, "energy": change.energy}
     figures = ", ".join(f"{name} {each.ratio - 1:+.1%}" for name, each in ratios.items())
-    return f"Holding {describe(recommendation.setting)}: {figures} ({recommendation.energy_source}, {proof})."
+    return f"Holding {describe(recommendation.whole_setting)}: {figures} ({recommendation.energy_source}, {proof})."
 
 
 def summed_up(session: Session, ending: Ending, result: Recommendation | None, saving: Saving | None) -> RealRun:
@@ -38,6 +38,7 @@ def summed_up(session: Session, ending: Ending, result: Recommendation | None, s
         steps=observer.steps.count if counted == observer.steps.label else round(pace.work if pace else 0),
         step_s=pace.step_s if pace else None,
         setting=dict(result.setting) if result else {},
+        devices=result.devices if result else {},
         saving=saving,
     )
 

@@ -82,8 +82,8 @@ def tune_script(options: RunOptions, say: Say, ask: Callable[[str], bool] | None
     """
     task = launcher.this_task(replicas=options.replicas, distributed=options.distributed)
     is_distributed = options.distributed and task.count > 1
-    if is_distributed and (options.simulate or options.power_budget_w is not None):
-        raise InputError("--simulate and --power-budget are for one node. Leave them out, or --distributed.")
+    if is_distributed and options.power_budget_w is not None:
+        raise InputError("--power-budget is for one node. Leave it out, or --distributed.")
     must_survive = options.to_completion or is_distributed
     if options.scratch and must_survive:
         raise InputError("--scratch is for a job that may be launched again. Leave it out: this one runs once.")
@@ -91,7 +91,7 @@ def tune_script(options: RunOptions, say: Say, ask: Callable[[str], bool] | None
         launcher.hide_ranks()
     with ExitStack() as exits:
         tasks = (
-            exits.enter_context(meeting(task, say, options.meter, options.limits.deadline_s))
+            exits.enter_context(meeting(task, say, options.meter, options.limits.deadline_s, options.simulate))
             if is_distributed
             else None
         )
@@ -165,7 +165,7 @@ def _let_finish(runner: LiveRunner, recommendation: Recommendation, say: Say) ->
     """Hold the result to the job's end. Returns how the job failed, if it did."""
     say("Letting the job finish.")
     with runner.by_regions(recommendation.regions):
-        runner.hold(recommendation.setting if recommendation.verdict == "change" else {})
+        runner.hold(recommendation.whole_setting if recommendation.verdict == "change" else {})
     ending = runner.observer.ending
     return f"The job {ending}. {runner.observer.job.last_words}" if ending and ending.status else None
 

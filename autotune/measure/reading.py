@@ -1,7 +1,18 @@
 """One measurement of one setting."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class GpuReading:
+    """What one of the job's GPUs showed in a window."""
+
+    uuid: str
+    power_w: float
+    counters: Mapping[str, float] = field(default_factory=dict)
+    is_settable: bool = True
+    """Whether it can be given a setting of its own."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +32,8 @@ class Reading:
     spread: float | None = None
     """The standard deviation of step times over their mean."""
     regions: Mapping[str, "Reading"] = field(default_factory=dict)
+    gpus: Sequence[GpuReading] = ()
+    """By position in the job. Empty unless each GPU has a meter of its own."""
 
     @property
     def power_w(self) -> float:

@@ -8,9 +8,12 @@ import plotly.graph_objects as go
 
 from autotune.analysis.subject import Subject
 from autotune.hardware.knobs import UNITS, Setting, describe, tidy
+from autotune.search.goal import Goal
 from autotune.space.space import without_start
+from autotune.store.recommendation import Recommendation
 from autotune.store.records import Trial
 from autotune.surrogate.data import Observation
+from autotune.tuner.pooling import reading_of
 from autotune.tuner.verdict import change_at
 
 _BLUE, _ORANGE, _GREY = "#2563a8", "#d9730d", "#7b8490"
@@ -39,7 +42,7 @@ def _figure(title: str, source: str, x: dict[str, object], y: dict[str, object])
     )
 
 
-def pareto(subject: Subject, seen: Sequence[Observation]) -> go.Figure:
+def pareto(subject: Subject, seen: Sequence[Observation], found: Recommendation | None) -> go.Figure:
     """Draw each setting's time against its energy, with the Pareto front, the start and the choice."""
     figure = _figure(
         "Time against energy", subject.source, {"title": "Time", **_PERCENT}, {"title": "Energy", **_PERCENT}
@@ -59,8 +62,21 @@ def pareto(subject: Subject, seen: Sequence[Observation]) -> go.Figure:
     draw("Pareto front", front, mode="lines", line={"color": _BLUE})
     draw("Trials", points, mode="markers", marker={"color": _GREY})
     draw("Start", at({}), mode="markers", marker={"color": "black", "symbol": "square", "size": 11})
-    draw("Choice", at(subject.chosen), mode="markers", marker={"color": _ORANGE, "symbol": "star", "size": 16})
+    choice = []
+    if found:  # as it was proved, which its one trial may not show
+        change = found.whole_change
+        choice = [_Point(change.time.ratio - 1, _metered_energy(found) - 1, describe(found.whole_setting))]
+    draw("Choice", choice, mode="markers", marker={"color": _ORANGE, "symbol": "star", "size": 16})
     return figure
+
+
+def _metered_energy(found: Recommendation) -> float:
+    """Return a result's ratio of energy without the static power, as the trials are drawn."""
+    change = found.whole_change
+    if not (found.baseline and found.static_power_source):
+        return change.energy.ratio
+    goal = Goal(static_w=found.static_power_w)
+    return goal.metered_energy(reading_of(found.baseline), change.time.ratio, change.energy.ratio)
 
 
 def knob_curve(subject: Subject, name: str) -> go.Figure:

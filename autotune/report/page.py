@@ -30,11 +30,11 @@ class Rates:
 
 def savings_of(found: Recommendation | None, rates: Rates) -> list[tuple[str, str]]:
     """Return the rows of the table of savings. There are none unless the result changes a setting."""
-    if not (found and found.setting and found.baseline):
+    if not (found and found.whole_setting and found.baseline):
         return []
     counted_w = found.static_power_w if found.static_power_source else 0
     untuned_kwh = (found.baseline.power_w + counted_w) * rates.hours / 1e3
-    energy, longer_h = found.change.energy, rates.hours * (found.change.time.ratio - 1)
+    energy, longer_h = found.whole_change.energy, rates.hours * (found.whole_change.time.ratio - 1)
     uncounted_kwh = (found.static_power_w - counted_w) * longer_h / 1e3
     kwh, most, least = (untuned_kwh * (1 - r) - uncounted_kwh for r in (energy.ratio, energy.low, energy.high))
     rows = [("Energy saved", f"{kwh:.3g} kWh ({least:.3g} to {most:.3g})"), ("The run takes", f"{longer_h:+.2g} h")]
@@ -50,7 +50,10 @@ def render(study: Study, store: Store, rates: Rates, version: str) -> str:
     subject, trials, source = of_study(study, store), store.uniform_trials(study.name), study.identity.energy_source
     seen = subject.experience.observations if subject.experience else []
     knobs = [name for name in UNITS if any(name in each.setting for each in seen)]
-    figures = [charts.pareto(subject, seen), *(charts.knob_curve(subject, name) for name in knobs)]
+    figures = [
+        charts.pareto(subject, seen, study.recommendation),
+        *(charts.knob_curve(subject, name) for name in knobs),
+    ]
     figures += [charts.progress(trials, source), charts.power(trials, source)]
     options = {"displayModeBar": False, "responsive": True}
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)

@@ -71,6 +71,8 @@ def _choose(
     if not options.is_explicit:
         if recommendation.verdict != "change":
             return _NO_NEW_SETTING[recommendation.standing]
+        if not recommendation.setting:
+            return "no single setting gains, and the others are this job's own"
         if not own:
             return "the job was not seen to use JAX, TensorFlow or PyTorch; --variant names versions of it to compare"
     variant_set = (

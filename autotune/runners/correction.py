@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
+from autotune.hardware import positions
 from autotune.hardware.effects import Clock, CoreClock, CoreCount
 from autotune.hardware.knobs import SPECS, Setting, knobs_with, part_of
 from autotune.measure.heat import Warming
@@ -22,9 +23,18 @@ _UNSEEN_STRETCH = 1.5  # what a setting that shows no clock may do to a pause th
 class PauseAndHeatCorrection(Correction):
     """Corrects for pauses and heat. Pauses cost the same under both settings, unless the windows show otherwise."""
 
-    def __init__(self, runner: LiveRunner, windows: Sequence[tuple[Setting, Reading]], start: Setting) -> None:
-        """Follow a runner. `windows` grows as the search goes on; `start` has each knob's value as it was found."""
-        self._runner, self._windows, self._start = runner, windows, start
+    def __init__(
+        self,
+        runner: LiveRunner,
+        windows: Sequence[tuple[Setting, Reading]],
+        start: Setting,
+        against: Setting | None = None,
+    ) -> None:
+        """Follow a runner. `windows` grows as the search goes on; `start` has each knob's value as it was found.
+
+        `against` is the setting of each pair's second window, if that is not the start.
+        """
+        self._runner, self._windows, self._start, self._against = runner, windows, start, against or {}
         self._watched: Setting | None = None
         self._rates_differ = False
 
@@ -39,8 +49,8 @@ class PauseAndHeatCorrection(Correction):
         self._watch(measure, setting, 1 / pauses.rate)
         if not (under := self._runner.pauses(setting)).seen:
             return
-        self._watch(measure, {}, 1 / pauses.rate)
-        at_start = self._runner.pauses({})
+        self._watch(lambda _: measure({}), self._against, 1 / pauses.rate)
+        at_start = self._runner.pauses(self._against)
         expected = len(at_start.seen) * under.work / at_start.work
         is_more_often = not self._runner.pauses().is_regular and len(under.seen) > _CLEAR_RATE * expected
         self._rates_differ = not at_start.seen or is_more_often
@@ -68,7 +78,7 @@ class PauseAndHeatCorrection(Correction):
 
     def _with_pauses(self, pairs: Sequence[Pair], setting: Setting) -> Sequence[Sequence[Pair]]:
         """Weigh the pauses into both windows of each pair: the likeliest version, and then the extremes."""
-        pauses, under, at_start = (self._runner.pauses(each) for each in (None, setting, {}))
+        pauses, under, at_start = (self._runner.pauses(each) for each in (None, setting, self._against))
         if not pauses.seen:
             return [pairs]
         by_own_rates = []
@@ -93,7 +103,7 @@ class PauseAndHeatCorrection(Correction):
 
     def _stretches(self, pairs: Sequence[Pair], setting: Setting) -> list[float]:
         """Say how much longer the pauses get under the setting than its steps explain: the likeliest, then others."""
-        under, at_start = self._runner.pauses(setting), self._runner.pauses({})
+        under, at_start = self._runner.pauses(setting), self._runner.pauses(self._against)
         slowdown = math.exp(fmean(math.log(new.time_s / old.time_s) for new, old in pairs))
         if under.seen and at_start.seen:
             explained = fmean(slowdown if is_work(pause) else 1 for pause in under.seen)
@@ -109,7 +119,7 @@ class PauseAndHeatCorrection(Correction):
     def _clock_ratio(self, part: str, pair: Pair, setting: Setting) -> float:
         """Estimate how many times slower, at most, the setting makes the "gpu" or the "cpu"."""
         (new, old), ratios = pair, [1.0]
-        for name, value in setting.items():
+        for name, value in positions.lowest(setting).items():
             if part_of(name) == part:
                 is_proportional = isinstance(SPECS[name].effect, Clock | CoreCount) and name in self._start
                 ratios.append(float(self._start[name]) / float(value) if is_proportional else _UNSEEN_STRETCH)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from autotune import paths
 from autotune.errors import InputError, MachineError
-from autotune.hardware import cores, discovery, driver_calls, node, slurm
+from autotune.hardware import cores, discovery, driver_calls, node, positions, slurm
 from autotune.hardware.drivers import pyrapl
 from autotune.hardware.gpu_use import CountersByGpu, Neighbours, used_by_job
 from autotune.hardware.guard.client import Guard, OutdatedGuardError
@@ -22,10 +22,10 @@ from autotune.hardware.knobs import Range, Setting, part_of, read_only
 from autotune.hardware.meters import EnergySource, reading_of
 from autotune.job.child import ChildJob, Job
 from autotune.job.target import Target
-from autotune.measure.counters import Gauge
+from autotune.measure.counters import Gauge, by_gpu_of
 from autotune.measure.heat import HeatLog
 from autotune.measure.observer import Observer
-from autotune.measure.reading import Reading
+from autotune.measure.reading import GpuReading, Reading
 from autotune.measure.regions import Regions
 from autotune.measure.window import Sizing
 from autotune.runners.system import System
@@ -286,12 +286,20 @@ class Machine:
         self.found, self._idle_cpus = Inventory(), 0
         self.may_have_idle_gpus, self._neighbours, self._outsiders = False, None, None
 
+    @property
+    def sets_each_gpu(self) -> bool:
+        """Whether the GPUs can get different settings. Known once their knobs are claimed."""
+        return bool(self.guard and self.guard.sets_each_gpu and self.found.own_domains())
+
     def apply(self, setting: Setting) -> float:
-        """Put a setting in force, and return the seconds that it needs to settle."""
+        """Put a setting in force, and return the seconds that it needs to settle. Further GPUs are other tasks'."""
         setting = {**self.underlay, **setting}
-        changed = {name for name in {*setting, *self._setting} if setting.get(name) != self._setting.get(name)}
+        entries = {*setting, *self._setting}
+        changed = {positions.knob_of(name) for name in entries if setting.get(name) != self._setting.get(name)}
         if self.guard:
-            self.guard.set({name: value for name, value in setting.items() if self._is_guarded(name)})
+            (common, own), uuids = positions.split(setting), list(self.found.gpus)
+            guarded = {name: value for name, value in common.items() if self._is_guarded(name)}
+            self.guard.set(guarded, {uuid: own[position] for position, uuid in enumerate(uuids) if position in own})
         if self._tree and ("cpu_cores" in changed or "cpu_cores" in setting):
             cores.pin(self._tree, self.cpus[: int(setting.get("cpu_cores", len(self.cpus)))])
         self._setting = setting
@@ -305,8 +313,11 @@ class Machine:
         return self.guard.beat() if self.guard else None
 
     def translate(self, reading: Reading, observer: Observer) -> Reading:
-        """Return what a window shows of the present setting. On a real machine, that is the window itself."""
-        return reading
+        """Return what a window shows of the present setting. On a real machine, that is the window, GPU by GPU."""
+        counters, is_settable = by_gpu_of(reading.counters), self.sets_each_gpu
+        domains = self.found.own_domains() if self.source == "measured" else {}
+        gpus = [GpuReading(gpu, reading.watts[own], counters.get(gpu, {}), is_settable) for gpu, own in domains.items()]
+        return replace(reading, gpus=gpus)
 
     def pin_under(self, pid: int, *, job_is_child: bool = False) -> cores.ProcessTree:
         """Name the root of the job's processes, to which `cpu_cores` applies."""

@@ -8,7 +8,7 @@ from autotune.hardware import simulated
 from autotune.hardware.inventory import Inventory, Scope
 from autotune.hardware.knobs import Setting
 from autotune.measure.observer import Observer
-from autotune.measure.reading import Reading
+from autotune.measure.reading import GpuReading, Reading
 from autotune.measure.window import Sizing
 from autotune.runners.machine import Machine, Say
 from autotune.runners.system import System
@@ -19,8 +19,9 @@ class SimulatedMachine(Machine):
 
     sizing = Sizing(shortest_s=0.3, longest_s=0.8, time_error=0.01)  # there is no energy counter to wait for
 
-    def __init__(self, say: Say, name: str, system: System | None = None) -> None:
-        self._model = simulated.model_named(name)
+    def __init__(self, say: Say, name: str, system: System | None = None, *, tasks: int = 1) -> None:
+        """As the first of several `tasks` of one job, it models the GPUs of them all."""
+        self._model = simulated.model_named(name).times(tasks)
         super().__init__(say, guarded=False, scope=Scope(gpus=""), system=system)
         say(f"This is a simulated {self._model.name}: the job runs for real, and a model gives time and power.")
 
@@ -45,9 +46,12 @@ class SimulatedMachine(Machine):
     def translate(self, reading: Reading, observer: Observer) -> Reading:
         response = self._model.respond(self._setting, simulated.Character.of_intensity(observer.steps.intensity))
         time_s = reading.time_s * response.time_ratio
-        return replace(
-            reading, time_s=time_s, watts=response.watts, power_error=0.003, counters=response.counters, regions={}
-        )
+        gpus = [
+            GpuReading(f"simulated-{position}", response.watts[f"gpu-{position}"], counters)
+            for position, counters in enumerate(response.counters_by_gpu)
+        ]
+        modelled = replace(reading, time_s=time_s, watts=response.watts, counters=response.counters, gpus=gpus)
+        return replace(modelled, power_error=0.003, regions={})
 
 
 def open_machine(

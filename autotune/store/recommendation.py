@@ -8,16 +8,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, field_validator
 
 from autotune import paths
 from autotune.errors import InputError, MachineError
-from autotune.hardware.knobs import describe
+from autotune.hardware import positions
+from autotune.hardware.knobs import Setting, describe
 from autotune.hardware.meters import EnergySource
 from autotune.measure.change import Change, Ratio
 from autotune.record import Record
-from autotune.store.records import Measured, Origin, StoredSetting
-from autotune.store.results import Candidate, Payback, Robustness, TypicalHost
+from autotune.store.records import Measured, Origin, StoredDevices, StoredSetting
+from autotune.store.results import Balance, Candidate, Payback, Robustness, TypicalHost
 
 SCHEMA = 1
 _SAME_JOB = 0.2  # how far pace and power may differ between two runs of one job
@@ -46,6 +47,11 @@ class Recommendation(Record):
     """Settings that take the place of `setting` inside these regions."""
     regions_change: Change | None = None
     """What they gain over `setting` alone."""
+    devices: StoredDevices = {}
+    """By a GPU's position in the job, what it gets in place of the GPU knobs of `setting`."""
+    devices_change: Change | None = None
+    """What they gain over `setting` alone."""
+    balance: Balance | None = None
     rejected: Candidate | None = None
     """With `keep`: the best setting found, which did not prove better."""
     objective: str
@@ -77,6 +83,13 @@ class Recommendation(Record):
     commands: list[str] = []
     """With `advice`: what an administrator would run."""
     origin: Origin = Field(default_factory=Origin)
+
+    @field_validator("devices")
+    @classmethod
+    def _has_every_position(cls, devices: StoredDevices) -> StoredDevices:
+        if sorted(devices) != list(range(len(devices))):
+            raise ValueError("it must have every position, from 0")
+        return dict(sorted(devices.items()))
 
     @classmethod
     def untuned(cls, workload: str, objective: str) -> "Recommendation":
@@ -153,6 +166,16 @@ class Recommendation(Record):
             raise InputError(f"{where} is no valid recommendation ({cause}). Tune again to make a new one.") from None
 
     @property
+    def whole_setting(self) -> Setting:
+        """All that is to be held: `setting`, with `devices` in place of its GPU knobs."""
+        return positions.with_devices(self.setting, self.devices)
+
+    @property
+    def whole_change(self) -> Change:
+        """What `whole_setting` does against the start."""
+        return self.change.then(self.devices_change)
+
+    @property
     def standing(self) -> str:
         """The verdict in a word or two, which tells an open question from `keep`."""
         return "open question" if self.verdict == "keep" and self.conclusive is False else self.verdict
@@ -167,14 +190,16 @@ class Recommendation(Record):
         if not self.confirmed:
             return f"Change to {describe(self.setting)} (confirmation incomplete)"
         doubt = " (proved, but a better setting may exist)" if self.conclusive is False else ""
-        return f"Change to {describe(self.setting)}{doubt}"
+        return f"Change to {'a setting for each GPU' if self.devices else describe(self.setting)}{doubt}"
 
     def _rows(self) -> list[tuple[str, str]]:
         rows = []
         if self.rejected:
             rows.append(("best tried", describe(self.rejected.setting)))
-        if self.setting or self.rejected:
-            change = self.rejected.change if self.rejected else self.change
+        if self.devices:
+            rows += [("setting", part) for part in describe(self.whole_setting).split("; ")]
+        if self.setting or self.devices or self.rejected:
+            change = self.rejected.change if self.rejected else self.whole_change
             rows += [("EDP", str(change.edp)), ("time", str(change.time)), ("energy", str(change.energy))]
             if self.objective not in ("edp", "time", "energy") or (
                 self.static_power_w and not self.static_power_source
@@ -183,6 +208,10 @@ class Recommendation(Record):
         rows += [("region", f"{name}: {describe(setting)}") for name, setting in self.regions.items()]
         if self.regions_change:
             rows.append(("by region", f"EDP a further {self.regions_change.edp}"))
+        if self.devices_change:
+            rows.append(("by GPU", f"EDP {self.devices_change.edp} against {describe(self.setting)} on all"))
+        if self.balance:
+            rows.append(("straggler", str(self.balance)))
         if self.static_power_source:
             rows.append(("node", f"{self.static_power_w:g} W beyond the metered parts ({self.static_power_source})"))
         if self.coverage is not None and self.coverage < 0.995:
@@ -202,7 +231,8 @@ class Recommendation(Record):
 
     def _remarks(self) -> list[str]:
         commands = (f"  {line}" for line in self.commands)
-        others = (line for part in (self.typical_host, self.robustness) for line in str(part or "").splitlines())
+        host = None if self.devices else self.typical_host  # it speaks of `setting` alone
+        others = (line for part in (host, self.robustness) for line in str(part or "").splitlines())
         return [*self.notes, *commands, *others]
 
     def __str__(self) -> str:

@@ -11,10 +11,10 @@ from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
 import psutil
-from pydantic import BeforeValidator, Field, PlainSerializer
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PlainSerializer
 
 from autotune.errors import InputError
-from autotune.hardware.knobs import Value, parse_setting
+from autotune.hardware.knobs import Value, parse_setting, part_of
 from autotune.hardware.meters import EnergySource
 from autotune.record import Record
 
@@ -31,7 +31,14 @@ def _setting(written: object) -> dict[str, Value]:
         raise ValueError(str(error)) from None
 
 
+def _of_a_gpu(setting: dict[str, Value]) -> dict[str, Value]:
+    if any(part_of(name) != "gpu" for name in setting):
+        raise ValueError("a GPU takes only the GPU's knobs")
+    return setting
+
+
 StoredSetting = Annotated[dict[str, int | Value], BeforeValidator(_setting), PlainSerializer(dict)]
+StoredDevices = dict[NonNegativeInt, Annotated[StoredSetting, AfterValidator(_of_a_gpu)]]
 Positive = Annotated[float, Field(gt=0)]
 
 
@@ -135,14 +142,18 @@ class Trial(Record):
     meters: list[str] = []
     origin: Origin = Field(default_factory=Origin)
     regions: dict[str, StoredSetting] = {}
-    """Settings that took over inside these regions. With any, the figures are no result for `setting` alone."""
+    """Settings that took over inside these regions."""
+    devices: StoredDevices = {}
+    """What single GPUs had on top of `setting`, by their position in the job."""
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether `setting` held throughout and everywhere, so that the figures are a result for it."""
+        return not (self.regions or self.devices)
 
     def as_json(self) -> dict[str, Any]:
-        """Return the trial as JSON, with the key `regions` only if it has any."""
-        document = super().as_json()
-        if not self.regions:
-            del document["regions"]
-        return document
+        """Return the trial as JSON, with the keys `regions` and `devices` only if it has any."""
+        return {key: value for key, value in super().as_json().items() if value or key not in ("regions", "devices")}
 
 
 class Reservation(Record):

@@ -3,9 +3,12 @@
 from typing import Literal
 
 from autotune.hardware.knobs import Value, describe
+from autotune.hardware.positions import name_gpus
 from autotune.measure.change import Change, Ratio
 from autotune.record import Record
 from autotune.store.records import Software, StoredSetting
+
+_SMALLEST_SLACK = 0.03
 
 
 class Candidate(Record):
@@ -32,6 +35,37 @@ class TypicalHost(Record):
             f"Assuming a typical host of {self.static_power_w:g} W, this setting would give {self.objective}, "
             f"and the best would be {best}."
         )
+
+
+class GpuSlack(Record):
+    """How long one GPU waits for the others, when all have the same setting."""
+
+    uuid: str
+    slack: float
+    """The share of a step."""
+    power_w: float
+
+
+class Balance(Record):
+    """How evenly a job's GPUs are loaded."""
+
+    gpus: list[GpuSlack]
+    """By position in the job."""
+    basis: Literal["trials", "activity"]
+    """Trials show the slack that a GPU has at least. The counters of its activity only suggest how much."""
+
+    @property
+    def stragglers(self) -> list[int]:
+        """The positions of the GPUs that the others wait for. None, if no GPU waits."""
+        slowest = [position for position, gpu in enumerate(self.gpus) if gpu.slack < _SMALLEST_SLACK]
+        return slowest if len(slowest) < len(self.gpus) else []
+
+    def __str__(self) -> str:
+        basis = "shown by trials" if self.basis == "trials" else "estimated from their activity"
+        if not self.stragglers:
+            return f"none: the {len(self.gpus)} GPUs are evenly loaded ({basis})"
+        most = max(gpu.slack for gpu in self.gpus)
+        return f"{name_gpus(self.stragglers)}; the others wait for up to {most:.0%} of a step ({basis})"
 
 
 class Payback(Record):

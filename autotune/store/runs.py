@@ -9,7 +9,7 @@ from pydantic import Field, ValidationError
 
 from autotune.hardware.meters import EnergySource
 from autotune.record import Record
-from autotune.store.records import Origin, StoredSetting
+from autotune.store.records import Origin, StoredDevices, StoredSetting
 
 _PREFIX = "autotune:run:"
 
@@ -37,6 +37,7 @@ class RealRun(Record):
     step_s: float | None
     setting: StoredSetting
     """The last one that was held."""
+    devices: StoredDevices = {}
     saving: Saving | None
     origin: Origin = Field(default_factory=Origin)
 

@@ -144,8 +144,8 @@ class Store:
         return list(found.values())
 
     def uniform_trials(self, study: str) -> list[Trial]:
-        """Return the trials that held one setting throughout, leaving out those with regions."""
-        return [trial for trial in self.trials(study) if not trial.regions]
+        """Return the trials that held one setting throughout and on every GPU."""
+        return [trial for trial in self.trials(study) if trial.is_uniform]
 
     def add_trial(self, study: str, trial: Trial, value: float | None) -> None:
         """Store a finished trial, with its objective's value or None for a failure."""
@@ -156,7 +156,7 @@ class Store:
         return self._add(study, trials, self.frozen_trials(study))
 
     def _add(self, study: str, trials: Iterable[tuple[Trial, float | None]], stored: Sequence[StoredTrial]) -> int:
-        """Store trials in bulk. Each completes the reservation with its id, unless it has regions or that has ended."""
+        """Store trials in bulk. Each completes the reservation with its id, if it is uniform and that still runs."""
         known = {id_in(each) for each in stored}
         reserved = {reservation.id: each.key for each in stored if (reservation := reservation_in(each))}
         missing = ((trial, value) for trial, value in trials if trial.id not in known)
@@ -164,7 +164,7 @@ class Store:
         def add(backend: Backend) -> None:
             unreserved = []
             for trial, value in batch:
-                new, key = layout.finished_trial(trial, value), None if trial.regions else reserved.get(trial.id)
+                new, key = layout.finished_trial(trial, value), reserved.get(trial.id) if trial.is_uniform else None
                 if key is None or not backend.finish(key, new.state, new.value, new.user_attrs):
                     unreserved.append(new)
             if unreserved:

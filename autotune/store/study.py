@@ -18,8 +18,8 @@ from autotune.store.records import FORMAT, Curve, Failure, Identity, Reservation
 from autotune.store.results import TechniqueResult
 
 RECORD, RESERVATION = "autotune", "autotune:claim"
-REGIONAL_RECORD = "autotune:regional"
-"""Holds a trial with regions. Version 0.1.0 would take one under RECORD for a result of its setting alone."""
+MIXED_RECORD = "autotune:regional"
+"""Holds a trial with regions or devices. Version 0.1.0 would take one under RECORD for its setting's result."""
 CURVE, RECOMMENDATION = "autotune:curve", "autotune:recommendation"
 FAILURE, TECHNIQUE = "autotune:failure:", "autotune:technique:"
 MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
@@ -107,7 +107,7 @@ def failure_name(setting: Setting) -> str:
 
 
 def _record_in(stored: StoredTrial) -> object:
-    return stored.user_attrs.get(RECORD) or stored.user_attrs.get(REGIONAL_RECORD)
+    return stored.user_attrs.get(RECORD) or stored.user_attrs.get(MIXED_RECORD)
 
 
 def trial_in(stored: StoredTrial) -> Trial | None:
@@ -127,10 +127,10 @@ def reservation_in(stored: StoredTrial) -> Reservation | None:
 
 
 def finished_trial(trial: Trial, value: float | None) -> NewTrial:
-    """Build the Optuna trial that holds our record. One with regions gets no parameters: no one setting was held."""
+    """Build the Optuna trial that holds our record. One that held no single setting gets no parameters."""
     state = TrialState.FAIL if value is None else TrialState.COMPLETE
-    if trial.regions:
-        return NewTrial(state, value, {}, {REGIONAL_RECORD: trial.as_json()})
+    if not trial.is_uniform:
+        return NewTrial(state, value, {}, {MIXED_RECORD: trial.as_json()})
     return NewTrial(state, value, _params(trial.start, trial.setting), {RECORD: trial.as_json()})
 
 

@@ -28,6 +28,9 @@ class AvailableSpace:
     """Whether the user chose the knobs."""
     make_final: "Callable[[], AvailableSpace] | None" = None
     """Set while no device is locked yet, as the job may leave some GPUs idle. It makes the space that counts."""
+    is_under_budget: bool = False
+    budget_caps: Sequence[Value] = ()
+    """Under a power budget for several GPUs: the caps that one may get, as long as their sum does not rise."""
 
 
 def _default_axes(machine: Machine, goal: Goal, say: Say) -> dict[str, Sequence[Value]]:

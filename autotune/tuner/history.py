@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterable, Mapping
 
+from autotune.hardware import positions
 from autotune.hardware.knobs import Setting
 from autotune.measure.reading import Reading
 from autotune.search.evidence import observe
@@ -92,7 +93,7 @@ class TrialHistory:
             self.trials += news
             for seen in pooled(news):
                 strategy.tell(seen.setting, seen)
-            for trial in (trial for trial in news if trial.failure and not trial.regions):
+            for trial in (trial for trial in news if trial.failure and trial.is_uniform):
                 strategy.tell(trial.setting, None)
             again = strategy.usable(
                 [reservation.setting for reservation in survey.dead if reservation.setting in strategy.space]
@@ -121,8 +122,9 @@ class TrialHistory:
         """Store a reading, or the reason for a failure. `start` is the baseline in force, if not the first."""
         start = start or self.baseline
         software = self.identity.origin.software
-        fields = {"phase": phase, "setting": setting, "start": self._start, "baseline": measured_of(start)}
-        fields["regions"] = regions or {}
+        common, devices = positions.split(setting)
+        fields = {"phase": phase, "setting": common, "start": self._start, "baseline": measured_of(start)}
+        fields |= {"regions": regions or {}, "devices": devices}
         fields |= {"failure": outcome} if isinstance(outcome, str) else {"measured": measured_of(outcome)}
         if self._reservation and self._reservation.setting == setting:
             fields["id"], self._reservation = self._reservation.id, None
@@ -131,7 +133,7 @@ class TrialHistory:
         self._seen.add(trial.id)
         if isinstance(outcome, str):
             self.store.add_trial(self.study, trial, None)
-            if not regions:  # there, it is not known which setting is to blame
+            if trial.is_uniform:  # else it is not known which setting is to blame
                 self.store.add_failure(self.study, Failure(setting=dict(setting), reason=outcome, software=software))
         else:
             seen = observe(setting, outcome, start)

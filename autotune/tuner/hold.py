@@ -7,11 +7,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from autotune import probe
+from autotune import config, probe
 from autotune.errors import AutotuneError, InputError, MachineError
+from autotune.hardware import positions
 from autotune.hardware.clock_locks import slow_clocks
 from autotune.hardware.guard.ceilings import is_above
-from autotune.hardware.knobs import Setting, Value, parse_setting, part_of
+from autotune.hardware.knobs import Setting, Value, describe, parse_setting, part_of
 from autotune.job.listener import ProbeListener
 from autotune.measure.regions import Position
 from autotune.runners.lease import RENEWAL_S, Lease, is_given_up
@@ -22,6 +23,12 @@ from autotune.store.recommendation import Recommendation
 
 _FOLLOW_S = 0.05
 _SLOWING_DOWN = "If a job has only just ended on it, try again in a minute."
+_OTHER_CARDS = (
+    "The settings for each GPU were proved on other cards, and chips differ. `autotune exec --tune` checks them anew."
+)
+Place = tuple[int, int]
+"""A task's rank, and the number of its job's tasks."""
+ALONE = 0, 1
 
 
 def typed_recommendation(written: str, machine: Machine) -> Recommendation:
@@ -46,7 +53,7 @@ def typed_recommendation(written: str, machine: Machine) -> Recommendation:
 
 
 def _values(recommendation: Recommendation) -> list[tuple[str, Value]]:
-    settings = (recommendation.setting, *recommendation.regions.values())
+    settings = (recommendation.setting, *recommendation.regions.values(), *recommendation.devices.values())
     return [item for setting in settings for item in setting.items()]
 
 
@@ -96,11 +103,32 @@ def _notes_on_lower_devices(machine: Machine, setting: Setting) -> Iterator[str]
             yield f"{name} is below {value} already on {sum(are_lower)} of {len(are_lower)} devices, and stays so."
 
 
-def lock_for(machine: Machine, recommendation: Recommendation) -> Recommendation:
+def own_positions(recommendation: Recommendation, gpus: int, task: Place) -> range | None:
+    """Find which of a result's `devices` are for a task with this many GPUs. None if the counts do not add up."""
+    rank, tasks = task if gpus < len(recommendation.devices) else ALONE
+    return range(rank * gpus, (rank + 1) * gpus) if tasks * gpus == len(recommendation.devices) else None
+
+
+def _own_devices(machine: Machine, recommendation: Recommendation, task: Place) -> tuple[positions.Devices, list[str]]:
+    """Return the settings of this machine's GPUs, or none if `setting` must serve for all, with any notes."""
+    if not (recommendation.devices and config.gpus_may_differ()):
+        return {}, []
+    uuids, instead = list(machine.found.gpus), f"All get {describe(recommendation.setting)}."
+    if not (own := own_positions(recommendation, len(uuids), task)):
+        return {}, [f"The settings for each GPU are for a job on {len(recommendation.devices)} GPUs. {instead}"]
+    if not machine.sets_each_gpu:
+        return {}, [f"The GPUs cannot be set one by one here: the installed guard may be too old. {instead}"]
+    then = [gpu.uuid for gpu in recommendation.balance.gpus] if recommendation.balance else []
+    devices = {here: recommendation.devices[position] for here, position in enumerate(own)}
+    return devices, [] if then[own.start : own.stop] == uuids else [_OTHER_CARDS]
+
+
+def lock_for(machine: Machine, recommendation: Recommendation, task: Place = ALONE) -> Recommendation:
     """Lock the knobs of a recommendation, on the GPUs that its job used if they are among the machine's.
 
     Raises unless the whole setting is meant for this hardware and can be set. Returns the recommendation to put in
-    force, which is without any value that would raise a limit unasked. The machine's user is told of each difference.
+    force, which is without any value that would raise a limit unasked, and has only this task's `devices`. The
+    machine's user is told of each difference.
     """
     if recommendation.gpus and set(recommendation.gpus) < machine.found.gpus.keys():
         machine.narrow(recommendation.gpus)
@@ -120,21 +148,25 @@ def lock_for(machine: Machine, recommendation: Recommendation) -> Recommendation
 
     setting = lowering(recommendation.setting)
     regions = {region: lowering(own) for region, own in recommendation.regions.items()}
-    for note in (*notes, *raising.values(), *_notes_on_lower_devices(machine, setting)):
+    devices, notes_on_devices = _own_devices(machine, recommendation, task)
+    devices = {position: lowering(own) for position, own in devices.items()}
+    for note in (*notes, *notes_on_devices, *raising.values(), *_notes_on_lower_devices(machine, setting)):
         machine.say(note)
-    return recommendation.model_copy(update={"setting": setting, "regions": regions})
+    return recommendation.model_copy(update={"setting": setting, "regions": regions, "devices": devices})
 
 
 @contextmanager
-def holding(machine: Machine, recommendation: Recommendation, on_loss: Callable[[object], None]) -> Iterator[Setting]:
+def holding(
+    machine: Machine, recommendation: Recommendation, on_loss: Callable[[object], None], task: Place = ALONE
+) -> Iterator[Recommendation]:
     """Keep a recommendation in force for the block, from a thread. `cpu_cores` applies to this process's family.
 
-    Yields the setting that is held, which lacks any value that `lock_for` has left out.
+    Yields what is held, as `lock_for` returns it.
     """
-    recommendation = lock_for(machine, recommendation)
+    recommendation = lock_for(machine, recommendation, task)
     machine.pin_under(os.getpid())
     lease, leaving, listener, position = Lease(machine), threading.Event(), ProbeListener(), Position()
-    lease.set(recommendation.setting)
+    lease.set(recommendation.whole_setting)
     lease.regions = recommendation.regions
     if recommendation.regions:
         probe.report_to(listener.listen())
@@ -152,7 +184,7 @@ def holding(machine: Machine, recommendation: Recommendation, on_loss: Callable[
     renewer = threading.Thread(target=keep, name="autotune-lease", daemon=True)
     renewer.start()
     try:
-        yield recommendation.setting
+        yield recommendation
     finally:
         leaving.set()
         renewer.join()

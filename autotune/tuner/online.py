@@ -5,6 +5,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
+import numpy as np
+
+from autotune import config
+from autotune.hardware import positions
 from autotune.hardware.knobs import Setting, describe
 from autotune.measure.observer import StaleBaselineError
 from autotune.measure.reading import Reading
@@ -13,7 +17,7 @@ from autotune.search.goal import Goal
 from autotune.search.runner import BudgetExhaustedError
 from autotune.store.recommendation import Recommendation
 from autotune.store.store import Store
-from autotune.tuner import reuse
+from autotune.tuner import balancing, reuse
 from autotune.tuner.early_trials import EarlyTrials
 from autotune.tuner.payback import PaybackPolicy, payback_of
 from autotune.tuner.pooling import agree, reading_of
@@ -22,6 +26,7 @@ from autotune.tuner.session import Session
 from autotune.tuner.tuning import Tuning
 
 _SHIFT = 0.1
+_SHIFT_AMONG_GPUS = 0.05  # of the pace while no GPU has slack, and of one GPU's share of the power
 _SHIFTED_WINDOWS = 5
 _WINDOWS_BETWEEN_CHECKS = 300
 
@@ -66,13 +71,13 @@ class OnlineTuner:
         if not (earlier and reuse.answers(earlier, identity, session.available.space, session.goal(), failed)):
             return self._search(early)
         work = self._saving.work
-        if not self._still_holds(earlier):
+        if not (self._still_holds(earlier) and self._devices_still_hold(earlier)):
             return self._search()
         notes = [*earlier.notes, "A stored result, which a short recheck agreed with."]
         recalled = earlier.model_copy(update={"trials": 0, "payback": None, "notes": notes})
         self._saving.begin(recalled, work)
         self._publish(recalled)
-        return earlier.setting
+        return earlier.whole_setting
 
     def _still_holds(self, earlier: Recommendation) -> bool:
         assert earlier.baseline
@@ -84,6 +89,19 @@ class OnlineTuner:
         self._start_s = then.time_s
         return agree(replace(now, watts={"all": now.power_w}), expected)
 
+    def _devices_still_hold(self, earlier: Recommendation) -> bool:
+        """Check the GPUs, after a baseline under the single setting. A plan for other cards is proved anew."""
+        single, then = self._runner.start, earlier.balance
+        if not (earlier.devices_change and then):
+            now = balancing.suggested_balance([single]) if config.gpus_may_differ() else None
+            return not (now and now.stragglers) or bool(then and then.stragglers == now.stragglers)
+        are_same_cards = [gpu.uuid for gpu in single.gpus if gpu.is_settable] == [gpu.uuid for gpu in then.gpus]
+        if not (are_same_cards and config.gpus_may_differ()):
+            return False
+        under_plan = self._runner.measure(earlier.whole_setting)
+        doubt = 2 * math.hypot(under_plan.time_error, single.time_error)
+        return under_plan.time_s / single.time_s < earlier.devices_change.time.high + doubt
+
     def _search(self, early: EarlyTrials | None = None) -> Setting:
         steps = self._runner.observer.steps
         early = early or EarlyTrials(self._session.measure_baseline(), first_step=steps.count)
@@ -92,11 +110,12 @@ class OnlineTuner:
         work = self._saving.work - (steps.count - early.first_step) * work_of_a_step
         tuning = Tuning(self._session, self._store, early, self._policy)
         outcome = tuning.attempt()
-        setting = outcome.setting if outcome.verdict == "change" else {}
+        setting = positions.with_devices(outcome.setting, outcome.devices) if outcome.verdict == "change" else {}
         self._runner.set(setting)
         windows = [reading for _, reading in tuning.recorder.windows]
         span = early.first_step, steps.count
-        payback = payback_of(windows, self._runner.window_s, tuning.baseline, outcome.change, tuning.goal, span)
+        change = outcome.change.then(outcome.devices_change)
+        payback = payback_of(windows, self._runner.window_s, tuning.baseline, change, tuning.goal, span)
         recommendation = tuning.recommend(replace(outcome, payback=payback))
         self._saving.begin(recommendation, work)
         self._publish(recommendation)
@@ -110,7 +129,7 @@ class OnlineTuner:
         while shifted < patience and slow < _SHIFTED_WINDOWS:
             reading = self._window(setting)
             windows += 1
-            shifted = shifted + 1 if _has_shifted(reading, first) else 0
+            shifted = shifted + 1 if _has_shifted(reading, first, setting) else 0
             slow = slow + 1 if has_limit and self._is_too_slow(reading, self._start_s) else 0
             # The start may have become faster, which no window under the setting can show.
             is_due = has_limit and windows % _WINDOWS_BETWEEN_CHECKS == 0
@@ -136,7 +155,14 @@ class OnlineTuner:
                     raise
 
 
-def _has_shifted(reading: Reading, first: Reading) -> bool:
+def _has_shifted(reading: Reading, first: Reading, setting: Setting) -> bool:
     seen = observe({}, reading, first)
     doubt = 2 * math.hypot(reading.time_error, first.time_error)
-    return max(abs(seen.log_time), abs(seen.log_power)) > _SHIFT + doubt
+    if max(abs(seen.log_time), abs(seen.log_power)) > _SHIFT + doubt:
+        return True
+    if len(first.gpus) < 2 or not config.gpus_may_differ():
+        return False
+    now, then = (np.array([gpu.power_w for gpu in each.gpus]) for each in (reading, first))
+    moves = np.log(np.maximum(now, 1) / np.maximum(then, 1))
+    has_slowed = bool(positions.split(setting)[1]) and seen.log_time > _SHIFT_AMONG_GPUS + doubt
+    return has_slowed or bool(np.abs(moves - np.median(moves)).max() > _SHIFT_AMONG_GPUS + 2 * reading.power_error)

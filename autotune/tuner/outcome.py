@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from autotune.hardware.knobs import Setting
+from autotune.hardware.positions import Devices
 from autotune.measure.change import Change, Ratio
-from autotune.store.results import Candidate, Payback, TypicalHost
+from autotune.store.results import Balance, Candidate, Payback, TypicalHost
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,9 @@ class Outcome:
     rejected: Candidate | None = None
     regions: Mapping[str, Setting] = field(default_factory=dict)
     regions_change: Change | None = None
+    devices: Devices = field(default_factory=dict)
+    devices_change: Change | None = None
+    balance: Balance | None = None
     gain_vanishes_at_w: float | None = None
     typical_host: TypicalHost | None = None
     device_time: Ratio | None = None

@@ -53,7 +53,7 @@ def pooled(trials: Sequence[Trial]) -> list[Observation]:
     usable = [
         (t, t.measured)
         for t in trials
-        if t.measured and not t.regions and min(t.measured.power_w, t.baseline.power_w) > 0
+        if t.measured and t.is_uniform and min(t.measured.power_w, t.baseline.power_w) > 0
     ]
     moves = {
         trial.baseline.time_s: observe({}, reading_of(measured), reading_of(trial.baseline))

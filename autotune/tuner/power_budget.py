@@ -14,6 +14,7 @@ from autotune.tuner.available import AvailableSpace
 
 CAPS = {name: cap.domain for name, cap in knobs_with(Cap).items()}
 """With the kind of energy domain that each one limits."""
+GPU_CAP = next(name for name, domain in CAPS.items() if domain == "gpu")
 
 
 @dataclass(frozen=True)
@@ -87,4 +88,7 @@ def space_under(watts: float, machine: Machine, available: AvailableSpace) -> Av
 
     machine.underlay = even = min(splits := budget.splits(), key=unevenness)
     ranges = {name: replace(known, start=even.get(name, known.start)) for name, known in available.space.ranges.items()}
-    return replace(available, space=Space.of({**available.space.start, **even}, ranges, splits), named=True)
+    space = Space.of({**available.space.start, **even}, ranges, splits)
+    has_several_gpus = budget.counts.get(GPU_CAP, 0) > 1
+    caps = [*available.space.values(GPU_CAP), available.space.start[GPU_CAP]] if has_several_gpus else []
+    return replace(available, space=space, named=True, is_under_budget=True, budget_caps=caps)

@@ -2,25 +2,52 @@
 
 import os
 import sys
+from collections.abc import Mapping
 
+from autotune import config
 from autotune.errors import InputError
 from autotune.hardware import discovery, visible_gpus
 from autotune.hardware.commands import shell_commands, shell_remarks
 from autotune.hardware.drivers import amdgpu, cuda
 from autotune.hardware.inventory import Inventory, Scope
-from autotune.hardware.knobs import part_of
+from autotune.hardware.knobs import Setting, part_of
 from autotune.store.recommendation import Recommendation
+from autotune.tuner.hold import ALONE, Place, own_positions
+
+ONE_FOR_ALL = "This is the best single setting. For the better one for each GPU, run the job under `autotune exec`."
 
 
-def shell_script(recommendation: Recommendation) -> tuple[list[str], list[str], list[str]]:
+def shell_script(recommendation: Recommendation, task: Place = ALONE) -> tuple[list[str], list[str], list[str]]:
     """Return the commands that make a recommendation's setting, those that undo it, and remarks on them."""
     setting = recommendation.setting
     found = discovery.discover(Scope.of_this_process()) if sys.platform == "linux" else Inventory()
-    gpus = _gpus_of(recommendation, found) if "gpu" in map(part_of, setting) else []
+    gpus = _gpus_of(recommendation, found) if "gpu" in map(part_of, recommendation.whole_setting) else []
     here = found if gpus in ([], [amdgpu.EVERY_CARD]) else found.with_gpus(gpus)
     is_for_here = sys.platform == "linux" and discovery.hardware_of(here) == recommendation.hardware
+    named = [gpu for gpu in gpus if gpu != amdgpu.EVERY_CARD] or (list(found.gpus) if is_for_here else [])
+    if recommendation.devices and config.gpus_may_differ():
+        if own := own_positions(recommendation, len(named), task):
+            devices = {gpu: recommendation.devices[position] for gpu, position in zip(named, own, strict=True)}
+            return _for_each_gpu(recommendation, devices, here if is_for_here else None)
+        remarks = [ONE_FOR_ALL, *shell_remarks(setting, gpus)]
+    else:
+        remarks = shell_remarks(setting, gpus)
     make, undo = shell_commands(setting, recommendation.start, gpus, here if is_for_here else None)
-    return make, undo, shell_remarks(setting, gpus)
+    return make, undo, remarks
+
+
+def _for_each_gpu(
+    recommendation: Recommendation, devices: Mapping[str, Setting], here: Inventory | None
+) -> tuple[list[str], list[str], list[str]]:
+    start = recommendation.start
+    of_host = {name: value for name, value in recommendation.setting.items() if part_of(name) != "gpu"}
+    make, undo = shell_commands(of_host, start, [], here)
+    for gpu, own in devices.items():
+        own_make, own_undo = shell_commands(own, start, [gpu], here)
+        # Where the GPUs were found with different values, there is a command for each. Only this one's is wanted.
+        make += [line for line in own_make if gpu in line]
+        undo += [line for line in own_undo if gpu in line]
+    return make, undo, shell_remarks(recommendation.whole_setting, list(devices))
 
 
 def _is_for_amd(models: str, found: Inventory) -> bool:

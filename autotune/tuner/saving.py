@@ -42,6 +42,5 @@ def saving_of_a_step(result: Recommendation) -> Saving:
     if not result.baseline:
         return Saving()
     step_s, node_w = result.baseline.time_s, result.baseline.power_w + result.static_power_w
-    return Saving(
-        time_s=step_s * (1 - result.change.time.ratio), energy_j=step_s * node_w * (1 - result.change.energy.ratio)
-    )
+    change = result.whole_change
+    return Saving(time_s=step_s * (1 - change.time.ratio), energy_j=step_s * node_w * (1 - change.energy.ratio))

@@ -21,6 +21,7 @@ from autotune.store.recommendation import Recommendation
 from autotune.store.records import Origin
 from autotune.store.store import Store
 from autotune.tuner import reuse, verdict
+from autotune.tuner.balancing import Balancing, suggested_balance
 from autotune.tuner.early_trials import EarlyTrials
 from autotune.tuner.history import TrialHistory
 from autotune.tuner.outcome import Outcome
@@ -99,7 +100,7 @@ class Tuning:
                     self.space = rest
                 else:
                     why = refusal.reason
-        return self._advise(why)
+        return replace(self._advise(why), balance=suggested_balance([self.baseline]))
 
     def strategy(self, sampler: str, space: Space) -> SearchStrategy:
         """Build a strategy that knows the store's trials and failures."""
@@ -185,7 +186,7 @@ class Tuning:
         return replace(outcome, verdict="advice", commands=[*apply, *(f"{line}  # undo" for line in undo)])
 
     def _search(self) -> Outcome:
-        if not self.space.knobs:
+        if not (self.space.knobs or self.session.available.budget_caps):
             note = "There is no knob to turn. `autotune doctor` shows why."
             return Outcome("keep", conclusive=not self.session.machine.warnings(), notes=[note])
         request, is_answered = self.session.request, self._is_answered()
@@ -201,7 +202,8 @@ class Tuning:
             self.summarise()
         outcome = verdict.of_confirmation(setting, confirmation, search.strategy, self.goal)
         outcome = self._policy.review(outcome, search.strategy, confirmation, self.goal)
-        if self.session.runner.observer.steps.may_follow_a_timer and not is_answered:
+        may_follow_a_timer = self.session.runner.observer.steps.may_follow_a_timer and not is_answered
+        if may_follow_a_timer:
             outcome = verdict.of_unvouched_counter(outcome, search.strategy)
         if self.session.runner.has_idle_gpu:
             outcome = verdict.of_idle_gpu(outcome)
@@ -210,6 +212,9 @@ class Tuning:
             outcome = verdict.of_unfinished(outcome, search.trials, search.unfinished, needed_s)
         if self.baseline.regions:
             outcome = RegionSearch(self.session, search, self.recorder.windows).improve(outcome)
+        if not may_follow_a_timer or verdict.has_slowed_the_job(search.strategy):
+            balancing = Balancing(self.session, search, self.recorder.windows, self.goal, self._policy)
+            outcome = balancing.improve(outcome, self.history.earlier.balance if self.history.earlier else None)
         notes = [*dict.fromkeys(search.notes), *outcome.notes]
         return replace(outcome, notes=notes, trials=search.trials, failed_settings=search.strategy.failed)
 
@@ -233,4 +238,5 @@ class Tuning:
         seconds = min(self._windows_for(trials), max(0, runner.windows_left())) * runner.window_s
         reused = f" {len(self.history.reused)} settings are known from the store." if self.history.reused else ""
         what = f"{len(space.stages)} stages" if space.stages else f"{space.size} settings"
-        self.session.say(f"Searching {what} of {', '.join(space.knobs)}; about {seconds:.0f} s to go.{reused}")
+        what = f"{what} of {', '.join(space.knobs)}" if space.knobs else "each GPU's share of the budget"
+        self.session.say(f"Searching {what}; about {seconds:.0f} s to go.{reused}")

@@ -72,6 +72,15 @@ def unproved_gain(setting: Setting, change: Change, strategy: SearchStrategy, go
     return Outcome("change", False, setting, change, gain_vanishes_at_w=vanishes_w, typical_host=host, notes=notes)
 
 
+def with_further_gain(outcome: Outcome, further: Change, strategy: SearchStrategy, goal: Goal) -> Outcome:
+    """Make an outcome a proved gain, whose notes speak of its setting together with a further change."""
+    alone, whole = (
+        unproved_gain({}, change, strategy, goal) for change in (outcome.change, outcome.change.then(further))
+    )
+    notes = [note for note in outcome.notes if note not in alone.notes] if outcome.verdict == "change" else []
+    return replace(outcome, verdict="change", confirmed=True, rejected=None, notes=[*whole.notes, *notes])
+
+
 def _with_typical_host(change: Change, strategy: SearchStrategy, goal: Goal) -> TypicalHost:
     baseline = strategy.baseline
     cpu_metered = any(part_of(domain) == "cpu" for domain in baseline.watts)
@@ -122,10 +131,14 @@ def of_idle_gpu(outcome: Outcome) -> Outcome:
     return replace(outcome, conclusive=False, confirmed=False).noting(f"{why} {_NAME_THE_STEPS} {WITHOUT_GPU}")
 
 
+def has_slowed_the_job(strategy: SearchStrategy) -> bool:
+    """Tell whether any trial clearly slowed what is counted as steps, which shows that those follow the work."""
+    return any(seen.log_time > _CLEAR_SLOWDOWN + 2 * seen.time_error for seen in strategy.observations)
+
+
 def of_unvouched_counter(outcome: Outcome, strategy: SearchStrategy) -> Outcome:
     """Withdraw a gain that rests on a number in the output which no trial has slowed. A timer may drive that."""
-    has_slowed = any(seen.log_time > _CLEAR_SLOWDOWN + 2 * seen.time_error for seen in strategy.observations)
-    if has_slowed or outcome.verdict != "change":
+    if has_slowed_the_job(strategy) or outcome.verdict != "change":
         return outcome
     why = "No setting slowed the number that was counted in the output, so it may follow a timer and not the work."
     rejected = Candidate(setting=dict(outcome.setting), change=outcome.change)

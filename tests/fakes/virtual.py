@@ -11,6 +11,7 @@ from autotune.hardware.guard.leases import Undone
 from autotune.hardware.inventory import GpuGauge, Inventory
 from autotune.hardware.knobs import KnobRefusedError, Range
 from autotune.hardware.meters import CounterMeter
+from autotune.hardware.positions import joined
 from autotune.job.child import Ending
 from autotune.job.listener import Event
 from autotune.measure.observer import Observer
@@ -162,7 +163,7 @@ class VirtualGuard:
     """Stands where the guard's process would, and writes to the world."""
 
     def __init__(self, world):
-        self._world, self.bounds = world, {}
+        self._world, self.bounds, self.sets_each_gpu = world, {}, True
 
     def open(self, scope):
         return Undone()
@@ -170,7 +171,8 @@ class VirtualGuard:
     def claim(self, knobs):
         return {}
 
-    def set(self, setting):
+    def set(self, setting, by_gpu):
+        setting = joined(setting, {int(uuid.rpartition("-")[2]): own for uuid, own in by_gpu.items()})
         for name in setting.keys() & self._world.locked_knobs:
             raise KnobRefusedError("the firmware has locked it.", name)
         self._world.setting = setting

@@ -191,8 +191,8 @@ def test_a_locked_clock_is_left_out_of_what_is_held_whatever_the_guard(host, mon
     with Machine(print) as machine:
         fields = {"hardware": machine.hardware, "setting": {"gpu_clock_mhz": 1200, "gpu_cap_w": 450}}
         recommendation = Recommendation.untuned("job", "edp").model_copy(update=fields)
-        with holding(machine, recommendation, pytest.fail) as setting:
-            assert setting == {"gpu_cap_w": 450}
+        with holding(machine, recommendation, pytest.fail) as held:
+            assert held.setting == {"gpu_cap_w": 450}
         monkeypatch.setattr(machine, "claim", lambda knobs: {"gpu_clock_mhz": "the elevated guard refuses it."})
         assert lock_for(machine, recommendation).setting == {"gpu_cap_w": 450}
 

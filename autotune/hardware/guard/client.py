@@ -6,7 +6,7 @@ import os
 import shlex
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
@@ -85,6 +85,8 @@ class Guard:
         self._final_report: Undone | None = None
         self.bounds: dict[str, list[float]] = {}
         """The lowest and highest value that the policy allows for each knob, known after `claim`."""
+        self.sets_each_gpu = False
+        """Whether it can give GPUs different values, known after `claim`. An older elevated guard cannot."""
         self.may_be_held = False
         """Whether it was asked to hold the setting, which it then does not restore."""
         self.pid = self._pipe.pid
@@ -140,14 +142,18 @@ class Guard:
     def claim(self, knobs: Iterable[str]) -> dict[str, str]:
         """Lock the devices of these knobs. Returns the reason for each knob that cannot be set."""
         answer = self._ask(op="claim", knobs=list(knobs))
-        self.bounds = answer["bounds"]
+        self.bounds, self.sets_each_gpu = answer["bounds"], answer.get("sets_each_gpu", False)
         return dict(answer["refused"])
 
-    def set(self, setting: Setting) -> None:
-        """Apply a setting. Knobs that it leaves out go back to how they were found."""
-        self._maybe_set = {**self._maybe_set, **setting}
-        self._ask(op="set", setting=dict(setting))
-        self._maybe_set = setting
+    def set(self, setting: Setting, by_gpu: Mapping[str, Setting] | None = None) -> None:
+        """Apply a setting, and on top of it what single GPUs get, by UUID. Other knobs go back as they were found."""
+        named = {name: value for each in (setting, *(by_gpu or {}).values()) for name, value in each.items()}
+        self._maybe_set = {**self._maybe_set, **named}
+        if by_gpu:  # a request of its own, as an older guard would pass over a further field
+            self._ask(op="set_each_gpu", setting=dict(setting), by_gpu=by_gpu)
+        else:
+            self._ask(op="set", setting=dict(setting))
+        self._maybe_set = named
 
     def beat(self) -> str | None:
         """Renew the lease. Returns the reason, if the last setting is no longer in force."""

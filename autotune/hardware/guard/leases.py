@@ -1,14 +1,14 @@
 """Changes knobs for as long as their guard lives: lock the device, journal the old value, and only then write."""
 
 import functools
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from autotune.errors import InputError, MachineError
 from autotune.hardware.clock_locks import SeenClock, slow_clocks
-from autotune.hardware.guard.ceilings import Ceilings
+from autotune.hardware.guard.ceilings import Ceilings, is_above
 from autotune.hardware.guard.journal import Entry, Journal, JournalError, damage_report, file_name
 from autotune.hardware.guard.locks import Busy, Locks
 from autotune.hardware.guard.persistence import persistence_modes
@@ -16,7 +16,7 @@ from autotune.hardware.guard.record import Record, still_set
 from autotune.hardware.guard.restoring import Undone as Undone
 from autotune.hardware.guard.restoring import await_writes, by_name, is_in_force, knobs_by_key, undo
 from autotune.hardware.inventory import Inventory
-from autotune.hardware.knobs import MOVES, UNITS, Knob, KnobRefusedError, Setting, State, Value
+from autotune.hardware.knobs import MOVES, UNITS, Knob, KnobRefusedError, Setting, State, Value, part_of
 from autotune.hardware.slurm import in_prolog
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Leases:
         self._of_all_cpus = functools.cache(lambda: knobs_by_key(discover_all_cpus()))
         self._locked_clocks = _locked_by_others(found, record) if policy else {}
         self._claimed: set[str] = set()
-        self._setting: Setting = {}
+        self._asked: dict[Knob, Value] = {}
         self._entries: dict[Knob, Entry] = {}
         self._values: dict[Knob, Value] = {}
         self.undone = Undone()
@@ -130,24 +130,40 @@ class Leases:
                 bounds[knob.name] = max(low, other_low), max(high, other_high)
         return bounds
 
-    def set(self, setting: Setting) -> None:
-        """Apply all of a setting or none of it. Knobs that it leaves out go back to how they were found."""
-        for name, value in setting.items():
-            if name not in self._claimed:
-                raise InputError(f"{name} cannot be set on this machine. `autotune doctor` shows what can.")
-            self._ranges[name].check(name, value)
+    def set(self, setting: Setting, by_gpu: Mapping[str, Setting] | None = None) -> None:
+        """Apply all of a setting or none of it. Knobs that it leaves out go back to how they were found.
+
+        `by_gpu` has, by UUID, what single GPUs get on top of it.
+        """
+        asked = self._asked_of_each_device(setting, by_gpu or {})
         if self.changed_outside():
             self.release()
         try:
-            self._change_to(setting)
+            self._change_to(asked)
         except Exception:
             self.release()
             raise
 
-    def _change_to(self, setting: Setting) -> None:
-        kept = setting.keys() - self._pairs_to_redo(setting)
-        self._undo(knob for knob in self._entries if knob.name not in kept)
-        knobs = self._knobs([name for name in setting if name not in kept or setting[name] != self._setting.get(name)])
+    def _asked_of_each_device(self, setting: Setting, by_gpu: Mapping[str, Setting]) -> dict[Knob, Value]:
+        """Check a request, and return the value that it asks of each knob, in the order of writing."""
+        for name, value in (item for each in (setting, *by_gpu.values()) for item in each.items()):
+            if name not in self._claimed:
+                raise InputError(f"{name} cannot be set on this machine. `autotune doctor` shows what can.")
+            self._ranges[name].check(name, value)
+        for gpu, own in by_gpu.items():
+            if gpu not in self._found.gpus or any(part_of(name) != "gpu" for name in own):
+                raise InputError("A setting for one GPU takes that GPU's knobs, and the GPU must be the job's.")
+        asked = {}
+        for knob in self._found.knobs:
+            own = by_gpu.get(self._found.gpu_of.get(knob.device, ""), {})
+            if knob.name in own or knob.name in setting:
+                asked[knob] = own[knob.name] if knob.name in own else setting[knob.name]
+        return asked
+
+    def _change_to(self, asked: dict[Knob, Value]) -> None:
+        redone = self._pairs_to_redo(asked)
+        self._undo(knob for knob in self._entries if knob not in asked or knob.name in redone)
+        knobs = [knob for knob in asked if knob.name in redone or asked[knob] != self._asked.get(knob)]
         untouched = [knob for knob in knobs if knob not in self._entries]
         if unlocked := [knob for knob in untouched if knob.name in self._partners]:
             self._require_no_own_entry(unlocked)
@@ -155,23 +171,25 @@ class Leases:
             self._require_no_entry_of_others(untouched)
         self._ceilings.refresh(untouched)
         targets: dict[Knob, Value] = {}
-        for group in by_name(knobs):
-            targets |= self._ceilings.share_out(group, setting[group[0].name])
+        for name, value in dict.fromkeys((knob.name, asked[knob]) for knob in knobs):
+            shares = self._ceilings.share_out(self._knobs([name]), value)  # all devices decide whether it may raise
+            targets |= {knob: shares[knob] for knob in knobs if knob in shares and asked[knob] == value}
         for knob, value in targets.items():
             self._check_policy(knob, value)
         self._undo(knob for knob in knobs if knob not in targets)
         if self.undone.failures:  # a further write would journal our own value as the old one
             raise MachineError(self.undone.failures[0])
         self._write(targets)
-        self._setting = setting
+        self._asked = asked
 
-    def _pairs_to_redo(self, setting: Setting) -> list[str]:
+    def _pairs_to_redo(self, asked: dict[Knob, Value]) -> list[str]:
         """Name the coupled knobs that must go back before they are written again.
 
         Changed in place, one of a pair would save our own value of the other as the old one, or undo it unseen.
         """
-        involved = {*setting, *self._setting}
-        changing = {name for name in involved if setting.get(name) != self._setting.get(name)}
+        knobs = {*asked, *self._asked}
+        involved = {knob.name for knob in knobs}
+        changing = {knob.name for knob in knobs if asked.get(knob) != self._asked.get(knob)}
         pairs = (pair for pair in MOVES.items() if pair[0] in involved and changing.intersection(pair))
         return [name for pair in pairs for name in pair]
 
@@ -184,8 +202,12 @@ class Leases:
     def _write(self, targets: dict[Knob, Value]) -> None:
         """Write one knob on all its devices, wait for them together, and then go on to the next knob."""
         unmoved = {knob: knob.read() for knob in targets if knob.name in MOVES.values()}
+
+        def rises(knob: Knob) -> bool:
+            return is_above(knob.name, targets[knob], self._values.get(knob, targets[knob]))
+
         for knobs in by_name(knob for knob, value in targets.items() if self._values.get(knob) != value):
-            for knob in knobs:
+            for knob in sorted(knobs, key=rises):  # lowering first, so that a sum of caps holds in between
                 self._write_one(knob, targets[knob], unmoved.get(knob))
             late = set(await_writes(knobs))
             for knob in knobs:
@@ -257,13 +279,13 @@ class Leases:
         for knob, entry in self._entries.items():
             written = knob.read() if entry.written is None and knob.has_landed() else entry.written
             self._record.journal.put(replace(entry, written=written, held=True))
-        self._entries, self._values, self._setting = {}, {}, {}
+        self._entries, self._values, self._asked = {}, {}, {}
         self._claimed.clear()  # a further write would journal the held value as the old one
         return warnings
 
     def release(self) -> None:
         """Restore every changed knob."""
-        self._setting = {}
+        self._asked = {}
         self._undo(self._entries)
 
     @property

@@ -66,10 +66,14 @@ class Server:
                 leases.narrow(gpus)
                 return {}
             case {"op": "claim", "knobs": list(names)}, Leases() as leases:
-                return {"refused": leases.claim(names), "bounds": leases.bounds()}
+                return {"refused": leases.claim(names), "bounds": leases.bounds(), "sets_each_gpu": True}
             case {"op": "set", "setting": dict(setting)}, Leases() as leases:
                 self._lapsed = False
                 leases.set(parse_setting(setting))
+                return {}
+            case {"op": "set_each_gpu", "setting": dict(setting), "by_gpu": dict(by_gpu)}, Leases() as leases:
+                self._lapsed = False
+                leases.set(parse_setting(setting), {gpu: parse_setting(own) for gpu, own in by_gpu.items()})
                 return {}
             case {"op": "beat"}, Leases() as leases:
                 return {"lapsed": self._lapsed, "changed": leases.changed_outside()}

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import TypeVar, cast
 
 from autotune.errors import InputError
+from autotune.hardware import positions
 from autotune.hardware.device_knob import Knob, KnobRefusedError, State, read_only, require_writable
 from autotune.hardware.effects import Effect
 from autotune.hardware.knob_spec import KnobSpec
@@ -88,4 +89,10 @@ def parse_setting(written: Mapping[str, object]) -> dict[str, Value]:
 
 def describe(setting: Setting) -> str:
     """Write a setting for people to read, as in "gpu_clock_mhz=1110 gpu_cap_w=250"."""
-    return " ".join(f"{name}={setting[name]}" for name in UNITS if name in setting) or "the starting setting"
+    common, own = positions.split(setting)
+    gpus_by_text: dict[str, list[int]] = {}
+    for position in sorted(own):
+        gpus_by_text.setdefault(describe(own[position]), []).append(position)
+    of_all = " ".join(f"{name}={common[name]}" for name in UNITS if name in common)
+    parts = [of_all, *(f"{text} on {positions.name_gpus(gpus)}" for text, gpus in gpus_by_text.items())]
+    return "; ".join(filter(None, parts)) or "the starting setting"
