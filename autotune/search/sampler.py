@@ -36,7 +36,7 @@ _PRICE_OF_EXCESS = 3  # ranks settings beyond a limit behind those within it
 _LATER_TRIALS = 0.3  # the share of the expected improvement that stands for them
 _SECOND_OPINION = 0.5  # a trial that only the physics wants must repay twice
 _CLEAR_GAIN = 0.1
-_STALLED_AFTER, _PROGRESS, _FAINT_GAIN = 3, 0.015, 0.005
+_STALLED_AFTER, _PROGRESS, _FAINT_GAIN = 4, 0.015, 0.005
 _SMALL_CHANGE = 1e-4
 _OUTCOMES = ndtri((np.arange(31) + 0.5) / 31)
 

@@ -65,7 +65,7 @@ class Balancing:
             return outcome
         outcome = replace(outcome, balance=suggested_balance(at_single))
         knob = GPU_CAP if budget_caps else knob_for(single, self._space)
-        if not (knob and outcome.conclusive and config.gpus_may_differ()) or outcome.regions or self._trials_left() < 2:
+        if not (knob and config.gpus_may_differ() and self._can_build_on(outcome)) or self._trials_left() < 2:
             return outcome
         if not all(gpu.is_settable for gpu in gpus):
             return outcome.noting(_OUTDATED)
@@ -74,6 +74,11 @@ class Balancing:
             return self._balanced(outcome, ladder, earlier)
         except (BudgetExhaustedError, SettingFailedError, KnobRefusedError) as reason:
             return outcome.noting(f"A setting for each GPU was given up: {str(reason).rstrip('.')}.")
+
+    def _can_build_on(self, outcome: Outcome) -> bool:
+        """Tell whether the search ran its course on the job's real steps, and left the start or one proved setting."""
+        is_one_setting = not outcome.regions and (outcome.confirmed or outcome.verdict == "keep")
+        return is_one_setting and not (self._search.unfinished or self._session.runner.has_idle_gpu)
 
     def _latest(self, setting: Setting) -> list[Reading]:
         every = [({}, self._search.strategy.baseline), *self._windows]

@@ -9,7 +9,7 @@ import pytest
 from autotune import paths
 from autotune.hardware.commands import sbatch_lines
 from autotune.store.store import Store
-from tests.conftest import JOB, cli, cli_json, descendant, wait_until
+from tests.conftest import FAKES, JOB, cli, cli_json, descendant, wait_until
 from tests.fakes.gpus import Host
 from tests.fakes.servers import free_port
 
@@ -56,6 +56,20 @@ def test_a_training_over_two_nodes_is_one_workload(slurm, cards, tmp_path):
     assert result["verdict"] == "change"
     assert result["baseline"]["watts"] == pytest.approx({"gpu-0@0": 500, "gpu-0@1": 500}, rel=0.05)
     assert all(card.writes > 4 and card.state == UNTOUCHED for card in cards)
+
+
+def test_two_nodes_with_unequal_work_get_two_settings(slurm, cards, tmp_path):
+    (tmp_path / "space.toml").write_text("gpu_clock_mhz = [750, 900, 1050]\n")
+    for rank in (0, 1):
+        os.mkfifo(f"barrier-{rank}")
+    done = srun(*RUN, "--distributed", "--space", "space.toml", FAKES / "stage.py", "--", "0.6", "1")
+    assert done.returncode == 0, done.stderr
+    result = json.loads((tmp_path / "out-0").read_text())
+    assert result["devices"], done.stderr
+    light, heavy = (result["devices"][rank].get("gpu_clock_mhz", 1410) for rank in "01")
+    assert light == 750 < heavy
+    assert [gpu["uuid"] for gpu in result["balance"]["gpus"]] == [card.uuid.decode() for card in cards]
+    assert all(card.writes and card.state == UNTOUCHED for card in cards)
 
 
 def test_a_real_run_over_two_nodes_is_tuned_on_both_and_keeps_its_output(slurm, cards, tmp_path):

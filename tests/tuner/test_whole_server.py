@@ -43,6 +43,11 @@ def test_a_preference_that_saves_power_is_found(store):
     assert tune(store, Server(epp_saves_w=30))[0].setting["cpu_epp"] == "power"
 
 
+def test_a_limit_on_trials_leaves_one_for_the_last_stage(store):
+    _, world = tune(store, Server(), trials=11)
+    assert any(setting.keys() & {"cpu_epp", "cpu_governor"} for setting in world.tried)
+
+
 def test_a_cap_that_is_never_reached_costs_no_trial(store):
     _, world = tune(store, Server())
     assert all(setting.get("cpu_cap_w", 0) < 255 for setting in world.tried)
@@ -87,9 +92,9 @@ def test_stated_watts_win_over_the_meter_even_if_zero(store):
 
 
 def test_a_result_without_the_node_is_no_answer_once_a_meter_shows_it(store):
-    tune_in(World(), store)
+    without = tune_in(World(), store)
     result = tune_in(metered(200), store)
-    assert result.trials > 1 and node_edp(result.setting, 200) < 0.97
+    assert node_edp(result.setting, 200) < min(0.97, node_edp(without.setting, 200))
 
 
 def test_without_a_meter_a_typical_host_is_shown_as_an_assumption(store):
