@@ -74,6 +74,8 @@ class Recommendation(Record):
     gpus: list[str] = []
     """The UUIDs of the GPUs that the job used, if it left some of those that it could see idle."""
     start: StoredSetting = {}
+    found_caps: StoredSetting = {}
+    """Under a power budget, whose most even split is the `start`: the caps as they were found."""
     searched: dict[str, int] = {}
     """For each knob, the number of values that the search could choose from."""
     baseline: Measured | None
@@ -169,6 +171,11 @@ class Recommendation(Record):
     def whole_setting(self) -> Setting:
         """All that is to be held: `setting`, with `devices` in place of its GPU knobs."""
         return positions.with_devices(self.setting, self.devices)
+
+    @property
+    def as_found(self) -> Setting:
+        """Every knob's value before autotune touched the machine."""
+        return {**self.start, **self.found_caps}
 
     @property
     def whole_change(self) -> Change:

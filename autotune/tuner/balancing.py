@@ -1,8 +1,10 @@
 """The last stage of a tuning on several GPUs: a setting for each, kept only if it proves better than one for all."""
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import fmean
+from statistics import fmean, variance
 
 import numpy as np
 
@@ -19,6 +21,7 @@ from autotune.search.ladder import Ladder, knob_for
 from autotune.search.loop import Search
 from autotune.search.runner import BudgetExhaustedError, SettingFailedError
 from autotune.search.slack import SlackModel
+from autotune.space.space import Key, key_of
 from autotune.store.results import Balance, GpuSlack
 from autotune.surrogate.data import Array
 from autotune.tuner import verdict
@@ -28,6 +31,7 @@ from autotune.tuner.power_budget import GPU_CAP
 from autotune.tuner.session import Session
 
 _LATEST_WINDOWS = 3
+_STEADY_PACE = 0.03  # with more scatter between like windows, one window's pace cannot tell who waits
 _OUTDATED = "The installed guard is too old to give each GPU its own setting. `autotune install-guard` renews it."
 
 
@@ -45,6 +49,14 @@ def _slack_of(window: Reading, slack: Array) -> list[GpuSlack]:
 def _mean_of(windows: Sequence[Reading]) -> Reading:
     watts = {domain: fmean(window.watts[domain] for window in windows) for domain in windows[-1].watts}
     return replace(windows[-1], time_s=fmean(window.time_s for window in windows), watts=watts)
+
+
+def _scatter(windows: Sequence[tuple[Setting, Reading]]) -> float:
+    """Return the relative deviation of the pace among windows that had the same setting."""
+    paces: dict[Key, list[float]] = defaultdict(list)
+    for setting, reading in windows:
+        paces[key_of(setting)].append(math.log(reading.time_s))
+    return math.sqrt(fmean([variance(own) for own in paces.values() if len(own) > 1] or [0]))
 
 
 class Balancing:
@@ -98,7 +110,9 @@ class Balancing:
         guesses = hints.hints_from(at_single)
         if earlier and earlier.basis == "trials" and len(earlier.gpus) == count:
             guesses.append(hints.Hint(np.array([gpu.slack for gpu in earlier.gpus])))
-        blind = not hints.activity_follows_work([start, *(reading for _, reading in self._windows)])
+        blind = _scatter(self._windows) < _STEADY_PACE and not hints.activity_follows_work(
+            [start, *(reading for _, reading in self._windows)]
+        )
         search = BalanceSearch(model, single, self._trial, self._policy.payoff, self._trials_left())
         if not (plan := search.run(guesses, blind=blind)):
             return (
@@ -107,11 +121,12 @@ class Balancing:
         setting = ladder.setting_of(plan)
         if isinstance(change := self._proved(setting, outcome), str):
             return outcome.noting(f"A setting for each GPU {change}.")
+        by_trials = Balance(gpus=_slack_of(single, 1 - model.loads / model.loads.max()), basis="trials")
         return replace(
             verdict.with_further_gain(outcome, change, self._search.strategy, self._goal),
             devices=positions.devices_of({**self._session.machine.underlay, **setting}, count),
             devices_change=change,
-            balance=Balance(gpus=_slack_of(single, 1 - model.loads / model.loads.max()), basis="trials"),
+            balance=by_trials if _scatter(self._windows) < _STEADY_PACE else outcome.balance,
         )
 
     def _trial(self, setting: Setting) -> Reading:

@@ -85,10 +85,11 @@ def _raising_values(machine: Machine, recommendation: Recommendation) -> dict[tu
         for clock in slow_clocks(machine.found)
         if clock.is_idle and seen_then.get(CLOCKS_SEEN[clock.knob.name]) != clock.seen_mhz
     }
+    named_above = recommendation.start if recommendation.power_budget_w is None else {}  # a budget raises no cap
     notes = {}
     for name, value in _values(recommendation):
         starts = [knob.range.start for knob in machine.found.knobs if knob.name == name]
-        was_named = name in recommendation.start and is_above(name, value, recommendation.start[name])
+        was_named = name in named_above and is_above(name, value, named_above[name])
         if name in locked:
             notes[name, value] = f"{name}={value} is left out: {locked[name]}. {_SLOWING_DOWN}"
         elif starts and not was_named and all(is_above(name, value, start) for start in starts):
@@ -103,6 +104,17 @@ def _notes_on_lower_devices(machine: Machine, setting: Setting) -> Iterator[str]
             yield f"{name} is below {value} already on {sum(are_lower)} of {len(are_lower)} devices, and stays so."
 
 
+def _notes_on_lower_gpus(machine: Machine, devices: positions.Devices) -> Iterator[str]:
+    own = dict(zip(machine.found.gpus, devices.items(), strict=False))
+    for knob in machine.found.knobs:
+        position, setting = own.get(machine.found.gpu_of.get(knob.device, ""), (0, {}))
+        value = setting.get(knob.name, knob.range.start)
+        if is_above(knob.name, value, knob.range.start) and not is_above(
+            knob.name, value, machine.ranges[knob.name].start
+        ):
+            yield f"{knob.name} is below {value} already on GPU {position}, and stays at {knob.range.start}."
+
+
 def own_positions(recommendation: Recommendation, gpus: int, task: Place) -> range | None:
     """Find which of a result's `devices` are for a task with this many GPUs. None if the counts do not add up."""
     rank, tasks = task if gpus < len(recommendation.devices) else ALONE
@@ -111,13 +123,14 @@ def own_positions(recommendation: Recommendation, gpus: int, task: Place) -> ran
 
 def _own_devices(machine: Machine, recommendation: Recommendation, task: Place) -> tuple[positions.Devices, list[str]]:
     """Return the settings of this machine's GPUs, or none if `setting` must serve for all, with any notes."""
-    if not (recommendation.devices and config.gpus_may_differ()):
+    if not recommendation.devices:
         return {}, []
     uuids, instead = list(machine.found.gpus), f"All get {describe(recommendation.setting)}."
     if not (own := own_positions(recommendation, len(uuids), task)):
         return {}, [f"The settings for each GPU are for a job on {len(recommendation.devices)} GPUs. {instead}"]
     if not machine.sets_each_gpu:
-        return {}, [f"The GPUs cannot be set one by one here: the installed guard may be too old. {instead}"]
+        why = "the installed guard is too old" if machine.found.own_domains() else "they have no meter each"
+        return {}, [f"The GPUs cannot be set one by one here: {why}. {instead}"]
     then = [gpu.uuid for gpu in recommendation.balance.gpus] if recommendation.balance else []
     devices = {here: recommendation.devices[position] for here, position in enumerate(own)}
     return devices, [] if then[own.start : own.stop] == uuids else [_OTHER_CARDS]
@@ -130,6 +143,8 @@ def lock_for(machine: Machine, recommendation: Recommendation, task: Place = ALO
     force, which is without any value that would raise a limit unasked, and has only this task's `devices`. The
     machine's user is told of each difference.
     """
+    if not config.gpus_may_differ():
+        recommendation = recommendation.model_copy(update={"devices": {}})
     if recommendation.gpus and set(recommendation.gpus) < machine.found.gpus.keys():
         machine.narrow(recommendation.gpus)
     notes = _check_hardware(machine, recommendation)
@@ -150,7 +165,9 @@ def lock_for(machine: Machine, recommendation: Recommendation, task: Place = ALO
     regions = {region: lowering(own) for region, own in recommendation.regions.items()}
     devices, notes_on_devices = _own_devices(machine, recommendation, task)
     devices = {position: lowering(own) for position, own in devices.items()}
-    for note in (*notes, *notes_on_devices, *raising.values(), *_notes_on_lower_devices(machine, setting)):
+    held_by_all = {name: value for name, value in setting.items() if not devices or part_of(name) != "gpu"}
+    on_lower = *_notes_on_lower_devices(machine, held_by_all), *_notes_on_lower_gpus(machine, devices)
+    for note in (*notes, *notes_on_devices, *raising.values(), *on_lower):
         machine.say(note)
     return recommendation.model_copy(update={"setting": setting, "regions": regions, "devices": devices})
 

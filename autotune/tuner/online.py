@@ -92,11 +92,11 @@ class OnlineTuner:
     def _devices_still_hold(self, earlier: Recommendation) -> bool:
         """Check the GPUs, after a baseline under the single setting. A plan for other cards is proved anew."""
         single, then = self._runner.start, earlier.balance
-        if not (earlier.devices_change and then):
+        if not earlier.devices_change:
             now = balancing.suggested_balance([single]) if config.gpus_may_differ() else None
             return not (now and now.stragglers) or bool(then and then.stragglers == now.stragglers)
-        are_same_cards = [gpu.uuid for gpu in single.gpus if gpu.is_settable] == [gpu.uuid for gpu in then.gpus]
-        if not (are_same_cards and config.gpus_may_differ()):
+        settable = [gpu.uuid for gpu in single.gpus if gpu.is_settable]
+        if not (then and settable == [gpu.uuid for gpu in then.gpus] and config.gpus_may_differ()):
             return False
         under_plan = self._runner.measure(earlier.whole_setting)
         doubt = 2 * math.hypot(under_plan.time_error, single.time_error)

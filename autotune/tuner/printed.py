@@ -32,14 +32,14 @@ def shell_script(recommendation: Recommendation, task: Place = ALONE) -> tuple[l
         remarks = [ONE_FOR_ALL, *shell_remarks(setting, gpus)]
     else:
         remarks = shell_remarks(setting, gpus)
-    make, undo = shell_commands(setting, recommendation.start, gpus, here if is_for_here else None)
+    make, undo = shell_commands(setting, recommendation.as_found, gpus, here if is_for_here else None)
     return make, undo, remarks
 
 
 def _for_each_gpu(
     recommendation: Recommendation, devices: Mapping[str, Setting], here: Inventory | None
 ) -> tuple[list[str], list[str], list[str]]:
-    start = recommendation.start
+    start = recommendation.as_found
     of_host = {name: value for name, value in recommendation.setting.items() if part_of(name) != "gpu"}
     make, undo = shell_commands(of_host, start, [], here)
     for gpu, own in devices.items():

@@ -153,6 +153,7 @@ class Tuning:
             hardware=machine.hardware,
             gpus=list(machine.narrowed_to),
             start=dict(self.space.start),
+            found_caps={name: machine.ranges[name].start for name in machine.underlay},
             searched={name: len(self.space.values(name)) for name in self.space.knobs},
             baseline=measured_of(self.baseline),
             steps=session.runner.observer.steps.settled,

@@ -29,7 +29,7 @@ def caps_w(cards):
     return [card.limit_mw // 1000 for card in cards]
 
 
-def saved(cards, plan_w=CAPS_W, uuids=None):
+def saved(cards, plan_w=CAPS_W, uuids=None, **others):
     with Machine(print, guarded=False) as machine:
         hardware = machine.hardware
     gpus = [{"uuid": uuid, "slack": 0, "power_w": 1} for uuid in uuids or (card.uuid.decode() for card in cards)]
@@ -41,7 +41,7 @@ def saved(cards, plan_w=CAPS_W, uuids=None):
         "devices": {str(position): {"gpu_cap_w": cap_w} if cap_w else {} for position, cap_w in enumerate(plan_w)},
         "balance": {"basis": "trials", "gpus": gpus},
     }
-    Recommendation.parse(document, "test").save("best.json")
+    Recommendation.parse(document | others, "test").save("best.json")
     return "best.json"
 
 
@@ -76,7 +76,17 @@ def test_apply_and_applied(cards):
 
 def test_no_gpu_is_raised_above_where_it_was_found(cards):
     cards[1].limit_mw = 350_000
-    assert under_exec(saved(cards))[0] == [250, 350, 200]
+    seen, said = under_exec(saved(cards))
+    assert seen == [250, 350, 200] and "on GPU 1, and stays at 350" in said
+
+
+def test_a_share_of_a_budget_raises_no_cap_and_its_undo_is_what_was_found(cards):
+    file = saved(cards, start={"gpu_cap_w": 300}, found_caps={"gpu_cap_w": 500}, power_budget_w=900)
+    assert all(line.endswith("500") for line in cli_json("recommend", file, "--format", "shell")["undo"])
+    for card in cards:
+        card.limit_mw = 320_000
+    seen, said = under_exec(file)
+    assert seen == [250, 320, 200] and "gpu_cap_w=400 is left out" in said
 
 
 def test_an_older_guard_holds_the_single_setting_and_says_so(cards, monkeypatch):

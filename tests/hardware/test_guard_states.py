@@ -123,21 +123,21 @@ class Host(RuleBasedStateMachine):
     def _hear(self, answer):
         self.told += [*answer.get("warnings", []), *answer.get("failures", [])]
 
-    def _set(self, user, setting):
+    def _set(self, user, setting, by_gpu=None):
         """Returns whether the setting is in force."""
         try:
             if user not in self.guards:
                 self._start(user)
                 self._ask(user, op="open", holder=user, scope={}, lease_s=10)
-            self._ask(user, op="claim", knobs=list(setting))
-            self._ask(user, op="set", setting=setting)
+            self._ask(user, op="claim", knobs=[*setting, *(name for own in (by_gpu or {}).values() for name in own)])
+            self._ask(user, op="set_each_gpu" if by_gpu else "set", setting=setting, by_gpu=by_gpu)
         except Busy:
             return False
         except AutotuneError as error:
             has_cause = self.written_outside or self.kernel.jammed or isinstance(error, KnobRefusedError)
             assert has_cause, error
             return False
-        if not self.kernel.jammed:
+        if not (self.kernel.jammed or by_gpu):
             self._check_in_force(user, setting)
         return True
 
@@ -172,6 +172,13 @@ class Host(RuleBasedStateMachine):
     @rule(user=users, setting=drawn_settings)
     def set(self, user, setting):
         self._set(user, setting)
+
+    @rule(user=users, setting=drawn_settings, caps_w=st.tuples(*[st.sampled_from([150, 250, 290])] * 2))
+    def set_each_gpu(self, user, setting, caps_w):
+        by_gpu = {gpu: {"gpu_cap_w": cap_w} for gpu, cap_w in zip(k.GPUS, caps_w, strict=True)}
+        if self._set(user, setting, by_gpu) and not (self.kernel.jammed or self.written_outside):
+            shown, owners = self.kernel.snapshot(), self.twin.snapshot()
+            assert all(shown[gpu, k.CAP] == min(1000 * by_gpu[gpu]["gpu_cap_w"], owners[gpu, k.CAP]) for gpu in k.GPUS)
 
     @precondition(lambda self: self.guards)
     @rule(setting=drawn_settings)
@@ -302,7 +309,8 @@ def test_the_machine_ends_as_it_began_or_the_output_says_what_does_not(tmp_path,
     journals = [(uid, tmp_path / str(uid) / "journal") for uid in (0, USER)]
 
     def discover(scope):
-        found = Inventory(tunable_gpus=nvml.all_gpus())
+        found = Inventory(tunable_gpus=nvml.all_gpus(), gpus=dict.fromkeys(k.GPUS, "fake"))
+        found.gpu_of = {gpu: gpu for gpu in k.GPUS}
         for name in CHOICES:
             SPECS[name].discover(scope, found)
         return found

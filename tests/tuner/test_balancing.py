@@ -79,6 +79,12 @@ def test_an_even_job_pays_almost_nothing_to_learn_it(tmp_path, monkeypatch, show
     assert looking < 1.015 * train(Pipeline([1] * 4, shows=shows, steps=3600), Store("b.journal"))[1]
 
 
+def test_a_pace_that_wanders_does_not_name_the_wrong_straggler(store):
+    world, draws = Pipeline(UNEVEN), np.random.default_rng(0).lognormal(0, 0.1, 9999)
+    world.size = lambda step: draws[step // 30]
+    assert tune(world, store).balance.stragglers == [1]
+
+
 def test_turned_off_it_still_names_the_straggler(store, monkeypatch):
     monkeypatch.setenv("AUTOTUNE_PER_GPU", "0")
     result = tune(world := Pipeline(UNEVEN), store)
@@ -144,5 +150,6 @@ def test_a_power_budget_goes_to_the_straggler_and_is_never_exceeded(store):
     result = tune_session(attach(machine, world, os.getpid(), {}, available, request, Limits(), print), store)
     caps = [own["gpu_cap_w"] for own in result.devices.values()]
     assert result.setting == {"gpu_cap_w": 180} and max(caps) == caps[1] > 180
+    assert result.as_found == {"gpu_cap_w": 300}
     assert world.step(result.whole_setting)[0] < 0.93 * world.step(result.setting)[0]
     assert all(sum(own["gpu_cap_w"] for own in devices_of(each, 4).values()) <= 720 for each in world.tried)

@@ -176,11 +176,15 @@ class Leases:
             targets |= {knob: shares[knob] for knob in knobs if knob in shares and asked[knob] == value}
         for knob, value in targets.items():
             self._check_policy(knob, value)
-        self._undo(knob for knob in knobs if knob not in targets)
-        if self.undone.failures:  # a further write would journal our own value as the old one
-            raise MachineError(self.undone.failures[0])
+        self._require_all_undone()  # a further write would journal our own value as the old one
         self._write(targets)
+        self._undo(knob for knob in knobs if knob not in targets)  # last, as it raises them
+        self._require_all_undone()
         self._asked = asked
+
+    def _require_all_undone(self) -> None:
+        if self.undone.failures:
+            raise MachineError(self.undone.failures[0])
 
     def _pairs_to_redo(self, asked: dict[Knob, Value]) -> list[str]:
         """Name the coupled knobs that must go back before they are written again.
@@ -204,7 +208,7 @@ class Leases:
         unmoved = {knob: knob.read() for knob in targets if knob.name in MOVES.values()}
 
         def rises(knob: Knob) -> bool:
-            return is_above(knob.name, targets[knob], self._values.get(knob, targets[knob]))
+            return knob in self._values and is_above(knob.name, targets[knob], self._values[knob])
 
         for knobs in by_name(knob for knob, value in targets.items() if self._values.get(knob) != value):
             for knob in sorted(knobs, key=rises):  # lowering first, so that a sum of caps holds in between
