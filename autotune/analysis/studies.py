@@ -39,7 +39,7 @@ def summary_of(study: Study) -> dict[str, Any]:
         "hardware": about.hardware,
         "energy_source": about.energy_source,
         "objective": about.objective,
-        **(found or about).origin.as_json(),
+        **study.origin.as_json(),
         "verdict": found and found.verdict,
         "conclusive": found and found.conclusive,
         "setting": found and found.setting,

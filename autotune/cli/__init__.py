@@ -18,6 +18,7 @@ from autotune.cli import (
     recommend,
     robustness,
     run,
+    serving,
     slurm,
     studies,
     sweeps,
@@ -30,7 +31,7 @@ from autotune.hardware.sudo import drop_root
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 COMMANDS = (
     *(run.run, measure.measure, machine.doctor, machine.restore, machine.install_guard),
-    *(exec.exec_, apply.apply, recommend.recommend, slurm.slurm),
+    *(exec.exec_, serving.serving, apply.apply, recommend.recommend, slurm.slurm),
     *(robustness.robustness, robustness.techniques, robustness.failures),
     *(analysis.report, analysis.explain, analysis.compare, budget.budget, budget.calibrate),
     *(sweeps.sweep, sweeps.replay, sweeps.import_, sweeps.export, sweeps.counters),
@@ -41,7 +42,18 @@ for command in COMMANDS:
     app.command(command.__name__.rstrip("_").replace("_", "-"), cls=kind)(command)
 app.add_typer(studies.app, name="studies")
 ROOTS_OWN = ("restore", "install-guard")
-OPEN_THE_MACHINE = ("run", "exec", "apply", "measure", "doctor", "robustness", "techniques", "sweep", "calibrate")
+OPEN_THE_MACHINE = (
+    "run",
+    "exec",
+    "serving",
+    "apply",
+    "measure",
+    "doctor",
+    "robustness",
+    "techniques",
+    "sweep",
+    "calibrate",
+)
 """Under sudo these have root until the guard runs and the meters are open. Any other command never has it."""
 
 

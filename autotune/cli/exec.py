@@ -1,19 +1,14 @@
 """The command that goes in front of the real run: `autotune exec`."""
 
-import json
 import math
-import os
-import shutil
-import signal
-import sys
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Exit, Option
 
 from autotune.cli import options as o
-from autotune.cli.console import complain, drop_unwritable_output, plain, say
+from autotune.cli import stand_in
+from autotune.cli.console import complain, say
 from autotune.cli.results import recommendation_of
 from autotune.errors import InputError
 from autotune.units import SAMPLERS, one_of
@@ -23,7 +18,6 @@ if TYPE_CHECKING:
     from autotune.runners.machine import Machine
     from autotune.store.recommendation import Recommendation
 
-_IGNORES_INTERRUPTS = signal.getsignal(signal.SIGINT) == signal.SIG_IGN  # as in a script's background job
 _WITHOUT_TUNE = ("words", "tune", "best_effort", "shared_cpu", "storage", "as_json")
 
 
@@ -53,23 +47,14 @@ def exec_(
     output: o.Output = None,
 ) -> None:
     """Run a command under a recommended setting, or tune it on the way."""
-    from autotune.hardware.discovery import require_linux
-
-    require_linux()
-
-    from autotune.job.foreground import undo_locale_coercion
-
-    undo_locale_coercion()
-    context.call_on_close(drop_unwritable_output)
-    if _IGNORES_INTERRUPTS:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-    command = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
+    stand_in.prepare(context)
+    command = stand_in.command_after_dashes()
     which = (words or [])[: -len(command)]
     if not command or len(which) > 1:
         raise InputError("Put the command after `--`, as in `autotune exec --tune -- python train.py`.")
     if not tune:
         _refuse_options_of_tune(context)
-        with _failing_as_a_shell() if best_effort else nullcontext():
+        with stand_in.failing_as_a_shell() if best_effort else nullcontext():
             status = _hold(command, next(iter(which), None), storage, shared_cpu, best_effort, as_json)
         raise Exit(status)
     if which:
@@ -95,30 +80,9 @@ def exec_(
         "storage": storage,
         "output": output and str(output),
     }
-    with _failing_as_a_shell():
+    with stand_in.failing_as_a_shell():
         status = _tune(command, options, as_json)
     raise Exit(status)
-
-
-@contextmanager
-def _failing_as_a_shell() -> Iterator[None]:
-    """Exit with 126 or 127 if the command cannot be started."""
-    from autotune.job.foreground import StartError
-
-    try:
-        yield
-    except StartError as error:
-        complain(error)
-        raise Exit(error.shell_status) from None
-
-
-def _print_document(document: Mapping[str, Any]) -> None:
-    """Print the document of `--json`. Failing to must not cost the command's status."""
-    try:
-        print(json.dumps(document), flush=True)
-    except OSError as error:
-        if not isinstance(error, BrokenPipeError):
-            complain(f"The JSON document is lost ({error.strerror}).")
 
 
 def _refuse_options_of_tune(context: Context) -> None:
@@ -177,20 +141,18 @@ def _hold(
         held, status = None, Foreground(command, stdout=2 if as_json else None).wait()
     if as_json:
         in_force = {"setting": held.setting if held else {}, "devices": held.devices if held else {}}
-        _print_document({"schema": 1, **in_force, "status": as_a_shell_reports(status)})
+        stand_in.print_document({"schema": 1, **in_force, "status": as_a_shell_reports(status)})
     return as_a_shell_reports(status)
 
 
 def _tune(command: list[str], options: dict[str, Any], as_json: bool) -> int:
     """Run the command and tune it on the way. It ends as the command did."""
     from autotune.distributed.launcher import this_task
-    from autotune.job.foreground import NOT_EXECUTABLE, NOT_FOUND, as_a_shell_reports, die_like
+    from autotune.job.foreground import as_a_shell_reports, die_like
     from autotune.library.real_run import run_and_tune
 
-    if not shutil.which(command[0]):
-        complain(f"{command[0]} is not found, or may not be run. Check its path.")
-        return NOT_EXECUTABLE if "/" in command[0] and os.path.exists(command[0]) else NOT_FOUND
-    done = run_and_tune(command, options, lambda text: plain(f"autotune: {text}"), stdout=2 if as_json else 1)
+    stand_in.require_program(command[0])
+    done = run_and_tune(command, options, stand_in.own_line, stdout=2 if as_json else 1)
     if (done.summary or {}).get("energy_j") is not None or not this_task(replicas=False, distributed=True).rank:
         complain(_summary(done))  # of many tasks, only those with something of their own to tell
     if as_json:
@@ -198,7 +160,7 @@ def _tune(command: list[str], options: dict[str, Any], as_json: bool) -> int:
         figures = {key: (done.summary or {}).get(key) for key in unknown}
         in_force = {key: (done.summary or {}).get(key, {}) for key in ("setting", "devices")}
         document = {"schema": 1, **in_force, "status": as_a_shell_reports(done.status), "time_s": done.time_s}
-        _print_document(document | figures | {"recommendation": done.recommendation})
+        stand_in.print_document(document | figures | {"recommendation": done.recommendation})
     die_like(done.status)
     return as_a_shell_reports(done.status)
 

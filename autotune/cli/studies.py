@@ -27,7 +27,7 @@ def _summary_row(study: "Study") -> tuple[str, ...]:
     summary, found = summary_of(study), study.recommendation
     hardware = summary["hardware"].get("gpu") or ", ".join(summary["hardware"].values())
     edp = f"{found.whole_change.edp.ratio - 1:+.1%}" if found and found.whole_setting else "-"
-    date, verdict = summary["at"][:10], found.standing if found else "-"
+    date, verdict = summary["at"][:10], found.standing if found else "serving" if study.served else "-"
     return summary["study"], date, summary["user"], hardware, summary["energy_source"], verdict, edp
 
 
@@ -129,8 +129,9 @@ def show(study: o.StudyName = None, storage: o.Storage = None, as_json: o.Json =
         f"{found.identity.workload} on {', '.join(found.identity.hardware.values())} ({found.identity.energy_source})"
     )
     listing = table([("phase", "host", "s a step", "W", "setting"), *map(_trial_row, trials)])
-    text = f"{about}\n{listing}\n{found.recommendation or 'No result yet.'}"
-    result(text, {"schema": 1, **summary_of(found), "trials": [trial.as_json() for trial in trials]}, as_json)
+    text = f"{about}\n{listing}\n{found.recommendation or found.served or 'No result yet.'}"
+    details = {"trials": [trial.as_json() for trial in trials], "serving": found.served and found.served.summary()}
+    result(text, {"schema": 1, **summary_of(found), **details}, as_json)
 
 
 @app.command()

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 ENDINGS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 STOPS = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
+_CRASHES = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 _NEVER_PASSED_ON = {
     *(signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD),
     *(signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL),  # a handler would meet our own fault for ever
@@ -80,3 +81,8 @@ class Bystander:
                 if select.select([self._process.stdout], [], [], 1)[0]:
                     return set(os.read(self._process.stdout.fileno(), 256)) - {0}
         return set()
+
+
+def has_crashed(status: int) -> bool:
+    """Tell whether an exit status is that of a crash. A wrapper reports the signal as a shell does."""
+    return (-status if status < 0 else status - 128) in _CRASHES

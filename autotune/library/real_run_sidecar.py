@@ -33,7 +33,7 @@ from autotune.job.child import Ending
 from autotune.job.listener import Event, ProbeListener
 from autotune.job.progress import Lines, ProgressReader
 from autotune.job.relay import CHUNK
-from autotune.job.signals import ENDINGS
+from autotune.job.signals import ENDINGS, has_crashed
 from autotune.job.target import Target, progress_pattern
 from autotune.library.messages import OUTPUT_HEADER, die_with, send
 from autotune.library.online import SHORT_WINDOWS, LoadingStore, require_knobs, stored_answer, tune_online
@@ -53,7 +53,6 @@ from autotune.tuner.request import Request
 from autotune.tuner.saving import SavingEstimate, saving_of_a_step
 from autotune.tuner.session import Session, attach
 
-_CRASHES = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 _STOPPED_FROM_OUTSIDE = (*ENDINGS, signal.SIGPIPE)
 _LOOKUP_S, _LINGERING_S = 1.0, 3.0
 
@@ -285,7 +284,7 @@ class _Sidecar:
         if run.status and killed_by not in _STOPPED_FROM_OUTSIDE and self._last_setting:
             send("note", f"The job failed under {describe(self._last_setting)}, which may or may not be the cause.")
         with suppress(AutotuneError):  # the user has been told if the store cannot be used
-            if killed_by in _CRASHES and is_trial:
+            if has_crashed(run.status) and is_trial:
                 identity = session.identity()
                 software = identity.origin.software
                 failure = Failure(

@@ -16,7 +16,7 @@ from autotune.surrogate.data import Observation
 from autotune.tuner.pooling import reading_of
 from autotune.tuner.verdict import change_at
 
-_BLUE, _ORANGE, _GREY = "#2563a8", "#d9730d", "#7b8490"
+BLUE, ORANGE, GREY = "#2563a8", "#d9730d", "#7b8490"
 _PERCENT = {"tickformat": "+.0%"}
 
 
@@ -28,7 +28,8 @@ class _Point(NamedTuple):
     label: str
 
 
-def _figure(title: str, source: str, x: dict[str, object], y: dict[str, object]) -> go.Figure:
+def figure_of(title: str, source: str, x: dict[str, object], y: dict[str, object]) -> go.Figure:
+    """Begin a chart in the report's style. `source` says where its figures come from."""
     layout = {"title": {"text": f"{title} ({source})", "font": {"size": 14}, "x": 0.02}, "xaxis": x, "yaxis": y}
     legend = {"orientation": "h", "y": -0.25}
     return go.Figure(
@@ -44,7 +45,7 @@ def _figure(title: str, source: str, x: dict[str, object], y: dict[str, object])
 
 def pareto(subject: Subject, seen: Sequence[Observation], found: Recommendation | None) -> go.Figure:
     """Draw each setting's time against its energy, with the Pareto front, the start and the choice."""
-    figure = _figure(
+    figure = figure_of(
         "Time against energy", subject.source, {"title": "Time", **_PERCENT}, {"title": "Energy", **_PERCENT}
     )
     points = [_Point(0.0, 0.0, describe({}))]
@@ -59,14 +60,14 @@ def pareto(subject: Subject, seen: Sequence[Observation], found: Recommendation 
         x, y, labels = [p.time for p in shown], [p.energy for p in shown], [p.label for p in shown]
         figure.add_scatter(name=name, x=x, y=y, text=labels, **style)
 
-    draw("Pareto front", front, mode="lines", line={"color": _BLUE})
-    draw("Trials", points, mode="markers", marker={"color": _GREY})
+    draw("Pareto front", front, mode="lines", line={"color": BLUE})
+    draw("Trials", points, mode="markers", marker={"color": GREY})
     draw("Start", at({}), mode="markers", marker={"color": "black", "symbol": "square", "size": 11})
     choice = []
     if found:  # as it was proved, which its one trial may not show
         change = found.whole_change
         choice = [_Point(change.time.ratio - 1, _metered_energy(found) - 1, describe(found.whole_setting))]
-    draw("Choice", choice, mode="markers", marker={"color": _ORANGE, "symbol": "star", "size": 16})
+    draw("Choice", choice, mode="markers", marker={"color": ORANGE, "symbol": "star", "size": 16})
     return figure
 
 
@@ -94,7 +95,7 @@ def knob_curve(subject: Subject, name: str) -> go.Figure:
     prior, seen = subject.prior_over(settings)
     belief = prior.updated(seen, Observation({}, 0, 0, 0.005, 0.005))
     edp = [change_at(belief, prior.column(setting) or 0).edp for setting in settings]
-    figure = _figure(f"EDP against {name}", subject.source, {"title": name}, {"title": "EDP", **_PERCENT})
+    figure = figure_of(f"EDP against {name}", subject.source, {"title": name}, {"title": "EDP", **_PERCENT})
     band = [r.high - 1 for r in edp] + [r.low - 1 for r in edp[::-1]]
     figure.add_scatter(
         name="Model, 95% band",
@@ -105,7 +106,7 @@ def knob_curve(subject: Subject, name: str) -> go.Figure:
         mode="none",
     )
     figure.add_scatter(
-        x=values, y=[r.ratio - 1 for r in edp], mode="lines", line={"color": _BLUE}, showlegend=False, name="Model"
+        x=values, y=[r.ratio - 1 for r in edp], mode="lines", line={"color": BLUE}, showlegend=False, name="Model"
     )
 
     def on_curve(setting: Setting) -> bool:
@@ -120,7 +121,7 @@ def knob_curve(subject: Subject, name: str) -> go.Figure:
                 y=[np.expm1(2 * o.log_time + o.log_power) for o in own],
                 text=[describe(o.setting) for o in own],
                 mode="markers",
-                marker={"color": _GREY, "symbol": symbol, "size": 8},
+                marker={"color": GREY, "symbol": symbol, "size": 8},
             )
     return figure
 
@@ -129,11 +130,11 @@ def progress(trials: Sequence[Trial], source: str) -> go.Figure:
     """Draw each trial's EDP in the order of the search, with the best so far."""
     own = [(t.measured, t) for t in trials if t.measured and t.phase != "confirm"]
     edp = [(m.time_s / t.baseline.time_s) ** 2 * m.power_w / t.baseline.power_w - 1 for m, t in own]
-    figure = _figure(
+    figure = figure_of(
         "The search's progress", source, {"title": "Trial", "tickformat": "d"}, {"title": "EDP", **_PERCENT}
     )
     figure.add_scatter(
-        name="Best so far", x0=1, y=np.minimum.accumulate(edp), mode="lines", line={"color": _BLUE, "shape": "hv"}
+        name="Best so far", x0=1, y=np.minimum.accumulate(edp), mode="lines", line={"color": BLUE, "shape": "hv"}
     )
     figure.add_scatter(
         name="Trials",
@@ -141,7 +142,7 @@ def progress(trials: Sequence[Trial], source: str) -> go.Figure:
         y=edp,
         text=[describe(t.setting) for _, t in own],
         mode="markers",
-        marker={"color": _GREY, "size": 8},
+        marker={"color": GREY, "size": 8},
     )
     return figure
 
@@ -150,10 +151,10 @@ def power(trials: Sequence[Trial], source: str) -> go.Figure:
     """Draw the power of the latest run over time, with one level for each window."""
     own = [(t.measured, t) for t in trials if t.measured and t.baseline == trials[-1].baseline]
     seconds = np.cumsum([0, *(m.duration_s or m.time_s for m, _ in own)])
-    figure = _figure(
+    figure = figure_of(
         "Power over time", source, {"title": "Seconds of measurement"}, {"title": "Watts", "rangemode": "tozero"}
     )
     watts, settings = [m.power_w for m, _ in own], [describe(t.setting) for _, t in own]
     return figure.add_scatter(
-        x=seconds, y=watts + watts[-1:], text=settings, mode="lines", line={"color": _BLUE, "shape": "hv"}
+        x=seconds, y=watts + watts[-1:], text=settings, mode="lines", line={"color": BLUE, "shape": "hv"}
     )

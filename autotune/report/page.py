@@ -1,18 +1,21 @@
 """Fills the report's template."""
 
 import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
 from markupsafe import Markup
+from plotly.graph_objects import Figure
 from plotly.offline import get_plotlyjs
 
 from autotune.analysis.explain import explain
 from autotune.analysis.subject import of_study
 from autotune.hardware.knobs import UNITS, describe
-from autotune.report import charts
+from autotune.report import charts, serving_charts
 from autotune.store.recommendation import Recommendation
+from autotune.store.serving import ServingResult
 from autotune.store.store import Store
 from autotune.store.study import Study
 
@@ -47,6 +50,8 @@ def savings_of(found: Recommendation | None, rates: Rates) -> list[tuple[str, st
 
 def render(study: Study, store: Store, rates: Rates, version: str) -> str:
     """Return a study's report as one HTML page."""
+    if study.served:
+        return _render_serving(study, study.served, version)
     subject, trials, source = of_study(study, store), store.uniform_trials(study.name), study.identity.energy_source
     seen = subject.experience.observations if subject.experience else []
     knobs = [name for name in UNITS if any(name in each.setting for each in seen)]
@@ -55,19 +60,38 @@ def render(study: Study, store: Store, rates: Rates, version: str) -> str:
         *(charts.knob_curve(subject, name) for name in knobs),
     ]
     figures += [charts.progress(trials, source), charts.power(trials, source)]
-    options = {"displayModeBar": False, "responsive": True}
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    return environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).render(
-        study=study,
-        about=study.identity,
-        found=study.recommendation,
-        origin=(study.recommendation or study.identity).origin,
+    found = study.recommendation
+    return _template("page.html", study, version).render(
+        found=found,
+        steps=found and found.steps,
+        start=found and found.start,
         command=f"autotune exec {shlex.quote(study.name)} -- {shlex.join(study.identity.command) or 'COMMAND'}",
         rates=rates,
-        savings=savings_of(study.recommendation, rates),
-        charts=[Markup(figure.to_html(full_html=False, include_plotlyjs=False, config=options)) for figure in figures],
+        savings=savings_of(found, rates),
+        charts=_drawn(figures),
         explanation=explain(subject),
-        plotly=Markup(get_plotlyjs()),
-        describe=describe,
-        version=version,
     )
+
+
+def _render_serving(study: Study, served: ServingResult, version: str) -> str:
+    source = study.identity.energy_source
+    return _template("serving.html", study, version).render(
+        served=served,
+        steps=None,
+        start=served.start,
+        by_setting=_drawn(serving_charts.by_setting(served, source)),
+        over_time=_drawn(serving_charts.over_time(served, source)),
+    )
+
+
+def _drawn(figures: Iterable[Figure]) -> list[Markup]:
+    options = {"displayModeBar": False, "responsive": True}
+    return [Markup(figure.to_html(full_html=False, include_plotlyjs=False, config=options)) for figure in figures]
+
+
+def _template(name: str, study: Study, version: str) -> jinja2.Template:
+    """Load a page, with what all pages show."""
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    common = {"study": study, "about": study.identity, "origin": study.origin, "describe": describe, "version": version}
+    return environment.get_template(name, globals={**common, "plotly": Markup(get_plotlyjs())})

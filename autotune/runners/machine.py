@@ -160,20 +160,25 @@ class Machine:
 
         Call it before any knob is locked, so that the others are never touched. Returns whether any was dropped.
         """
+        domains_before = set(self.domains)
+        if has_dropped := self.keep_to_gpus_that_show(observer.counters.by_gpu()):
+            self._narrow_observer(observer, domains_before - set(self.domains))
+        return has_dropped
+
+    def keep_to_gpus_that_show(self, counters: CountersByGpu) -> bool:
+        """Narrow the machine to the GPUs whose counters show the job's work. Returns whether any was dropped."""
         if not self.may_have_idle_gpus:
             return False
         self.may_have_idle_gpus = False
         visible = list(self.found.gpus)
-        used = self._without_strangers(used_by_job(visible, observer.counters.by_gpu(), self._before_launch))
+        used = self._without_strangers(used_by_job(visible, counters, self._before_launch))
         if used == visible:
             return False
-        domains_before = set(self.domains)
         try:
             self.narrow(used)
         except OutdatedGuardError as error:
             self.say(str(error))
             return False
-        self._narrow_observer(observer, domains_before - set(self.domains))
         numbers = ", ".join(str(visible.index(uuid)) for uuid in used)
         self.say(
             f"The job uses {len(used)} of the {len(visible)} GPUs that it can see (GPU {numbers}), "

@@ -106,7 +106,7 @@ class Store:
             for name in self.too_new:
                 self.study(name)  # raises the error that asks for an upgrade
             raise InputError(f"{self.shown} has no study yet. Make one with `autotune run`.")
-        return max(studies, key=lambda study: (study.recommendation or study.identity).origin.at)
+        return max(studies, key=lambda study: study.origin.at)
 
     def named_or_latest(self, name: str | None) -> Study:
         """Return the study of this name or, without a name, the latest."""

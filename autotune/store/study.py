@@ -14,13 +14,15 @@ from autotune.hardware.knobs import Setting
 from autotune.record import Record
 from autotune.store.backend import NewTrial, StoredTrial
 from autotune.store.recommendation import Recommendation
-from autotune.store.records import FORMAT, Curve, Failure, Identity, Reservation, Trial
+from autotune.store.records import FORMAT, Curve, Failure, Identity, Origin, Reservation, Trial
 from autotune.store.results import TechniqueResult
+from autotune.store.serving import ServingResult
 
 RECORD, RESERVATION = "autotune", "autotune:claim"
 MIXED_RECORD = "autotune:regional"
 """Holds a trial with regions or devices. Version 0.1.0 would take one under RECORD for its setting's result."""
 CURVE, RECOMMENDATION = "autotune:curve", "autotune:recommendation"
+SERVING = "autotune:serving"
 FAILURE, TECHNIQUE = "autotune:failure:", "autotune:technique:"
 MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
 """By format: turns a study's attributes into those of the next format. They run on reading; nothing is rewritten."""
@@ -91,6 +93,16 @@ class Study:
     def techniques(self) -> dict[str, TechniqueResult]:
         """The results of `autotune techniques`, by technique."""
         return self._all(TechniqueResult, TECHNIQUE)
+
+    @cached_property
+    def served(self) -> ServingResult | None:
+        """What `autotune serving` has learnt of a server."""
+        return valid(ServingResult, self.attributes.get(SERVING))
+
+    @property
+    def origin(self) -> Origin:
+        """That of the study's latest result, or else its own."""
+        return (self.recommendation or self.served or self.identity).origin
 
     @cached_property
     def recommendation(self) -> Recommendation | None:

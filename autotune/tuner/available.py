@@ -1,13 +1,13 @@
 """Decides which knobs a search may use, and says why it leaves out each other one."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from autotune.errors import MachineError
 from autotune.hardware.clock_locks import locked_under_load
-from autotune.hardware.knobs import Value, part_of
+from autotune.hardware.knobs import UNITS, Value, part_of
 from autotune.measure.counters import by_gpu_of
 from autotune.measure.reading import Reading
 from autotune.runners.machine import Machine, Say
@@ -33,8 +33,8 @@ class AvailableSpace:
     """Under a power budget for several GPUs: the caps that one may get, as long as their sum does not rise."""
 
 
-def _default_axes(machine: Machine, goal: Goal, say: Say) -> dict[str, Sequence[Value]]:
-    knobs = [name for name in machine.ranges if name != "cpu_cores"]
+def _default_axes(machine: Machine, goal: Goal, say: Say, among: Collection[str] = UNITS) -> Axes:
+    knobs = [name for name in machine.ranges if name != "cpu_cores" and name in among]
     if machine.source == "estimated":
         if knobs and len(machine.claim(knobs)) < len(knobs) and goal.name != "time":
             raise MachineError(f"{knobs[0]} can be set, but no energy can be measured: {machine.missing['cpu_energy']}")
@@ -53,22 +53,32 @@ def _default_axes(machine: Machine, goal: Goal, say: Say) -> dict[str, Sequence[
     return {name: default_axis(name, machine.ranges[name]) for name in knobs}
 
 
-def _axes(machine: Machine, goal: Goal, space_name: str | None, say: Say) -> Axes:
-    return read_axes(space_name, machine.ranges, machine.missing) if space_name else _default_axes(machine, goal, say)
+def _axes(machine: Machine, goal: Goal, space_name: str | None, say: Say, among: Collection[str] = UNITS) -> Axes:
+    if space_name:
+        return read_axes(space_name, machine.ranges, machine.missing)
+    return _default_axes(machine, goal, say, among)
 
 
 def available_space(
-    machine: Machine, goal: Goal, space_name: str | None, say: Say, *, cautious: bool = False, all_gpus: bool = False
+    machine: Machine,
+    goal: Goal,
+    space_name: str | None,
+    say: Say,
+    *,
+    cautious: bool = False,
+    all_gpus: bool = False,
+    among: Collection[str] = UNITS,
 ) -> AvailableSpace:
     """Choose the knobs, and lock their devices. A space file is checked before anything else happens.
 
-    Where the job sees several GPUs, the result is provisional and locks nothing, unless `all_gpus` are meant.
+    Where the job sees several GPUs, the result is provisional and locks nothing, unless `all_gpus` are meant. With
+    those, `among` narrows the default knobs.
     """
     if machine.may_have_idle_gpus and machine.source == "measured" and not all_gpus:
         axes = _axes(machine, goal, space_name, lambda _: None)
         final = partial(available_space, machine, goal, space_name, say, cautious=cautious, all_gpus=True)
         return AvailableSpace(Space.grid(machine.ranges, axes), None, bool(space_name), final)
-    axes = _axes(machine, goal, space_name, say)
+    axes = _axes(machine, goal, space_name, say, among)
     refused = machine.claim(axes)
     refusal = next(iter(refused.values())) if axes and len(refused) == len(axes) else None
     if refused and not refusal:

@@ -113,7 +113,8 @@ def of_confirmation(
     if confirmation and (longer := _device_time(confirmation.pairs)):
         outcome = replace(outcome, device_time=longer).noting(
             "The job is paced from outside, by its input or by requests, so its pace hides a slower device. "
-            f"Under this setting the device's time for each step changes by {longer}."
+            f"Under this setting the device's time for each step changes by {longer}. "
+            "If it is a server, use `autotune serving`, which keeps a limit on latency."
         )
     return outcome
 

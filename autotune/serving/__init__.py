@@ -1,0 +1,1 @@
+"""Holds the setting that uses the fewest joules while an inference server keeps its latency limits."""

@@ -1,0 +1,66 @@
+"""Tells, second by second, when a server must go back to its starting setting."""
+
+import math
+from collections.abc import Sequence
+
+from autotune.measure.traffic import Traffic
+from autotune.serving.limits import TAIL_OVER_MEAN, LatencyLimit
+
+_LATE_REQUESTS, _LATE_S = 3.0, 2.0
+_RECENT_S = 200.0
+_FEWEST_ALLOWED = 10.0  # late requests, over which the allowance is spread where traffic is thin
+_BURN_BEFORE = 0.3  # that is assumed of the time before the first request
+_SPENT = 0.9
+_LONGEST_BACKLOG_S, _SHORTEST_QUEUE = 2.0, 3
+
+
+class _Allowance:
+    """One limit's account of late requests."""
+
+    def __init__(self, limit: LatencyLimit) -> None:
+        self.limit = limit
+        self._excess = 0.0
+        """Late requests beyond those allowed, in the present spell."""
+        self._allowed = self._used = 0.0
+        self._unseen = 1.0
+        self.burn = _BURN_BEFORE
+        """How much of what the limit allows the last minutes have used."""
+
+    def add(self, tick: Traffic, rate: float) -> bool:
+        """Take in a tick, and tell whether requests are running late now."""
+        seen, share = self.limit.samples_in(tick), self.limit.allowed_share
+        allowed, burn = (share * max(1.0, tick.requests), self.limit.burn(seen)) if seen else (0.0, 0.0)
+        kept = math.exp(-tick.seconds / _RECENT_S)
+        self._allowed, self._used = kept * self._allowed + allowed, kept * self._used + allowed * burn
+        self._unseen *= kept if self._allowed else 1
+        assumed = max(self._unseen * share * rate * _RECENT_S, _FEWEST_ALLOWED - self._allowed)
+        recent = (self._used + _BURN_BEFORE * assumed) / (self._allowed + assumed)
+        self.burn = recent if self.limit.level else recent**TAIL_OVER_MEAN
+        most = max(_LATE_REQUESTS, share * rate * _LATE_S)
+        self._excess = self._excess + allowed * (burn - 1) if burn > 1 else self._excess / 2
+        is_late = self._excess >= most * (1 - share)
+        self._excess = min(self._excess, most)
+        return is_late and burn > 1
+
+
+class Alarm:
+    """Watches the limits and the queue."""
+
+    def __init__(self, limits: Sequence[LatencyLimit]) -> None:
+        self._allowances = [_Allowance(limit) for limit in limits]
+        self._backlog_s = min([_LONGEST_BACKLOG_S, *(limit.limit_s for limit in limits if limit.kind != "itl")])
+
+    def rings(self, tick: Traffic, waiting: float | None, rate: float) -> bool:
+        """Take in a tick, and tell whether latency or the queue has risen. `rate` is in requests a second."""
+        late = [allowance.add(tick, rate) for allowance in self._allowances]
+        return any(late) or (waiting or 0) >= max(_SHORTEST_QUEUE, rate * self._backlog_s)
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether some limit can afford no more late requests for now."""
+        return max(self.burns) > _SPENT
+
+    @property
+    def burns(self) -> list[float]:
+        """For each limit, how much of what it allows the last minutes have used."""
+        return [allowance.burn for allowance in self._allowances]
