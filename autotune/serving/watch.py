@@ -14,7 +14,7 @@ from autotune.serving.limits import LatencyLimit
 from autotune.serving.metrics import Metrics, Samples, waiting_in
 
 _POLL_S, _STALE_S = 0.1, 3.0
-_LONGEST_TICK_S = 5.0
+_LONGEST_TICK_S, _METER_LATE_S = 5.0, 0.7
 
 
 class Source(Protocol):
@@ -95,7 +95,7 @@ class Watch:
             {each.meter.domain: each.joules[-1] for each in energy.traces if each.joules},
         )
         energy.thin(0, now_s)
-        has_failed = energy.lagging(now_s - _STALE_S - energy.tick_s) or energy.broken(self._began_s)
+        has_failed = energy.lagging(now_s - _METER_LATE_S - 2 * energy.tick_s) or energy.broken(self._began_s)
         if has_failed or not before or not before.keys() >= self._joules.keys():
             self._joules = {} if has_failed else self._joules
             return None

@@ -1,6 +1,7 @@
 """Inference servers in virtual time, which tell what they did second by second."""
 
 import math
+from bisect import bisect_left
 from collections import deque
 
 import numpy as np
@@ -143,3 +144,20 @@ def in_spans(seconds, limits, span_s=300):
             kept.append(all(late <= [1 - limit.level for limit in limits] * counts))
             late, counts = 0 * late, 0 * counts
     return joules, np.array(kept)
+
+
+def best_fixed(server, seconds, limits, kept_at_start):
+    """Return the lowest clock that keeps the limits in 99% of the spans in which the start does, and its joules.
+
+    It bisects. Where a clock is so low that joules rise again, any server here has long missed its limit.
+    """
+    settings, found = sorted(SPACE.settings, key=lambda each: each.get("gpu_clock_mhz", math.inf)), {}
+
+    def keeps(setting):
+        joules, kept = in_spans(serve(server(), seconds, setting=setting), limits)
+        if is_kept := kept[kept_at_start].mean() >= 0.99:
+            found[joules] = setting
+        return is_kept
+
+    keeps(settings[min(bisect_left(settings, True, key=keeps), len(settings) - 1)])
+    return found[min(found)], min(found)

@@ -6,21 +6,15 @@ import pytest
 
 from autotune.store.results import Robustness, VariantResult
 from tests.conftest import cli
+from tests.fakes.served import ServedWorld
 from tests.fakes.servers import require
+from tests.fakes.traffic import Queue
 from tests.fakes.virtual import World, machine_in, tune_in
 
 HOSTILE = "</script><script>console.error('ran')</script><img src=x>"
 
 
-@pytest.mark.parametrize("trials", [None, 1])
-def test_the_page_works_offline_marks_its_charts_and_keeps_text_as_text(store, tmp_path, trials):
-    require("needs Chromium", "chromium")
-    machine = machine_in(world := World())
-    machine.source = "simulated"
-    result = tune_in(world, store, name=HOSTILE, trials=trials, machine=machine)
-    variants = {HOSTILE: VariantResult(reason=HOSTILE, failed_settings=[{"gpu_clock_mhz": 510}])}
-    store.set_recommendation(result.model_copy(update={"robustness": Robustness(result="unstable", variants=variants)}))
-    cli("report", "--run-length", "100h", "--price", 0.3, "--co2", 400)
+def body_in_chromium(tmp_path):
     flags = [
         "--headless",
         "--disable-gpu",
@@ -35,7 +29,32 @@ def test_the_page_works_offline_marks_its_charts_and_keeps_text_as_text(store, t
     )
     body = page.stdout.partition("</head>\n<body>")[2]
     assert ":CONSOLE" not in page.stderr
+    return body
+
+
+@pytest.mark.parametrize("trials", [None, 1])
+def test_the_page_works_offline_marks_its_charts_and_keeps_text_as_text(store, tmp_path, trials):
+    require("needs Chromium", "chromium")
+    machine = machine_in(world := World())
+    machine.source = "simulated"
+    result = tune_in(world, store, name=HOSTILE, trials=trials, machine=machine)
+    variants = {HOSTILE: VariantResult(reason=HOSTILE, failed_settings=[{"gpu_clock_mhz": 510}])}
+    store.set_recommendation(result.model_copy(update={"robustness": Robustness(result="unstable", variants=variants)}))
+    cli("report", "--run-length", "100h", "--price", 0.3, "--co2", 400)
+    body = body_in_chromium(tmp_path)
     assert "<img" not in body and "&lt;/script&gt;" in body
     assert body.count('class="gtitle"') == body.count("(simulated)</text>") == 4
     saved_kwh = result.baseline.power_w / 10 * (1 - result.change.energy.ratio)
     assert f"{saved_kwh:.3g} kWh" in body and f"{0.3 * saved_kwh:.2f} at 0.3" in body and result.headline in body
+
+
+def test_a_servers_page_shows_joules_and_latency_against_the_setting_and_over_time(store, tmp_path):
+    require("needs Chromium", "chromium")
+    result = ServedWorld(Queue(lambda _: 7)).follow(store, 120, "p95=300ms", name=HOSTILE)
+    cli("report")
+    body = body_in_chromium(tmp_path)
+    assert "<img" not in body and result.headline in body
+    assert (body.count("Joules a request (measured)</text>"), body.count("e2e:p95 in ms (from buckets)</text>")) == (
+        2,
+        2,
+    )
