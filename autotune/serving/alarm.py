@@ -4,13 +4,15 @@ import math
 from collections.abc import Sequence
 
 from autotune.measure.traffic import Traffic
-from autotune.serving.limits import TAIL_OVER_MEAN, LatencyLimit
+from autotune.serving.limits import SPAN_S, TAIL_OVER_MEAN, LatencyLimit
 
 _LATE_REQUESTS, _LATE_S = 3.0, 2.0
 _RECENT_S = 200.0
 _FEWEST_ALLOWED = 10.0  # late requests, over which the allowance is spread where traffic is thin
 _BURN_BEFORE = 0.3  # that is assumed of the time before the first request
 _SPENT = 0.9
+_BAD_SPELL, _LEAST_USABLE = 25.0, 0.2  # late requests; a queue makes them come in clusters
+_MOST_BURN, _THRIFT = 1.5, 1.2  # a limit whose allowance has been spared can afford more for a while
 _LONGEST_BACKLOG_S, _SHORTEST_QUEUE = 2.0, 3
 
 
@@ -21,17 +23,22 @@ class _Allowance:
         self.limit = limit
         self._excess = 0.0
         """Late requests beyond those allowed, in the present spell."""
-        self._allowed = self._used = 0.0
+        self._allowed = self._used = self._rate = 0.0
         self._unseen = 1.0
         self.burn = _BURN_BEFORE
-        """How much of what the limit allows the last minutes have used."""
+        """How much of its allowance the last minutes have used."""
+        self.usable = 1.0
+        """The share of what the limit allows that may be planned for. The rest is kept for one bad spell."""
 
     def add(self, tick: Traffic, rate: float) -> bool:
         """Take in a tick, and tell whether requests are running late now."""
         seen, share = self.limit.samples_in(tick), self.limit.allowed_share
         allowed, burn = (share * max(1.0, tick.requests), self.limit.burn(seen)) if seen else (0.0, 0.0)
+        self._rate += (rate - self._rate) * min(1, tick.seconds / _RECENT_S)
+        if self.limit.level:
+            self.usable = max(_LEAST_USABLE, 1 / (1 + (_BAD_SPELL / (share * max(rate, self._rate) * SPAN_S)) ** 2))
         kept = math.exp(-tick.seconds / _RECENT_S)
-        self._allowed, self._used = kept * self._allowed + allowed, kept * self._used + allowed * burn
+        self._allowed, self._used = kept * self._allowed + allowed, kept * self._used + allowed * burn / self.usable
         self._unseen *= kept if self._allowed else 1
         assumed = max(self._unseen * share * rate * _RECENT_S, _FEWEST_ALLOWED - self._allowed)
         recent = (self._used + _BURN_BEFORE * assumed) / (self._allowed + assumed)
@@ -58,9 +65,9 @@ class Alarm:
     @property
     def is_spent(self) -> bool:
         """Whether some limit can afford no more late requests for now."""
-        return max(self.burns) > _SPENT
+        return any(allowance.burn > _SPENT for allowance in self._allowances)
 
     @property
-    def burns(self) -> list[float]:
-        """For each limit, how much of what it allows the last minutes have used."""
-        return [allowance.burn for allowance in self._allowances]
+    def affordable_burns(self) -> list[float]:
+        """For each limit, how much of what it allows the next window may use."""
+        return [each.usable * _MOST_BURN * math.exp(-_THRIFT * min(1, each.burn) ** 2) for each in self._allowances]

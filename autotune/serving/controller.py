@@ -20,7 +20,6 @@ _SHORTEST_WINDOW_S, _LONGEST_WINDOW_S, _FEWEST_REQUESTS = 4.0, 30.0, 25
 _UNCOMPARED_S = 180.0  # at one level, after which the start is measured there
 _RETREAT_S = 2.0
 _SURENESS, _SURENESS_TO_STAY = 0.2, -0.4  # deviations below the limit; the alarm guards what is held
-_MOST_BURN, _THRIFT = 1.5, 1.2  # a limit whose allowance has been spared can afford more for a while
 _STEP_IN_TIME, _STEP_IN_POWER = 0.12, 0.22  # logarithms, beyond the furthest setting that was measured
 _SMALLEST_GAIN = 0.007
 _CAUTION_AN_ALARM, _CAUTION_FADES_S, _MOST_CAUTION = 0.01, 900.0, 0.5
@@ -130,8 +129,8 @@ class Controller:
             return self._hold({}, Reason.MEASURING)
         level, forecast = level_of(load), self._forecast(load)
         outlooks = [
-            forecast.outlook(limit, _MOST_BURN * math.exp(-_THRIFT * min(1, burn) ** 2), load, self._now_s)
-            for limit, burn in zip(self.limits, self._alarm.burns, strict=True)
+            forecast.outlook(limit, burn, load, self._now_s)
+            for limit, burn in zip(self.limits, self._alarm.affordable_burns, strict=True)
         ]
         present = self.space.settings.index(self.setting)
         sureness = np.where(np.arange(len(self.space.settings)) == present, _SURENESS_TO_STAY, _SURENESS)

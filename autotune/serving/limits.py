@@ -18,6 +18,8 @@ NAMED = "metric"
 _WRITTEN = re.compile(r"(?:(?P<kind>\w+)[:.])?(?:p(?P<percent>\d\d(?:\.\d+)?)|mean)\s*=\s*(?P<time>.*[a-z])", re.I)
 _EXAMPLE = "Write it as p95=300ms, ttft:p99=1s, itl:p95=50ms or mean=200ms."
 _SHARE_FOR_A_MEAN = 0.25
+SPAN_S = 300.0
+"""A limit is to hold in each span of this length."""
 TAIL_OVER_MEAN = 4
 """The share of late requests grows about as this power of the mean latency."""
 

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 
 from autotune.hardware.knobs import Setting
 from autotune.measure.traffic import Traffic
-from autotune.serving.limits import LatencyLimit
+from autotune.serving.limits import SPAN_S, LatencyLimit
 from autotune.space.space import Key, key_of
 from autotune.store.serving import Point
 
-_SPAN_S = 300.0
 _FIRST_STRETCH_S, _MOST_STRETCHES = 5.0, 240
 
 
@@ -60,7 +59,7 @@ class Tally:
         latest = _Stretch(now_s - tick.seconds, tick, held_s)
         self._extend_timeline(latest)
         self._span = (self._span or _Stretch(latest.at_s)).add(latest)
-        return self.close_span() if self._span.traffic.seconds >= _SPAN_S else None
+        return self.close_span() if self._span.traffic.seconds >= SPAN_S else None
 
     def close_span(self) -> Point | None:
         """Judge the present span, and return it. One without requests does not count."""
