@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.hardware.knobs import describe
-from studies.common import AUTOTUNE, Testbed
+from studies.common import AUTOTUNE, Testbed, markdown, publish
 
 REQUESTS, LIMIT = "3600", "p95=300ms"
 WORKLOADS = [
