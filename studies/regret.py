@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean, median
@@ -16,8 +16,10 @@ from autotune.hardware.knobs import Setting
 from autotune.measure.change import Ratio
 from autotune.runners.replay import Recording, ReplayRunner, knowledge_by_family, start_replay
 from autotune.search.goal import Goal
+from autotune.search.strategies import situation_of
 from autotune.search.surrogate_strategy import SurrogateStrategy
 from autotune.space.space import Key, key_of
+from autotune.surrogate.fitting import fit_parameters
 from autotune.surrogate.knowledge import Knowledge
 from autotune.surrogate.population import FittedPrior
 from autotune.tuner.verdict import predicted
@@ -25,7 +27,8 @@ from studies import fit_prior, peers
 from studies.common import RESULTS, markdown, publish
 
 BUDGETS, SHOWN, SEEDS, NOISE = range(1, 9), (1, 3, 5, 8), range(5), 0.01
-WARM, COLD = "autotune, warm", "autotune, cold"
+WARM, USED, COLD = "autotune, warm from sweeps", "autotune, warm from searches", "autotune, cold"
+OURS = WARM, USED, COLD
 SLOW_PEER, SAMPLE_WORKLOADS, SAMPLE_SEEDS = "Optuna's GPSampler", 8, 16
 """It takes a second for each search, so it gets a few workloads of each sweep, and about this many searches."""
 LATER = [
@@ -69,6 +72,24 @@ def by_our_loop(knowledge: Mapping[str, Knowledge], score: Score, recording: Rec
     return choices
 
 
+def left_by_searches(recordings: Sequence[Recording], shipped: FittedPrior) -> dict[str, Knowledge]:
+    """By family: a store with what one cold search has measured of each workload of the other families."""
+    experiences = []
+    for recording in (each for each in recordings if each.source == "measured"):
+        search = start_replay(recording, Knowledge(shipped=shipped), Goal(), "surrogate", NOISE, len(SEEDS))
+        search.explore()
+        if seen := search.strategy.observations:
+            situation = situation_of(recording.space, search.strategy.baseline)
+            parameters = fit_parameters(situation, seen)
+            experiences.append(
+                replace(recording.experience, situation=situation, observations=seen, parameters=parameters)
+            )
+    families = {recording.family for recording in recordings}
+    return {
+        name: Knowledge([each for each in experiences if each.family != name], shipped=shipped) for name in families
+    }
+
+
 def by_peer(
     peer: Callable[[Recording, peers.Cost, int], Iterator[Setting]], recording: Recording, seed: int
 ) -> list[Setting]:
@@ -92,9 +113,10 @@ def score(recordings: Sequence[Recording], shipped: FittedPrior) -> dict[str, Sc
         best = min(regrets[recording], key=lambda key: fmean([o[key] for o in others if key in o] or [math.inf]))
         return [dict(best)] * len(BUDGETS)
 
-    scores = {WARM: Score([], []), COLD: Score([], [])}
+    scores = {name: Score([], []) for name in OURS}
     methods: dict[str, Callable[[Recording, int], Sequence[Setting]]] = {
         WARM: partial(by_our_loop, knowledge_by_family(recordings, shipped, cold=False), scores[WARM]),
+        USED: partial(by_our_loop, left_by_searches(recordings, shipped), scores[USED]),
         COLD: partial(by_our_loop, knowledge_by_family(recordings, shipped, cold=True), scores[COLD]),
         "Keep the default": lambda *_: [{}] * len(BUDGETS),
         "One fixed setting": fixed,
@@ -125,7 +147,7 @@ def cells(values: Sequence[float]) -> list[str]:
 def plot(means: Mapping[str, Sequence[float]]) -> None:
     figure, axes = plt.subplots(figsize=(8, 4.2), layout="constrained")
     for name, values in means.items():
-        axes.plot(BUDGETS, np.multiply(values, 100), "o-" if name in (WARM, COLD) else "--", label=name)
+        axes.plot(BUDGETS, np.multiply(values, 100), "o-" if name in OURS else "--", label=name)
     axes.set(xlabel="Trials, the default's included", ylabel="Mean EDP regret, % (replayed)", yscale="log")
     axes.set_yticks(ticks := [0.5, 1, 2, 5, 10, 20], map(str, ticks))
     axes.grid(alpha=0.3)
@@ -150,10 +172,10 @@ def main(folder: Path) -> None:
     methods = [name for name in next(iter(scores.values())) if name != SLOW_PEER]
     means = {name: mean_of(each[name].regrets for each in scores.values()) for name in methods}
     later = {name: mean_of(scores[sweep][name].regrets for sweep in LATER) for name in methods}
-    sampled = {name: mean_of(each[name].on_sample for each in scores.values()) for name in (WARM, COLD, SLOW_PEER)}
+    sampled = {name: mean_of(each[name].on_sample for each in scores.values()) for name in (*OURS, SLOW_PEER)}
     plot(means)
     by_sweep = (
-        [name + " *" * (name in LATER), *cells(each[WARM].regrets), *cells(each[COLD].regrets)]
+        [name + " *" * (name in LATER), *(cell for method in OURS for cell in cells(each[method].regrets))]
         for name, each in scores.items()
     )
     publish(
@@ -176,10 +198,10 @@ def main(folder: Path) -> None:
         markdown(
             [
                 ["Method", "Holds the truth", "Median width", "Widest", "Trials taken"],
-                *(advice_row(name, [each[name] for each in scores.values()]) for name in (WARM, COLD)),
+                *(advice_row(name, [each[name] for each in scores.values()]) for name in OURS),
             ]
         ),
-        markdown([["Sweep", "Warm, 1", 3, 5, 8, "Cold, 1", 3, 5, 8], *by_sweep]),
+        markdown([["Sweep", "From sweeps, 1", 3, 5, 8, "From searches, 1", 3, 5, 8, "Cold, 1", 3, 5, 8], *by_sweep]),
     )
 
 

@@ -90,14 +90,19 @@ def _for_kind(studies: Sequence[tuple[Study, Experience]], goal: Goal) -> FixedS
 
     def gain_of(job: _Job) -> JobGain:
         own = min(best_for([job]), chosen, key=job.log_cost.__getitem__)
+        tuned, setting = math.exp(job.log_cost[own]), settings[own]
+        if (found := job.study.recommendation) and found.devices and found.objective == goal.name:
+            change = found.whole_change
+            if change.objective.ratio < tuned and goal.allows_time(change.time.high) and not found.found_caps:
+                tuned, setting = change.objective.ratio, found.whole_setting
         return JobGain(
             study=job.study.name,
             workload=job.study.identity.workload,
             fixed=math.exp(job.log_cost[chosen]),
             fixed_time=math.exp(job.log_time[chosen]),
             fixed_was_tried=not chosen or any(seen.setting == settings[chosen] for seen in job.experience.observations),
-            tuned=math.exp(job.log_cost[own]),
-            setting=settings[own],
+            tuned=tuned,
+            setting=setting,
         )
 
     chosen, on_new_jobs, harmed = best_for(jobs), None, 0

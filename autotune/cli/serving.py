@@ -65,6 +65,7 @@ def serving(
 
 def _follow(options: "Options", as_json: bool) -> None:
     """Follow a server that is already running, until we are asked to end. A second request ends us at once."""
+    from autotune.hardware.guard.pipe import hurry
     from autotune.job.signals import ENDINGS
     from autotune.library.serving import follow
 
@@ -73,12 +74,13 @@ def _follow(options: "Options", as_json: bool) -> None:
 
     def end(number: int, _: object) -> None:
         is_over.set()
+        hurry()
         signal.signal(number, handlers[signal.Signals(number)])
 
-    for number in (number for number, handler in handlers.items() if handler != signal.SIG_IGN):
-        signal.signal(number, end)
     try:
         with o.machine_of() as machine:
+            for number in (number for number, handler in handlers.items() if handler != signal.SIG_IGN):
+                signal.signal(number, end)
             follow(machine, options, say, is_over.is_set, results.append)
     finally:
         if results or is_over.is_set():

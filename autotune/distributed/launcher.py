@@ -68,12 +68,25 @@ def task_of_real_run(command: Sequence[str]) -> Task:
     return task
 
 
-def place_of(command: Sequence[str] = ()) -> tuple[int, int]:
-    """Return the rank and the number of tasks, of this process or of a command that it is about to start."""
+def place_of(command: Sequence[str] = ()) -> list[tuple[int, int]]:
+    """Return the rank and the number of tasks, of this process or of a command that it is about to start.
+
+    The same for its node follows, where the launcher tells.
+    """
     task = this_task(replicas=False, distributed=True)
+    if task.count > 1:
+        return [(task.rank, task.count), *_place_of_node(task)]
     with suppress(InputError):
         task = task_of_real_run(command) if command else task
-    return task.rank, task.count
+    return [(task.rank, task.count)]
+
+
+def _place_of_node(task: Task) -> list[tuple[int, int]]:
+    node, nodes = os.environ.get("SLURM_NODEID", ""), os.environ.get("SLURM_STEP_NUM_NODES", "")
+    if node.isdecimal() and nodes.isdecimal():
+        return [(int(node), int(nodes))]
+    sizes = (os.environ.get(name, "") for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"))
+    return [(task.rank // int(size), task.count // int(size)) for size in sizes if size.isdecimal() and int(size)]
 
 
 def hide_ranks() -> None:

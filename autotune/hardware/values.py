@@ -48,7 +48,7 @@ class Range:
             return cls(tuple(v for v in first.values if all(v in other.values for other in others)), first.start)
         values = sorted({value for each in ranges for value in each.values}, key=float)
         return cls(
-            tuple(values), max(float(each.start) for each in ranges) if others else first.start, first.continuous
+            tuple(values), tidy(max(float(each.start) for each in ranges)) if others else first.start, first.continuous
         )
 
     def __contains__(self, value: object) -> bool:

@@ -71,7 +71,7 @@ def stored_answer(session: Session, store: LoadingStore) -> Recommendation | Non
         else:
             earlier = Recommendation.load(default_path(identity.study))
             failed = list(earlier.failed_settings)
-        if earlier and reuse.answers(earlier, identity, session.available.space, session.goal(), failed):
+        if earlier and reuse.answers(earlier, identity, session.available, session.goal(), failed):
             return earlier
     return None
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from autotune.hardware import positions
 from autotune.hardware.knobs import UNITS, Setting
 from autotune.measure.reading import Reading
 from autotune.surrogate.data import Observation
@@ -50,3 +51,9 @@ def ruled_out(
         any(all(_reaches(setting, failure, name, start) for name in names) for failure, names in regions)
         for setting in settings
     ]
+
+
+def to_blame(failed: Setting, worked: Sequence[Setting], start: Setting) -> Setting | None:
+    """Find the single setting behind the failure of one for each GPU: its lowest values, unless those have worked."""
+    lowest, survived = positions.lowest(failed), [positions.lowest(setting) for setting in worked]
+    return None if not lowest or any(ruled_out(survived, [lowest], survived, start)) else lowest

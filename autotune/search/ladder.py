@@ -20,6 +20,7 @@ Plan = tuple[int, ...]
 """Each GPU's rung, by its position in the job."""
 _KNOBS = (*knobs_with(CoreClock, "gpu"), *knobs_with(CoreCap, "gpu"))  # a clock is the more predictable
 _LEAST_POWER = 0.05
+_LEAST_SLOPE = 0.3  # at the lowest caps the model is flat, and only a trial can show what more watts would gain
 
 
 def knob_for(single: Setting, space: Space) -> str | None:
@@ -83,5 +84,5 @@ def _extended(values: Sequence[Value], start: Value, log_time: Array) -> Array:
     if not at:
         return log_time
     places = np.log(np.array(values, dtype=float))
-    slope = (log_time[at] - log_time[at - 1]) / (places[at] - places[at - 1])
+    slope = min(-_LEAST_SLOPE, (log_time[at] - log_time[at - 1]) / (places[at] - places[at - 1]))
     return np.where(places > places[at], np.minimum(log_time, log_time[at] + slope * (places - places[at])), log_time)

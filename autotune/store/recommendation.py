@@ -194,6 +194,8 @@ class Recommendation(Record):
             return "Keep your current settings." if self.conclusive is not False else _OPEN_QUESTION
         if self.verdict == "advice":
             return f"Advice, predicted and not tried: {describe(self.setting)}"
+        if self.found_caps and not self.confirmed and self.setting.items() <= self.start.items():
+            return f"Change to {describe(self.setting)}, the most even split of the budget"
         if not self.confirmed:
             return f"Change to {describe(self.setting)} (confirmation incomplete)"
         doubt = " (proved, but a better setting may exist)" if self.conclusive is False else ""

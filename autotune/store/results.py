@@ -53,6 +53,8 @@ class Balance(Record):
     """By position in the job."""
     basis: Literal["trials", "activity"]
     """Trials show the slack that a GPU has at least. The counters of its activity only suggest how much."""
+    was_searched: bool = False
+    """Whether the search for a setting for each GPU ran to its end."""
 
     @property
     def stragglers(self) -> list[int]:
@@ -65,7 +67,8 @@ class Balance(Record):
         if not self.stragglers:
             return f"none: the {len(self.gpus)} GPUs are evenly loaded ({basis})"
         most = max(gpu.slack for gpu in self.gpus)
-        return f"{name_gpus(self.stragglers)}; the others wait for up to {most:.0%} of a step ({basis})"
+        how_much = "at least" if self.basis == "trials" else "about"
+        return f"{name_gpus(self.stragglers)}; the least loaded waits for {how_much} {most:.0%} of a step ({basis})"
 
 
 class Payback(Record):

@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from autotune.errors import MachineError
 from autotune.hardware.clock_locks import locked_under_load
-from autotune.hardware.knobs import UNITS, Value, part_of
+from autotune.hardware.knobs import UNITS, Setting, Value, part_of
 from autotune.measure.counters import by_gpu_of
 from autotune.measure.reading import Reading
 from autotune.runners.machine import Machine, Say
@@ -28,9 +28,15 @@ class AvailableSpace:
     """Whether the user chose the knobs."""
     make_final: "Callable[[], AvailableSpace] | None" = None
     """Set while no device is locked yet, as the job may leave some GPUs idle. It makes the space that counts."""
-    is_under_budget: bool = False
+    found_caps: Setting = field(default_factory=dict)
+    """Under a power budget, whose most even split is the space's start: the caps as they were found."""
     budget_caps: Sequence[Value] = ()
     """Under a power budget for several GPUs: the caps that one may get, as long as their sum does not rise."""
+
+    @property
+    def is_under_budget(self) -> bool:
+        """Whether the space holds the splits of a power budget."""
+        return bool(self.found_caps)
 
 
 def _default_axes(machine: Machine, goal: Goal, say: Say, among: Collection[str] = UNITS) -> Axes:

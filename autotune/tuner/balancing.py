@@ -16,6 +16,7 @@ from autotune.measure.reading import Reading
 from autotune.runners.correction import PauseAndHeatCorrection
 from autotune.search import hints
 from autotune.search.balance import MOST_TRIALS, BalanceSearch
+from autotune.search.evidence import to_blame
 from autotune.search.goal import Goal
 from autotune.search.ladder import Ladder, knob_for
 from autotune.search.loop import Search
@@ -30,6 +31,7 @@ from autotune.tuner.policy import Policy
 from autotune.tuner.power_budget import GPU_CAP
 from autotune.tuner.session import Session
 
+_MOST_FAILURES = 3
 _LATEST_WINDOWS = 3
 _STEADY_PACE = 0.03  # with more scatter between like windows, one window's pace cannot tell who waits
 _OUTDATED = "The installed guard is too old to give each GPU its own setting. `autotune install-guard` renews it."
@@ -44,6 +46,10 @@ def suggested_balance(windows: Sequence[Reading]) -> Balance | None:
 def _slack_of(window: Reading, slack: Array) -> list[GpuSlack]:
     pairs = zip(window.gpus, slack.round(3).tolist(), strict=True)
     return [GpuSlack(uuid=gpu.uuid, slack=share, power_w=round(gpu.power_w, 1)) for gpu, share in pairs]
+
+
+def _as_searched(outcome: Outcome) -> Outcome:
+    return replace(outcome, balance=outcome.balance and outcome.balance.model_copy(update={"was_searched": True}))
 
 
 def _mean_of(windows: Sequence[Reading]) -> Reading:
@@ -67,7 +73,8 @@ class Balancing:
     ) -> None:
         """`windows` are those of the search, and go on growing."""
         self._session, self._search, self._windows, self._goal, self._policy = session, search, windows, goal, policy
-        self._space = search.strategy.space
+        self._space, self._failures = search.strategy.space, 0
+        self._last_tried: Setting = {}
 
     def improve(self, outcome: Outcome, earlier: Balance | None) -> Outcome:
         """Add `devices` to an outcome if they prove better, and what was learnt of the GPUs' slack in any case."""
@@ -81,11 +88,25 @@ class Balancing:
             return outcome
         if not all(gpu.is_settable for gpu in gpus):
             return outcome.noting(_OUTDATED)
-        ladder = Ladder.around(single, knob, budget_caps or self._space.values(knob), self._search.strategy)
-        try:
-            return self._balanced(outcome, ladder, earlier)
-        except (BudgetExhaustedError, SettingFailedError, KnobRefusedError) as reason:
-            return outcome.noting(f"A setting for each GPU was given up: {str(reason).rstrip('.')}.")
+        while True:
+            ladder = Ladder.around(single, knob, budget_caps or self._space.values(knob), self._search.strategy)
+            try:
+                return self._balanced(outcome, ladder, earlier)
+            except (BudgetExhaustedError, SettingFailedError, KnobRefusedError) as reason:
+                if isinstance(reason, SettingFailedError) and self._rule_out_last_trial():
+                    continue
+                outcome = outcome if isinstance(reason, BudgetExhaustedError) else _as_searched(outcome)
+                return outcome.noting(f"A setting for each GPU was given up: {str(reason).rstrip('.')}.")
+
+    def _rule_out_last_trial(self) -> bool:
+        """Take the rung at which the job has failed off the ladder. Returns whether to go on without it."""
+        strategy = self._search.strategy
+        blamed = to_blame(self._last_tried, [setting for setting, _ in self._windows], self._space.start)
+        if not blamed or blamed in strategy.failed:
+            return False
+        strategy.tell(blamed, None)
+        self._failures += 1
+        return self._failures < _MOST_FAILURES and self._trials_left() >= 2
 
     def _can_build_on(self, outcome: Outcome) -> bool:
         """Tell whether the search ran its course on the job's real steps, and left the start or one proved setting."""
@@ -115,22 +136,26 @@ class Balancing:
         )
         search = BalanceSearch(model, single, self._trial, self._policy.payoff, self._trials_left())
         if not (plan := search.run(guesses, blind=blind)):
-            return (
-                outcome.noting("No setting for each GPU looked better than one for all.") if search.trials else outcome
-            )
+            notes = ["No setting for each GPU looked better than one for all."] if search.trials else []
+            return _as_searched(outcome).noting(*notes)
         setting = ladder.setting_of(plan)
         if isinstance(change := self._proved(setting, outcome), str):
+            outcome = _as_searched(outcome) if self._session.runner.observer.running else outcome
             return outcome.noting(f"A setting for each GPU {change}.")
         by_trials = Balance(gpus=_slack_of(single, 1 - model.loads / model.loads.max()), basis="trials")
-        return replace(
+        # A GPU that could go no lower may have far more slack than trials can show.
+        is_too_low = outcome.balance and outcome.balance.stragglers and (0 in plan or not by_trials.stragglers)
+        balanced = replace(
             verdict.with_further_gain(outcome, change, self._search.strategy, self._goal),
             devices=positions.devices_of({**self._session.machine.underlay, **setting}, count),
             devices_change=change,
-            balance=by_trials if _scatter(self._windows) < _STEADY_PACE else outcome.balance,
+            balance=by_trials if _scatter(self._windows) < _STEADY_PACE and not is_too_low else outcome.balance,
         )
+        return _as_searched(balanced)
 
     def _trial(self, setting: Setting) -> Reading:
         self._search.trials += 1
+        self._last_tried = setting
         return self._search.measure("search", setting)
 
     def _proved(self, setting: Setting, outcome: Outcome) -> Change | str:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from autotune.hardware import positions
 from autotune.hardware.knobs import Setting
 from autotune.measure.reading import Reading
-from autotune.search.evidence import observe
+from autotune.search.evidence import observe, to_blame
 from autotune.search.goal import Goal
 from autotune.search.strategy import SearchStrategy
 from autotune.store.records import (
@@ -133,8 +133,10 @@ class TrialHistory:
         self._seen.add(trial.id)
         if isinstance(outcome, str):
             self.store.add_trial(self.study, trial, None)
-            if trial.is_uniform:  # else it is not known which setting is to blame
-                self.store.add_failure(self.study, Failure(setting=dict(setting), reason=outcome, software=software))
+            worked = [positions.joined(each.setting, each.devices) for each in self.trials if each.measured]
+            blamed = to_blame(setting, worked, self._start) if devices else setting
+            if blamed is not None and not regions:
+                self.store.add_failure(self.study, Failure(setting=dict(blamed), reason=outcome, software=software))
         else:
             seen = observe(setting, outcome, start)
             self.store.add_trial(self.study, trial, math.exp(self._goal.log_cost(start, seen.log_time, seen.log_power)))

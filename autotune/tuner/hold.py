@@ -4,7 +4,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from autotune import config, probe
@@ -26,9 +26,9 @@ _SLOWING_DOWN = "If a job has only just ended on it, try again in a minute."
 _OTHER_CARDS = (
     "The settings for each GPU were proved on other cards, and chips differ. `autotune exec --tune` checks them anew."
 )
-Place = tuple[int, int]
-"""A task's rank, and the number of its job's tasks."""
-ALONE = 0, 1
+Place = Sequence[tuple[int, int]]
+"""Which of how many equal parts of its job a process may stand for: its task's, or its node's."""
+ALONE: Place = ((0, 1),)
 
 
 def typed_recommendation(written: str, machine: Machine) -> Recommendation:
@@ -117,8 +117,8 @@ def _notes_on_lower_gpus(machine: Machine, devices: positions.Devices) -> Iterat
 
 def own_positions(recommendation: Recommendation, gpus: int, task: Place) -> range | None:
     """Find which of a result's `devices` are for a task with this many GPUs. None if the counts do not add up."""
-    rank, tasks = task if gpus < len(recommendation.devices) else ALONE
-    return range(rank * gpus, (rank + 1) * gpus) if tasks * gpus == len(recommendation.devices) else None
+    fitting = (part for part, parts in task if parts * gpus == len(recommendation.devices))
+    return next((range(part * gpus, (part + 1) * gpus) for part in fitting), None)
 
 
 def _own_devices(machine: Machine, recommendation: Recommendation, task: Place) -> tuple[positions.Devices, list[str]]:

@@ -68,7 +68,7 @@ class OnlineTuner:
         session, identity = self._session, self._session.identity()
         study = self._store.open(identity)
         earlier, failed = study.recommendation, [failure.setting for failure in study.failures]
-        if not (earlier and reuse.answers(earlier, identity, session.available.space, session.goal(), failed)):
+        if not (earlier and reuse.answers(earlier, identity, session.available, session.goal(), failed)):
             return self._search(early)
         work = self._saving.work
         if not (self._still_holds(earlier) and self._devices_still_hold(earlier)):
@@ -94,7 +94,9 @@ class OnlineTuner:
         single, then = self._runner.start, earlier.balance
         if not earlier.devices_change:
             now = balancing.suggested_balance([single]) if config.gpus_may_differ() else None
-            return not (now and now.stragglers) or bool(then and then.stragglers == now.stragglers)
+            if not (now and now.stragglers and all(gpu.is_settable for gpu in single.gpus)):
+                return True
+            return bool(then and then.was_searched and then.stragglers == now.stragglers)
         settable = [gpu.uuid for gpu in single.gpus if gpu.is_settable]
         if not (then and settable == [gpu.uuid for gpu in then.gpus] and config.gpus_may_differ()):
             return False

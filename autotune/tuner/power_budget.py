@@ -91,4 +91,6 @@ def space_under(watts: float, machine: Machine, available: AvailableSpace) -> Av
     space = Space.of({**available.space.start, **even}, ranges, splits)
     has_several_gpus = budget.counts.get(GPU_CAP, 0) > 1
     caps = [*available.space.values(GPU_CAP), available.space.start[GPU_CAP]] if has_several_gpus else []
-    return replace(available, space=space, named=True, is_under_budget=True, budget_caps=caps)
+    caps = [cap for cap in caps if float(cap) <= float(available.space.start[GPU_CAP])]
+    found = {name: machine.ranges[name].start for name in even}
+    return replace(available, space=space, named=True, found_caps=found, budget_caps=caps)

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 
 from autotune import config
 from autotune.errors import InputError
-from autotune.hardware import discovery, visible_gpus
+from autotune.hardware import discovery, positions, visible_gpus
 from autotune.hardware.commands import shell_commands, shell_remarks
 from autotune.hardware.drivers import amdgpu, cuda
+from autotune.hardware.guard.ceilings import is_above
 from autotune.hardware.inventory import Inventory, Scope
 from autotune.hardware.knobs import Setting, part_of
 from autotune.store.recommendation import Recommendation
@@ -19,20 +20,42 @@ ONE_FOR_ALL = "This is the best single setting. For the better one for each GPU,
 
 def shell_script(recommendation: Recommendation, task: Place = ALONE) -> tuple[list[str], list[str], list[str]]:
     """Return the commands that make a recommendation's setting, those that undo it, and remarks on them."""
-    setting = recommendation.setting
     found = discovery.discover(Scope.of_this_process()) if sys.platform == "linux" else Inventory()
     gpus = _gpus_of(recommendation, found) if "gpu" in map(part_of, recommendation.whole_setting) else []
     here = found if gpus in ([], [amdgpu.EVERY_CARD]) else found.with_gpus(gpus)
     is_for_here = sys.platform == "linux" and discovery.hardware_of(here) == recommendation.hardware
-    named = [gpu for gpu in gpus if gpu != amdgpu.EVERY_CARD] or (list(found.gpus) if is_for_here else [])
+    make, undo, remarks = _script_for(recommendation, task, gpus, here if is_for_here else None)
+    return make, undo, [*remarks, *(_remarks_on_limits(recommendation, here) if is_for_here else [])]
+
+
+def _remarks_on_limits(recommendation: Recommendation, here: Inventory) -> list[str]:
+    """Warn of each knob that is lower here than the result knows. Printed commands know no limit."""
+    then = recommendation.as_found
+    lower = {
+        knob.name: knob.range.start
+        for knob in here.knobs
+        if knob.name in then and knob.name in positions.lowest(recommendation.whole_setting)
+        if is_above(knob.name, then[knob.name], knob.range.start)
+    }
+    return [
+        f"Warning: {name} is at {value} here, lower than when it was tuned. These commands may raise it."
+        for name, value in lower.items()
+    ]
+
+
+def _script_for(
+    recommendation: Recommendation, task: Place, gpus: list[str], here: Inventory | None
+) -> tuple[list[str], list[str], list[str]]:
+    setting = recommendation.setting
+    named = [gpu for gpu in gpus if gpu != amdgpu.EVERY_CARD] or (list(here.gpus) if here else [])
     if recommendation.devices and config.gpus_may_differ():
         if own := own_positions(recommendation, len(named), task):
             devices = {gpu: recommendation.devices[position] for gpu, position in zip(named, own, strict=True)}
-            return _for_each_gpu(recommendation, devices, here if is_for_here else None)
+            return _for_each_gpu(recommendation, devices, here)
         remarks = [ONE_FOR_ALL, *shell_remarks(setting, gpus)]
     else:
         remarks = shell_remarks(setting, gpus)
-    make, undo = shell_commands(setting, recommendation.as_found, gpus, here if is_for_here else None)
+    make, undo = shell_commands(setting, recommendation.as_found, gpus, here)
     return make, undo, remarks
 
 

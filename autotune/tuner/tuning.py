@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from autotune.errors import JobError
+from autotune.errors import JobError, MachineError
 from autotune.hardware.commands import shell_commands, shell_remarks
 from autotune.hardware.knobs import KnobRefusedError, describe, part_of
 from autotune.measure.observer import StaleBaselineError
@@ -95,6 +95,11 @@ class Tuning:
             try:
                 return self._search()
             except KnobRefusedError as refusal:
+                if self.session.available.is_under_budget:  # the other caps' shares count on this one
+                    remedy = "Name the other caps in --space, and give the budget that is left for them."
+                    raise MachineError(
+                        f"The budget cannot be kept without {refusal.knob}: {refusal} {remedy}"
+                    ) from None
                 self.session.say(f"{refusal.knob} is left out: {refusal}")
                 if refusal.knob and (rest := self.space.without([refusal.knob])).knobs:
                     self.space = rest
@@ -153,7 +158,7 @@ class Tuning:
             hardware=machine.hardware,
             gpus=list(machine.narrowed_to),
             start=dict(self.space.start),
-            found_caps={name: machine.ranges[name].start for name in machine.underlay},
+            found_caps=dict(session.available.found_caps),
             searched={name: len(self.space.values(name)) for name in self.space.knobs},
             baseline=measured_of(self.baseline),
             steps=session.runner.observer.steps.settled,
@@ -224,7 +229,8 @@ class Tuning:
         earlier, request, history = self.history.earlier, self.session.request, self.history
         if request.sampler != "surrogate" or request.trials or not (history.reused and earlier and earlier.confirmed):
             return False
-        return reuse.answers(earlier, history.identity, self.space, self.goal, history.known_failures())
+        available = replace(self.session.available, space=self.space)
+        return reuse.answers(earlier, history.identity, available, self.goal, history.known_failures())
 
     def _usual_trials(self, strategy: SearchStrategy) -> int:
         return round(strategy.default_trials * (_USUAL_SHARE if isinstance(strategy, SurrogateStrategy) else 1))

@@ -12,6 +12,7 @@ from autotune.errors import InputError
 from autotune.hardware.guard.client import Guard
 from autotune.runners.machine import Machine
 from autotune.store.recommendation import Recommendation
+from autotune.store.records import Identity
 from autotune.tuner.hold import holding
 from tests.conftest import FAKES, JOB, cli, cli_json
 
@@ -64,6 +65,17 @@ def test_each_task_takes_its_own_part_and_another_count_gets_the_single_setting(
     assert under_exec(file, WORLD_SIZE="2", RANK="1")[0] == [210, 220, 230]
     seen, said = under_exec(file)
     assert seen == [300] * 3 and "on 6 GPUs" in said
+    assert under_exec(file, WORLD_SIZE="6", LOCAL_WORLD_SIZE="3", RANK="4")[0] == [210, 220, 230]
+    assert under_exec(saved(cards), WORLD_SIZE="3", LOCAL_WORLD_SIZE="3", RANK="1")[0] == CAPS_W
+    assert under_exec("best.json", WORLD_SIZE="6", LOCAL_WORLD_SIZE="3", RANK="4")[0] == [300] * 3
+
+
+def test_another_jobs_result_gives_only_its_single_setting(cards, store):
+    result = Recommendation.load(saved(cards))
+    study = store.open(Identity(workload="other", fingerprint="", hardware=result.hardware, energy_source="measured"))
+    store.set_recommendation(result.model_copy(update={"study": study.name, "energy_source": "measured"}))
+    seen, said = under_exec()
+    assert seen == [300] * 3 and "no result of its own" in said
 
 
 def test_apply_and_applied(cards):
@@ -87,6 +99,7 @@ def test_a_share_of_a_budget_raises_no_cap_and_its_undo_is_what_was_found(cards)
         card.limit_mw = 320_000
     seen, said = under_exec(file)
     assert seen == [250, 320, 200] and "gpu_cap_w=400 is left out" in said
+    assert "gpu_cap_w is at 320 here" in cli("recommend", file, "--format", "shell").stdout
 
 
 def test_an_older_guard_holds_the_single_setting_and_says_so(cards, monkeypatch):

@@ -1,15 +1,20 @@
 """A setting for each GPU, in virtual time."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from autotune.hardware.positions import devices_of, split
+from autotune.analysis.fixed_setting import fixed_settings
+from autotune.errors import MachineError
+from autotune.hardware.knobs import KnobRefusedError, Range
+from autotune.hardware.positions import devices_of, lowest, split
 from autotune.runners.live import Limits
 from autotune.search.goal import Goal
 from autotune.store.store import Store
 from autotune.store.study import RECORD
+from autotune.tuner import reuse
 from autotune.tuner.available import available_space
 from autotune.tuner.online import OnlineTuner
 from autotune.tuner.power_budget import space_under
@@ -132,7 +137,31 @@ def test_a_plan_that_crashes_the_job_costs_neither_the_single_setting_nor_its_re
     world.fate = lambda setting, _: "crash" if split(setting)[1] else None
     result = tune(world, store)
     assert result.confirmed and result.setting and not result.devices and "given up" in str(result)
-    assert not store.study(result.study).failures
+    assert all(each.setting["gpu_clock_mhz"] < result.setting["gpu_clock_mhz"] for each in store.latest().failures)
+
+
+def test_a_rung_that_crashes_the_job_is_remembered_and_the_others_are_still_used(store):
+    def crashing_below(mhz, world):
+        world.fate = lambda setting, _: "crash" if lowest(setting).get("gpu_clock_mhz", 1410) < mhz else None
+        return world
+
+    first = tune(crashing_below(840, Pipeline([1, 0.7, 0.7, 0.7])), store)
+    assert first.devices and first.failed_settings and store.latest().failures
+    tune(again := crashing_below(840, Pipeline([1, 0.7, 0.7, 0.7])), store)
+    assert again.launches == 1
+
+
+def test_a_result_from_when_the_stage_was_off_does_not_keep_it_from_running(store, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("AUTOTUNE_PER_GPU", "0")
+        train(Pipeline(UNEVEN, steps=2000), store)
+    assert train(Pipeline(UNEVEN, steps=3600), store)[0][0].devices
+
+
+def test_a_fleets_gain_from_tuning_counts_the_settings_for_each_gpu(store):
+    result = tune(Pipeline(UNEVEN), store)
+    (kind,) = fixed_settings(store.studies(), Goal())
+    assert kind.tuned == pytest.approx(result.whole_change.edp.ratio) and kind.tuned < 0.95 * kind.fixed
 
 
 def test_trials_of_plans_are_stored_where_the_first_release_does_not_look(store):
@@ -142,12 +171,43 @@ def test_trials_of_plans_are_stored_where_the_first_release_does_not_look(store)
     assert mixed and len(seen_then) == len(store.uniform_trials(result.study))
 
 
+def under_budget(watts, world, ranges=CAPS, space=None):
+    machine, goal = world.machine(ranges), Goal("time")
+    available = space_under(watts, machine, available_space(machine, goal, space, print, all_gpus=True))
+    request = Request("job", "job", goal=goal, power_budget_w=watts)
+    return attach(machine, world, os.getpid(), {}, available, request, Limits(), print)
+
+
+def found_at(cap_w):
+    return {"gpu_cap_w": Range(CAPS["gpu_cap_w"].values, cap_w, continuous=True)}
+
+
+def test_a_tight_budget_still_goes_to_the_straggler(store):
+    result = tune_session(under_budget(440, Pipeline([0.7, 0.7, 1, 0.7])), store)
+    assert result.devices[2]["gpu_cap_w"] > 110 and max(gpu.slack for gpu in result.balance.gpus) > 0.25
+
+
+def test_a_budget_raises_no_cap_by_a_space_file_or_by_a_stored_plan(store):
+    Path("space.toml").write_text("gpu_cap_w = [150, 200, 250, 300]")
+    assert max(under_budget(720, Pipeline(UNEVEN), found_at(240), "space.toml").available.budget_caps) == 240
+    result = tune_session(first := under_budget(720, Pipeline(UNEVEN)), store)
+    result = result.model_copy(update={"setting": {}})  # as where the best split is in the space
+    lowered = under_budget(720, Pipeline(UNEVEN), found_at(200))
+    assert reuse.answers(result, first.identity(), first.available, first.goal())
+    assert not reuse.answers(result, first.identity(), lowered.available, first.goal())
+
+
+def test_a_budget_whose_cap_is_refused_is_an_error(store, monkeypatch):
+    def refuse(*_):
+        raise KnobRefusedError("It is not enforced.", "cpu_cap_w")
+
+    monkeypatch.setattr("autotune.tuner.tuning.Tuning._search", refuse)
+    with pytest.raises(MachineError, match="cannot be kept without cpu_cap_w"):
+        tune_session(under_budget(720, Pipeline(UNEVEN)), store)
+
+
 def test_a_power_budget_goes_to_the_straggler_and_is_never_exceeded(store):
-    world, goal = Pipeline(UNEVEN), Goal("time")
-    machine = world.machine(CAPS)
-    available = space_under(720, machine, available_space(machine, goal, None, print, all_gpus=True))
-    request = Request("job", "job", goal=goal, power_budget_w=720)
-    result = tune_session(attach(machine, world, os.getpid(), {}, available, request, Limits(), print), store)
+    result = tune_session(under_budget(720, world := Pipeline(UNEVEN)), store)
     caps = [own["gpu_cap_w"] for own in result.devices.values()]
     assert result.setting == {"gpu_cap_w": 180} and max(caps) == caps[1] > 180
     assert result.as_found == {"gpu_cap_w": 300}
