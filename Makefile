@@ -6,8 +6,8 @@ NEWER := $(if $(NEWER_PYTHON),.venv/newer/done)
 
 .PHONY: demo test lint
 
-demo: $(INSTALLED)
-	$(BIN)/autotune run mlp_jax --objective edp --max-time 110s
+demo: .venv/demo.done
+	@$(BIN)/autotune demo
 
 test: $(INSTALLED) $(NEWER)
 	$(BIN)/python -m compileall -q autotune  # or else each of the tests' many processes compiles it anew
@@ -21,6 +21,11 @@ lint: $(INSTALLED)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+.venv/demo.done: requirements.txt pyproject.toml | $(BIN)/python
+	@echo "Installing autotune, with JAX and TensorFlow for the check across frameworks."
+	@$(BIN)/python -m pip install --quiet -c requirements.txt -e '.[jax,tensorflow]'
+	@touch $@
 
 .venv/newer/done: requirements.txt
 	$(NEWER_PYTHON) -m venv .venv/newer

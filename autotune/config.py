@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import InputError
-from autotune.units import one_of, quantity
+from autotune.units import OBJECTIVES, one_of, quantity, require_prices
 
 _LARGEST_PROJECT_FILE = 1 << 20
 
@@ -43,15 +43,42 @@ def project_options() -> tuple[Path, dict[str, str]]:
     return here, {}
 
 
-def static_power_w() -> float | None:
-    """Return the project's `static-power`, the watts that no sensor sees. None means unset; 0 is a value."""
+def amount(written: object, name: str, unit: str) -> float | None:
+    """Parse an option in `unit`, or else take the project's default for it. None means unset; 0 is a value."""
+    if written is not None:
+        return quantity(written, unit, name)
     try:
         folder, options = project_options()
     except InputError:  # the file is only a default here, so its other faults must not stop a job that names its store
         return None
-    if "static-power" not in options:
-        return None
-    return quantity(options["static-power"], "W", f"static-power in {folder / 'pyproject.toml'}")
+    key = name.lstrip("-").replace("_", "-")
+    return quantity(options[key], unit, f"{key} in {folder / 'pyproject.toml'}") if key in options else None
+
+
+def goal_fields(
+    objective: object,
+    max_slowdown: object,
+    static_power: object = None,
+    price: object = None,
+    gpu_hour_price: object = None,
+    *,
+    as_flags: bool = False,
+) -> dict[str, Any]:
+    """Parse what makes a `Goal` into plain values, which can be sent to a sidecar. Errors name flags or arguments."""
+
+    def called(name: str) -> str:
+        return f"--{name.replace('_', '-')}" if as_flags else name
+
+    static_w = amount(static_power, called("static_power"), "W")
+    fields: dict[str, Any] = {
+        "objective": objective if callable(objective) else one_of(objective, OBJECTIVES, "objective"),
+        "max_slowdown": None if max_slowdown is None else quantity(max_slowdown, "%", called("max_slowdown")),
+        "static_w": static_w or 0.0,
+        "static_source": None if static_w is None else "given",
+    }
+    prices = amount(price, called("price"), ""), amount(gpu_hour_price, called("gpu_hour_price"), "")
+    require_prices(fields["objective"], *prices)
+    return fields | {"price": prices[0], "gpu_hour_price": prices[1]}
 
 
 def _options_in(table: object, file: Path) -> dict[str, str]:
@@ -59,7 +86,7 @@ def _options_in(table: object, file: Path) -> dict[str, str]:
         raise InputError(f'[tool.autotune] in {file} must be a table of options, such as storage = "studies.db".')
     options: dict[str, str] = {}
     for key, value in table.items():
-        name = one_of(key, ["storage", "static-power"], f"option in {file}")
+        name = one_of(key, ["storage", "static-power", "price", "gpu-hour-price"], f"option in {file}")
         if name in options:
             raise InputError(f"[tool.autotune] in {file} sets {name} twice, in two spellings. Remove one.")
         if name == "storage" and not isinstance(value, str):

@@ -21,7 +21,7 @@ import optuna
 from autotune.hardware.simulated import MODELS, Character
 from autotune.search.evidence import observe
 from autotune.search.goal import Goal
-from autotune.search.strategies import situation_of, strategy_for
+from autotune.search.strategies import strategy_for
 from autotune.search.strategy import SearchStrategy
 from autotune.space.space import Space, default_axis
 from autotune.store.recommendation import Recommendation
@@ -42,10 +42,10 @@ IDENTITY = Identity(workload="job", fingerprint="0", hardware=MODEL.hardware, en
 
 def fill(path: str, runner: ModelRunner) -> None:
     """The product writes one study; SQL multiplies it under other names."""
-    history = TrialHistory(store := Store(path), IDENTITY, SPACE.start, baseline := runner.measure({}), Goal(), [])
+    history = TrialHistory(store := Store(path), IDENTITY, SPACE.start, runner.measure({}), Goal(), [])
     for n in range(TRIALS):
         history.record("search", setting := SPACE.settings[1 + n % 20 * 40], runner.measure(setting))
-    history.summarise(situation_of(SPACE, baseline))
+    history.summarise(SPACE)
     store.set_recommendation(Recommendation.untuned("job", "edp").model_copy(update={"study": IDENTITY.study}))
     with sqlite3.connect(path) as database:
         for n in range(1, STUDIES):

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from autotune.config import project_options, static_power_w
+from autotune.config import amount, project_options
 from autotune.errors import InputError
 
 
@@ -24,14 +24,14 @@ def test_static_power_is_read_from_the_nearest_project(options, watts, monkeypat
     write(options)
     Path("below").mkdir()
     monkeypatch.chdir("below")
-    assert static_power_w() == watts
+    assert amount(None, "static_power", "W") == watts
 
 
 @pytest.mark.parametrize("value", ["-5", "true", "nan", "inf", '""', '"250 MHz"', '"1,200"', "[250]", "{w = 1}"])
 def test_a_bad_static_power_is_named_with_its_file(value):
     write(f"static-power = {value}")
     with pytest.raises(InputError, match=r"static-power in .*pyproject\.toml cannot be .* 250W"):
-        static_power_w()
+        amount(None, "static_power", "W")
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,18 @@ from autotune.space.space import Key, key_of
 from autotune.surrogate.data import Array
 from autotune.surrogate.power import Run, table_of
 
+_NOTABLE, _SAME = 0.1, 0.02
+_USE_OF = {
+    "floating point": "keeps the floating-point units {} busy",
+    "tensor": "keeps the tensor cores {} busy",
+    "shared memory": "makes {} use of shared memory",
+    "L2": "moves {} data through the cache",
+    "texture": "reads {} data through the texture units",
+    "DRAM": "moves {} data through memory",
+    "PCIe": "moves {} data to and from the host",
+    "instructions": "does {} work in instructions a second",
+}
+
 
 @dataclass(frozen=True)
 class Difference:
@@ -26,6 +38,30 @@ class Difference:
     utilisation_change: float | None
     resources: dict[str, float]
     """Significance for the change in time: positive through counters that rose, negative through those that fell."""
+
+    def findings(self, a: str, b: str) -> list[str]:
+        """Say what goes with the difference, and last what to do."""
+        gap = "gain" if self.time_ratio < 1 else "loss"
+        leading = sorted(
+            (item for item in self.resources.items() if abs(item[1]) >= _NOTABLE), key=lambda item: -abs(item[1])
+        )
+        causes = [
+            f"{b} {_USE_OF[name].format('more' if share > 0 else 'less')}, "
+            f"which goes with {'most' if abs(share) > 0.5 else 'some'} of its {gap} in time."
+            for name, share in leading
+        ]
+        if not self.resources:
+            causes = ["To learn why, measure both over the same settings with `autotune sweep`."]
+        return [*causes, f"What to do: {self._advice(a, b)}"]
+
+    def _advice(self, a: str, b: str) -> str:
+        time, energy = self.time_ratio, self.energy_ratio
+        if max(abs(time - 1), abs(energy - 1)) < _SAME:
+            return "Use either. They differ by less than 2% in time and in energy."
+        if max(time, energy) < 1 + _SAME / 2 or min(time, energy) > 1 - _SAME / 2:
+            return f"If a step does the same work in both, use {b if time * energy < 1 else a}."
+        faster, thriftier = (b, a) if time < 1 else (a, b)
+        return f"If a step does the same work in both, use {faster} to save time, or {thriftier} to save energy."
 
 
 def _by_setting(subject: Subject) -> dict[Key, list[Run]]:

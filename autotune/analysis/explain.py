@@ -9,6 +9,7 @@ import numpy as np
 from autotune.analysis import pursuit
 from autotune.analysis.subject import Subject
 from autotune.hardware.knobs import UNITS, describe, part_of
+from autotune.hardware.positions import name_gpus
 from autotune.surrogate import neighbours, physics, textbook
 from autotune.surrogate.data import Array, Experience, Observation, Situation
 from autotune.surrogate.power import PowerModel, Run, numeric_knobs, samples_of, table_of
@@ -43,6 +44,12 @@ _TO_TRY = {
 }
 
 
+_BY_BOUND = {
+    "waiting": "Feed the device faster: add loader workers, prefetch batches, and avoid waiting for each result.",
+    "unknown": "Measure more settings with `autotune sweep SCRIPT.py`, and ask again.",
+}
+
+
 @dataclass(frozen=True)
 class Explanation:
     """What limits a workload, with the evidence that there is and a list of what is missing."""
@@ -62,6 +69,16 @@ class Explanation:
     """For the most important columns: (value, mean predicted watts)."""
     similar: dict[str, float] = field(default_factory=dict)
     too_little_data: list[str] = field(default_factory=list)
+    stragglers: list[int] = field(default_factory=list)
+    """The positions of the GPUs that the job's others wait for."""
+
+    @property
+    def advice(self) -> str:
+        """What the user can do next."""
+        of_code = _BY_BOUND.get(self.bound) or self.to_try or _BY_BOUND["unknown"]
+        if not self.stragglers:
+            return of_code
+        return f"Move work from {name_gpus(self.stragglers)} to the other GPUs, which wait for it. {of_code}"
 
 
 def utilisation_of(runs: Sequence[Run]) -> Array | None:
@@ -291,5 +308,6 @@ def explain(subject: Subject) -> Explanation:
         importance=importance,
         dependence=dependence,
         similar=similar,
+        stragglers=list(subject.stragglers),
         too_little_data=[*lead.too_little_data, *(why for found, why in lacks if not found)],
     )

@@ -34,6 +34,7 @@ class Subject:
     chosen: Setting | None = None
     others: Sequence["Subject"] = ()
     """The other workloads on the same hardware."""
+    stragglers: Sequence[int] = ()
 
     def prior_over(self, settings: Sequence[Setting]) -> tuple[Prior, Sequence[Observation]]:
         """Return the tuner's model over the start, these settings and the measured ones, with its observations."""
@@ -57,8 +58,9 @@ def of_study(study: Study, store: Store, *, with_others: bool = True) -> Subject
     ]
     others = [of_study(other, store, with_others=False) for other in alike[-_MOST_RELATIVES:]]
     start = next((row.setting for row in rows if row.is_default), {})
-    chosen = study.recommendation.setting if study.recommendation else None
-    return Subject(about.workload, about.energy_source, start, runs_of(rows), experience_of(study), chosen, others)
+    found, runs = study.recommendation, runs_of(rows)
+    chosen, stragglers = found.setting if found else None, found.balance.stragglers if found and found.balance else []
+    return Subject(about.workload, about.energy_source, start, runs, experience_of(study), chosen, others, stragglers)
 
 
 def of_sweep(sweep: Sweep, workload: str | None) -> list[Subject]:

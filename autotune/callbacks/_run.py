@@ -2,9 +2,12 @@
 
 import atexit
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from autotune.library.trackers import Figures, Tracker
 from autotune.library.training import Tuner, tuning
 
 if TYPE_CHECKING:
@@ -24,6 +27,28 @@ def _is_first_on_node() -> bool:
     """Tell whether every launcher counts this process as its node's first. They nest, as torchrun does in srun."""
     ranks = (os.environ.get(name, "") for name in _LOCAL_RANKS)
     return not any(rank.isdecimal() and int(rank) > 0 for rank in ranks)
+
+
+def peers() -> list[Any]:
+    """Return the training's other callbacks, from within a hook. Keras and Transformers hand them to no hook."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        caller = frame.f_locals.get("self")
+        if type(caller).__name__ in ("CallbackList", "CallbackHandler"):
+            return list(getattr(caller, "callbacks", ()))
+        frame = frame.f_back
+    return []
+
+
+class FrameworkLogger(Tracker):
+    """A logger of the training's framework."""
+
+    def __init__(self, log: Callable[[Figures, int], None]) -> None:
+        super().__init__()
+        self._write = log
+
+    def _log(self, figures: Figures, step: int) -> None:
+        self._write(figures, step)
 
 
 class TuningHooks:
@@ -50,6 +75,10 @@ class TuningHooks:
             self._tuner = tuning(**known | self._tuning_options).__enter__()
             atexit.register(self._end)  # not every framework has a hook for a training that raises
         self._begun = True
+
+    def _log_with(self, log: Callable[[Figures, int], None]) -> None:
+        """Have the figures logged by a function of the framework's, from within our next steps."""
+        self._tuner.trackers.append(FrameworkLogger(log))
 
     def _end(self) -> None:
         if self._begun:

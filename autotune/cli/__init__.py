@@ -3,7 +3,8 @@
 import io
 import signal
 import sys
-from typing import Annotated
+from itertools import takewhile
+from typing import Annotated, Any
 
 import typer
 
@@ -12,6 +13,7 @@ from autotune.cli import (
     analysis,
     apply,
     budget,
+    demo,
     exec,
     machine,
     measure,
@@ -23,14 +25,35 @@ from autotune.cli import (
     studies,
     sweeps,
 )
-from autotune.cli.console import complain
+from autotune.cli.console import complain, terminal
+from autotune.cli.help import Command, Group
 from autotune.cli.job_command import JobCommand
+from autotune.cli.stand_in import print_document
 from autotune.errors import AutotuneError
 from autotune.hardware.sudo import drop_root
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+class _Top(Group):
+    """Answers a wrong use of the options with a JSON document too, where one was asked for."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if describe := getattr(error, "format_message", None):  # click's errors, which typer does not export
+                _print_error_document(describe(), getattr(error, "exit_code", 2))
+            raise
+
+
+app = typer.Typer(
+    cls=_Top,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 COMMANDS = (
-    *(run.run, measure.measure, machine.doctor, machine.restore, machine.install_guard),
+    *(run.run, measure.measure, demo.demo, machine.doctor, machine.restore, machine.install_guard),
     *(exec.exec_, serving.serving, apply.apply, recommend.recommend, slurm.slurm),
     *(robustness.robustness, robustness.techniques, robustness.failures),
     *(analysis.report, analysis.explain, analysis.compare, budget.budget, budget.calibrate),
@@ -38,21 +61,13 @@ COMMANDS = (
 )
 TAKE_A_SCRIPT = (run.run, measure.measure, machine.doctor, robustness.robustness, sweeps.sweep)
 for command in COMMANDS:
-    kind = JobCommand if command in TAKE_A_SCRIPT else None
+    kind = JobCommand if command in TAKE_A_SCRIPT else Command
     app.command(command.__name__.rstrip("_").replace("_", "-"), cls=kind)(command)
 app.add_typer(studies.app, name="studies")
 ROOTS_OWN = ("restore", "install-guard")
 OPEN_THE_MACHINE = (
-    "run",
-    "exec",
-    "serving",
-    "apply",
-    "measure",
-    "doctor",
-    "robustness",
-    "techniques",
-    "sweep",
-    "calibrate",
+    *("run", "exec", "serving", "demo", "apply", "measure"),
+    *("doctor", "robustness", "techniques", "sweep", "calibrate"),
 )
 """Under sudo these have root until the guard runs and the meters are open. Any other command never has it."""
 
@@ -75,6 +90,13 @@ def _top(
         drop_root()
 
 
+def _print_error_document(message: str, status: int) -> None:
+    """With `--json`, make an error the one document, unless a result has come before it."""
+    own_words = list(takewhile(lambda word: word != "--", sys.argv))
+    if "--json" in own_words and not terminal.has_document:
+        print_document({"schema": 1, "error": message, "status": status})
+
+
 def _exit_on_signal(number: int, _: object) -> None:
     """Exit through the usual clean-up, which stops the job and waits for the guard."""
     sys.exit(128 + number)
@@ -92,4 +114,7 @@ def main() -> None:
         app(prog_name="autotune")
     except AutotuneError as error:
         complain(error)
+        _print_error_document(str(error), error.exit_status)
         sys.exit(error.exit_status)
+    finally:
+        terminal.close_view()

@@ -30,7 +30,7 @@ def _subjects(which: str | None, workload: str | None, storage: str | None) -> "
 
 
 def _explanation_text(found: "Explanation") -> str:
-    parts = [f"{found.sentence} ({found.energy_source})", found.to_try]
+    parts = [f"{found.sentence} ({found.energy_source})"]
     if found.resources:
         rows = ([name, *(f"{each[name]:.2f}" for each in found.resources.values())] for name in found.resources["time"])
         parts.append(table([["significance for", *found.resources], *rows]))
@@ -44,7 +44,7 @@ def _explanation_text(found: "Explanation") -> str:
     if found.similar:
         parts.append("Most similar: " + ", ".join(f"{name} ({share:.0%})" for name, share in found.similar.items()))
     parts.append("\n".join(f"Too little data: {why}." for why in found.too_little_data))
-    return "\n\n".join(filter(None, parts))
+    return "\n\n".join(filter(None, [*parts, f"What to do: {found.advice}"]))
 
 
 def _difference_text(found: "Difference", name_a: str, name_b: str) -> str:
@@ -54,13 +54,8 @@ def _difference_text(found: "Difference", name_a: str, name_b: str) -> str:
         ("energy", f"{found.energy_ratio - 1:+.1%}"),
         ("utilisation", busier),
     ]
-    for name, share in found.resources.items():
-        if share:
-            rows.append((name, f"{share:+.2f} significance, by counters that {'rose' if share > 0 else 'fell'}"))
     lines = [f"{name_b} against {name_a}, at {found.settings} shared settings ({found.energy_source})", table(rows)]
-    if not found.resources:
-        lines.append("Too little data for resources: sweep both over the same settings, with counters.")
-    return "\n".join(lines)
+    return "\n".join([*lines, *found.findings(name_a, name_b)])
 
 
 def explain(
@@ -78,7 +73,7 @@ def explain(
         text = "\n".join([*(lead.sentence for lead in leads), "Name one with --workload for its evidence."])
         return result(text, {"schema": 1, "workloads": [asdict(lead) for lead in leads]}, as_json)
     found = explain.explain(subjects[0])
-    result(_explanation_text(found), {"schema": 1, **asdict(found)}, as_json)
+    result(_explanation_text(found), {"schema": 1, **asdict(found), "advice": found.advice}, as_json)
 
 
 def compare(a: Side, b: Side, storage: o.Storage = None, as_json: o.Json = False) -> None:
@@ -90,14 +85,18 @@ def compare(a: Side, b: Side, storage: o.Storage = None, as_json: o.Json = False
         raise InputError("A sweep has several workloads. Name one, as in sweep.csv:gemm.")
     (first,), (second,) = sides
     found = compare(first, second)
-    result(_difference_text(found, first.name, second.name), {"schema": 1, **asdict(found)}, as_json)
+    names = (a, b) if first.name == second.name else (first.name, second.name)
+    result(
+        _difference_text(found, *names), {"schema": 1, **asdict(found), "advice": found.findings(*names)[-1]}, as_json
+    )
 
 
 def report(
     study: o.StudyName = None,
     output: Annotated[Path, Option("--output", "-o", help="The HTML file.")] = Path("report.html"),
     run_length: Annotated[str, Option(metavar="DURATION", help="Of the untuned run, for the savings.")] = "24h",
-    price: Annotated[float | None, Option(min=0, help="Of one kWh, in your currency.")] = None,
+    price: o.Price = None,
+    gpu_hour_price: o.GpuHourPrice = None,
     co2: Annotated[float | None, Option(min=0, help="Grams of CO2 for one kWh.")] = None,
     storage: o.Storage = None,
     as_json: o.Json = False,
@@ -105,8 +104,15 @@ def report(
     """Write a study as one HTML file that works offline."""
     from autotune.report.page import Rates, render
 
-    rates = Rates(quantity(run_length, "s", "--run-length") / 3600, price, co2)
+    hours, given = quantity(run_length, "s", "--run-length") / 3600, o.goal_of("edp", None, None, price, gpu_hour_price)
     store = o.store_of(storage)
     found = store.named_or_latest(study)
+    own = found.recommendation or given
+    rates = Rates(
+        hours,
+        own.price if given.price is None else given.price,
+        co2,
+        own.gpu_hour_price if given.gpu_hour_price is None else given.gpu_hour_price,
+    )
     write_file(output, render(found, store, rates, autotune.__version__))
     result(f"Wrote {output}", {"schema": 1, "study": found.name, "file": str(output)}, as_json)

@@ -8,13 +8,14 @@ from typer import Argument, Context, Exit, Option
 
 from autotune.cli import options as o
 from autotune.cli import stand_in
-from autotune.cli.console import complain, say
+from autotune.cli.console import complain, say, terminal
 from autotune.cli.results import recommendation_of
 from autotune.errors import InputError
 from autotune.units import SAMPLERS, one_of
 
 if TYPE_CHECKING:
     from autotune.library.real_run import RealRunResult
+    from autotune.library.trackers import Tracker
     from autotune.runners.machine import Machine
     from autotune.store.recommendation import Recommendation
 
@@ -32,6 +33,8 @@ def exec_(
     objective: o.BudgetObjective = None,
     max_slowdown: o.MaxSlowdown = None,
     static_power: o.StaticPower = None,
+    price: o.Price = None,
+    gpu_hour_price: o.GpuHourPrice = None,
     power_budget: o.PowerBudget = None,
     space: o.SpaceName = None,
     sampler: o.Sampler = "surrogate",
@@ -45,6 +48,7 @@ def exec_(
     meter: o.Meter = "powercap",
     name: o.Name = None,
     output: o.Output = None,
+    track: o.Track = None,
 ) -> None:
     """Run a command under a recommended setting, or tune it on the way."""
     stand_in.prepare(context)
@@ -61,11 +65,14 @@ def exec_(
         raise InputError(f"--tune finds the setting itself. Leave out {which[0]}, or --tune.")
 
     from autotune.job.target import progress_pattern
+    from autotune.library.trackers import tracker_named
 
     progress_pattern(progress)
     deadline_s = o.deadline_of(max_time)
     options = {
-        "goal": {"objective": o.objective_of(objective, power_budget), **o.goal_fields_of(max_slowdown, static_power)},
+        "goal": o.goal_fields_of(
+            o.objective_of(objective, power_budget), max_slowdown, static_power, price, gpu_hour_price
+        ),
         "progress": progress,
         "power_budget_w": o.budget_of(power_budget),
         "space": space,
@@ -79,15 +86,21 @@ def exec_(
         "name": name,
         "storage": storage,
         "output": output and str(output),
+        "is_verbose": terminal.is_verbose,
+        "is_quiet": terminal.is_quiet,
     }
+    tracker = tracker_named(track) if track else None
     with stand_in.failing_as_a_shell():
-        status = _tune(command, options, as_json)
+        status = _tune(command, options, tracker, as_json)
     raise Exit(status)
 
 
 def _refuse_options_of_tune(context: Context) -> None:
     for parameter in context.command.params:
-        if parameter.name not in _WITHOUT_TUNE and context.params.get(parameter.name or "") != parameter.default:
+        if (
+            parameter.name not in _WITHOUT_TUNE
+            and context.params.get(parameter.name or "", parameter.default) != parameter.default
+        ):
             raise InputError(f"{parameter.opts[0]} is an option of --tune. Add that, or leave it out.")
 
 
@@ -146,7 +159,7 @@ def _hold(
     return as_a_shell_reports(status)
 
 
-def _tune(command: list[str], options: dict[str, Any], as_json: bool) -> int:
+def _tune(command: list[str], options: dict[str, Any], tracker: "Tracker | None", as_json: bool) -> int:
     """Run the command and tune it on the way. It ends as the command did."""
     from autotune.distributed.launcher import this_task
     from autotune.job.foreground import as_a_shell_reports, die_like
@@ -154,8 +167,11 @@ def _tune(command: list[str], options: dict[str, Any], as_json: bool) -> int:
 
     stand_in.require_program(command[0])
     done = run_and_tune(command, options, stand_in.own_line, stdout=2 if as_json else 1)
-    if (done.summary or {}).get("energy_j") is not None or not this_task(replicas=False, distributed=True).rank:
-        complain(_summary(done))  # of many tasks, only those with something of their own to tell
+    is_first = not this_task(replicas=False, distributed=True).rank
+    if is_first or (done.summary or {}).get("energy_j") is not None:
+        say(f"autotune: {_summary(done)}")  # of many tasks, only those with something of their own to tell
+    if tracker and is_first:
+        tracker.finish(done.recommendation, of_run=_figures_of(done))
     if as_json:
         unknown = dict.fromkeys(("energy_j", "energy_source", "counted", "steps", "step_s", "saving"))
         figures = {key: (done.summary or {}).get(key) for key in unknown}
@@ -164,6 +180,20 @@ def _tune(command: list[str], options: dict[str, Any], as_json: bool) -> int:
         stand_in.print_document(document | figures | {"recommendation": done.recommendation})
     die_like(done.status)
     return as_a_shell_reports(done.status)
+
+
+def _figures_of(done: "RealRunResult") -> dict[str, float]:
+    from autotune.library.trackers import named
+
+    run = done.summary or {}
+    joules, saved_j = run.get("energy_j"), (run.get("saving") or {}).get("energy_j")
+    values = {
+        "time_s": done.time_s,
+        "energy_j": joules,
+        "power_w": joules and joules / done.time_s,
+        "estimated_saving_j": saved_j,
+    }
+    return named({f"run/{name}": value for name, value in values.items()}, run.get("energy_source", "measured"))
 
 
 def _summary(done: "RealRunResult") -> str:

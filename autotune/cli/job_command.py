@@ -7,9 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from typer.core import TyperCommand
-
 from autotune.cli.console import say
+from autotune.cli.help import Command
 from autotune.errors import InputError
 from autotune.hardware.sudo import as_caller
 from autotune.secrets import redact_arguments
@@ -18,7 +17,7 @@ _COMMON_IN_SCRIPTS = ("--name", "--output", "-o")
 _LARGEST_SCRIPT = 1 << 20
 
 
-class JobCommand(TyperCommand):
+class JobCommand(Command):
     """A command that takes a script with its arguments."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

@@ -64,7 +64,9 @@ def doctor(
     self_test: Annotated[
         bool, Option("--self-test", help="Try each knob and meter under load, or under your job.")
     ] = False,
-    output: Annotated[Path, Option(help="Where --self-test writes its findings.")] = Path("autotune-self-test.json"),
+    output: Annotated[Path, Option("--output", "-o", help="Where --self-test writes its findings.")] = Path(
+        "autotune-self-test.json"
+    ),
     simulate: o.Simulate = None,
     meter: o.Meter = "powercap",
     as_json: o.Json = False,

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from autotune.cli.console import say
 from autotune.hardware.sudo import as_caller, drop_root
-from autotune.units import OBJECTIVES, one_of, quantity
+from autotune.units import OBJECTIVES, SAMPLERS, one_of, quantity
 
 if TYPE_CHECKING:
     from autotune.runners.live import Limits
@@ -22,15 +22,26 @@ _CLOSING_S = 2.0  # for stopping the job and saving the result
 
 Words = Annotated[list[str] | None, Argument(metavar="SCRIPT.py [-- ARGS] | WORKLOAD | -- COMMAND", show_default=False)]
 Json = Annotated[bool, Option("--json", help="Put one JSON document on standard output.")]
-Objective = Annotated[str, Option(help="edp, ed2p, energy or time.")]
-BudgetObjective = Annotated[str | None, Option(help="edp, ed2p, energy or time. [default: edp; under a budget, time]")]
+Objective = Annotated[str, Option(help="edp, ed2p, energy, time or cost.", autocompletion=lambda: list(OBJECTIVES))]
+BudgetObjective = Annotated[
+    str | None,
+    Option(
+        help="edp, ed2p, energy, time or cost. [default: edp; under a budget, time]",
+        autocompletion=lambda: list(OBJECTIVES),
+    ),
+]
 MaxSlowdown = Annotated[str | None, Option(metavar="PERCENT", help="The most that a step may slow down, as in 5%.")]
 StaticPower = Annotated[
     str | None, Option(metavar="WATTS", help="What the node draws beyond GPU and CPU. [default: from its meter]")
 ]
+Price = Annotated[str | None, Option(metavar="AMOUNT", help="Of one kWh, in your currency.")]
+GpuHourPrice = Annotated[str | None, Option(metavar="AMOUNT", help="Of one GPU for an hour, in the same currency.")]
+Track = Annotated[
+    str | None, Option(metavar="NAME", help="Also log the result to mlflow, wandb, or tensorboard[:FOLDER].")
+]
 PowerBudget = Annotated[str | None, Option(metavar="WATTS", help="Share this total among the caps.")]
 SpaceName = Annotated[str | None, Option("--space", metavar="NAME|FILE", help="A preset, or a TOML file.")]
-Sampler = Annotated[str, Option(help="surrogate, tpe, random or grid.")]
+Sampler = Annotated[str, Option(help="surrogate, tpe, random or grid.", autocompletion=lambda: list(SAMPLERS))]
 Trials = Annotated[int | None, Option(min=1, help="The most measurements of the search, the start's included.")]
 MaxTime = Annotated[str | None, Option(metavar="DURATION", help="A bound for the whole command, as in 10min.")]
 MaxRestarts = Annotated[int, Option(min=0, help="How often the job may be started again.")]
@@ -47,8 +58,11 @@ RequireRobust = Annotated[bool, Option("--require-robust", help="Exit with 1 unl
 Storage = Annotated[
     str | None, Option(metavar="URL", help="The study store. [default: AUTOTUNE_STORAGE, or a local one]")
 ]
-Output = Annotated[Path | None, Option(help="Also save the recommendation here.")]
-StudyName = Annotated[str | None, Argument(metavar="[STUDY]", help="[default: the latest]")]
+Output = Annotated[Path | None, Option("--output", "-o", help="Also save the recommendation here.")]
+StudyName = Annotated[
+    str | None,
+    Argument(metavar="[STUDY]", help="Its name, a unique prefix, or its job's --name. [default: the latest]"),
+]
 SharedCpu = Annotated[bool, Option("--shared-cpu", help="Under Slurm, also set CPU knobs that other jobs share.")]
 METERS = ("powercap", "pyrapl")
 
@@ -63,21 +77,19 @@ def budget_of(power_budget: str | None) -> float | None:
     return None if power_budget is None else quantity(power_budget, "W", "--power-budget")
 
 
-def goal_of(objective: str, max_slowdown: str | None, static_power: str | None = None) -> "Goal":
-    """Parse the options that make a goal."""
+def goal_of(objective: str, *more: str | None) -> "Goal":
+    """Parse the options that make a goal: the objective, the limit, the static power and the two prices."""
     from autotune.search.goal import Goal
 
-    return Goal(objective, **goal_fields_of(max_slowdown, static_power))
+    return Goal(**goal_fields_of(objective, *more))
 
 
-def goal_fields_of(max_slowdown: str | None, static_power: str | None) -> dict[str, Any]:
-    """Parse a goal's limit and static power into plain values. The latter's default is in pyproject.toml."""
+def goal_fields_of(objective: str, *more: str | None) -> dict[str, Any]:
+    """Parse the same into plain values. Defaults are in the caller's pyproject.toml."""
     from autotune import config
 
-    limit = None if max_slowdown is None else quantity(max_slowdown, "%", "--max-slowdown")
     with as_caller():
-        static_w = config.static_power_w() if static_power is None else quantity(static_power, "W", "--static-power")
-    return {"max_slowdown": limit, "static_w": static_w or 0.0, "static_source": None if static_w is None else "given"}
+        return config.goal_fields(objective, *more, as_flags=True)
 
 
 def deadline_of(max_time: str | None) -> float:

@@ -14,14 +14,19 @@ if TYPE_CHECKING:
 Which = Annotated[str | None, Argument(metavar="[RECOMMENDATION]", help="A file or a study. [default: the latest]")]
 
 
+def is_file(which: str | None) -> bool:
+    """Tell whether a user means a file, and not a study."""
+    return bool(which and (os.path.isfile(which) or "/" in which or which.lower().endswith(".json")))
+
+
 def recommendation_of(which: str | None, storage: str | None) -> "Recommendation":
     """Load the recommendation in a file or a study; by default, the latest in the store."""
     from autotune.store.recommendation import Recommendation
 
-    if which and (os.path.isfile(which) or "/" in which or which.lower().endswith(".json")):
+    if which and is_file(which):
         return Recommendation.load(which)
     store = o.store_of(storage)
-    studies = [store.study(which)] if which else store.studies() or [store.latest()]
+    studies = [store.find(which)] if which else store.studies() or [store.latest()]
     if not (results := [study.recommendation for study in studies if study.recommendation]):
         raise InputError(f"{which or store.shown} has no recommendation. Make one with `autotune run`.")
     return max(results, key=lambda each: each.origin.at)

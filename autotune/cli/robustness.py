@@ -32,6 +32,8 @@ def robustness(
     objective: o.Objective = "edp",
     max_slowdown: o.MaxSlowdown = None,
     static_power: o.StaticPower = None,
+    price: o.Price = None,
+    gpu_hour_price: o.GpuHourPrice = None,
     space: o.SpaceName = None,
     max_time: o.MaxTime = None,
     max_restarts: o.MaxRestarts = 30,
@@ -49,7 +51,8 @@ def robustness(
     from autotune.robustness.check import check_setting
     from autotune.tuner.storage import open_store
 
-    goal, limits = o.goal_of(objective, max_slowdown, static_power), o.limits_of(max_time, max_restarts, hang_timeout)
+    goal = o.goal_of(objective, max_slowdown, static_power, price, gpu_hour_price)
+    limits = o.limits_of(max_time, max_restarts, hang_timeout)
     with (
         o.machine_of(simulate, deadline_s=limits.deadline_s) as machine,
         open_store(storage, say, deadline_s=limits.deadline_s) as store,
@@ -130,7 +133,7 @@ def failures(
     from autotune.hardware.knobs import describe
 
     store = o.store_of(storage)
-    studies = [store.study(study)] if study else store.studies()
+    studies = [store.find(study)] if study else store.studies()
     found = [(each.name, failure) for each in studies for failure in each.failures]
     for each in studies if clear else []:
         store.clear_failures(each)

@@ -3,16 +3,19 @@
 import os
 import shlex
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
 from autotune.cli import options as o
-from autotune.cli.console import result, say
+from autotune.cli.console import result, say, terminal
 from autotune.cli.robustness import require
 from autotune.errors import JobError
-from autotune.secrets import secrets_in
+from autotune.secrets import redact, secrets_in
 from autotune.units import SAMPLERS, one_of
+
+if TYPE_CHECKING:
+    from autotune.library.script import RunResult
 
 
 def _has_user() -> bool:
@@ -25,8 +28,26 @@ def _has_user() -> bool:
 
 
 def _ask(question: str) -> bool:
+    terminal.close_view()
     print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
     return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def _text_of(done: "RunResult", storage: str | None) -> str:
+    """Say what was found, and what to do with it."""
+    from autotune.store.recommendation import default_path
+
+    found = done.recommendation
+    study = [found.study, *(["--storage", redact(storage)] if storage else [])]
+    lines = [f"{found}\nSaved as {done.saved}" if terminal.is_verbose else found.brief, ""]
+    if found.energy_source == "simulated":
+        lines.append("This machine is a model. For a usable setting, tune without --simulate.")
+    elif found.verdict == "change":
+        which = study if done.saved == default_path(found.study) and not storage else [str(done.saved)]
+        lines += ["Use it for the real run:", f"  autotune exec {shlex.join(which)} -- {done.target.typed}"]
+        if secrets_in(done.target.argv):
+            lines.append("Put your secrets back where it shows ***.")
+    return "\n".join([*lines, "See the charts and the other choices:", f"  autotune report {shlex.join(study)}"])
 
 
 def run(
@@ -34,6 +55,8 @@ def run(
     objective: o.BudgetObjective = None,
     max_slowdown: o.MaxSlowdown = None,
     static_power: o.StaticPower = None,
+    price: o.Price = None,
+    gpu_hour_price: o.GpuHourPrice = None,
     power_budget: o.PowerBudget = None,
     space: o.SpaceName = None,
     sampler: o.Sampler = "surrogate",
@@ -56,14 +79,16 @@ def run(
     name: o.Name = None,
     storage: o.Storage = None,
     output: o.Output = None,
+    track: o.Track = None,
     as_json: o.Json = False,
 ) -> None:
     """Find the best setting for a script, and prove it."""
     from autotune.library.script import FollowerResult, RunOptions, tune_script
+    from autotune.library.trackers import tracker_named
 
     options = RunOptions(
         words or [],
-        o.goal_of(o.objective_of(objective, power_budget), max_slowdown, static_power),
+        o.goal_of(o.objective_of(objective, power_budget), max_slowdown, static_power, price, gpu_hour_price),
         o.limits_of(max_time, max_restarts, hang_timeout),
         progress=progress,
         power_budget_w=o.budget_of(power_budget),
@@ -85,15 +110,13 @@ def run(
         storage=storage,
         output=output,
     )
+    tracker = tracker_named(track) if track else None
     done = tune_script(options, say, _ask if _has_user() else None)
     if isinstance(done, FollowerResult):
         raise Exit(1 if done.job_failed else 0)
-    text = f"{done.recommendation}\nSaved as {done.saved}"
-    if done.recommendation.verdict == "change" and not simulate:
-        text += f"\nUse it with:\n  autotune exec {shlex.quote(str(done.saved))} -- {done.target.typed}"
-        if secrets_in(done.target.argv):
-            text += "\nPut your secrets back where it shows ***."
-    result(text, done.recommendation.as_json(), as_json)
+    result(_text_of(done, storage), done.recommendation.as_json(), as_json, has_headline=True)
+    if tracker:
+        tracker.finish(done.recommendation.as_json())
     if done.job_failure:
         raise JobError(done.job_failure)
     if require_robust:

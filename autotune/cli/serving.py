@@ -8,7 +8,7 @@ from typer import Argument, Context, Exit, Option
 
 from autotune.cli import options as o
 from autotune.cli import stand_in
-from autotune.cli.console import result, say
+from autotune.cli.console import result, say, terminal
 from autotune.errors import InputError
 
 if TYPE_CHECKING:
@@ -85,7 +85,9 @@ def _follow(options: "Options", as_json: bool) -> None:
     finally:
         if results or is_over.is_set():
             text = results[0] if results else "No requests were seen, so nothing was tuned."
-            result(text, {"schema": 1, "serving": results[0].summary() if results else None}, as_json)
+            result(
+                text, {"schema": 1, "serving": results[0].summary() if results else None}, as_json, has_headline=True
+            )
 
 
 def _start(options: "Options", as_json: bool) -> int:
@@ -95,7 +97,9 @@ def _start(options: "Options", as_json: bool) -> int:
 
     stand_in.require_program(options.argv[0])
     module, stdout = "autotune.library.serving", 2 if as_json else 1
-    done = run_beside(module, options.argv, options.model_dump(), stand_in.own_line, stdout=stdout)
+    done = run_beside(
+        module, options.argv, options.model_dump() | {"is_quiet": terminal.is_quiet}, stand_in.own_line, stdout=stdout
+    )
     if as_json:
         stand_in.print_document({"schema": 1, "serving": done.summary, "status": as_a_shell_reports(done.status)})
     die_like(done.status)

@@ -9,9 +9,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from typer import Context, Exit
+from typer import Context
 
-from autotune.cli.console import complain, drop_unwritable_output, plain
+from autotune.cli.console import complain, drop_unwritable_output, plain, terminal
+from autotune.errors import AutotuneError
 
 _IGNORES_INTERRUPTS = signal.getsignal(signal.SIGINT) == signal.SIG_IGN  # as in a script's background job
 
@@ -40,13 +41,19 @@ def require_program(program: str) -> None:
     from autotune.job.foreground import NOT_EXECUTABLE, NOT_FOUND
 
     if not shutil.which(program):
-        complain(f"{program} is not found, or may not be run. Check its path.")
-        raise Exit(NOT_EXECUTABLE if "/" in program and os.path.exists(program) else NOT_FOUND)
+        status = NOT_EXECUTABLE if "/" in program and os.path.exists(program) else NOT_FOUND
+        raise _exit(f"{program} is not found, or may not be run. Check its path.", status)
 
 
 def own_line(text: str) -> str:
     """Mark a line as ours, among the command's."""
     return plain(f"autotune: {text}")
+
+
+def _exit(message: str, status: int) -> AutotuneError:
+    error = AutotuneError(message)
+    error.exit_status = status
+    return error
 
 
 @contextmanager
@@ -57,12 +64,12 @@ def failing_as_a_shell() -> Iterator[None]:
     try:
         yield
     except StartError as error:
-        complain(error)
-        raise Exit(error.shell_status) from None
+        raise _exit(str(error), error.shell_status) from None
 
 
 def print_document(document: Mapping[str, Any]) -> None:
     """Print the document of `--json`. Failing to must not cost the command's status."""
+    terminal.has_document = True
     try:
         print(json.dumps(document), flush=True)
     except OSError as error:

@@ -7,6 +7,7 @@ from typer import Argument, Context, Option, Typer
 
 from autotune.cli import options as o
 from autotune.cli.console import result, say, table
+from autotune.cli.help import Command, Group
 from autotune.errors import InputError
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from autotune.store.store import Store
     from autotune.store.study import Study
 
-app = Typer(rich_markup_mode=None, help="List, show, delete and copy studies, and see what they save.")
+app = Typer(cls=Group, rich_markup_mode=None, help="List, show, delete and copy studies, and see what they save.")
 Names = Annotated[list[str] | None, Argument(metavar="[STUDY]...")]
 Filter = Annotated[str, Option(metavar="TEXT", help="Only where it contains this text.")]
 
@@ -92,7 +93,7 @@ def _all(store: "Store") -> "list[Study]":
     return studies
 
 
-@app.command("list")
+@app.command("list", cls=Command)
 @app.callback(invoke_without_command=True)
 def list_(
     context: Context,
@@ -117,7 +118,7 @@ def list_(
     result(text, {"schema": 1, "studies": [summary_of(study) for study in found]}, as_json)
 
 
-@app.command()
+@app.command(cls=Command)
 def show(study: o.StudyName = None, storage: o.Storage = None, as_json: o.Json = False) -> None:
     """Show one study, with its trials."""
     from autotune.analysis.studies import summary_of
@@ -134,19 +135,23 @@ def show(study: o.StudyName = None, storage: o.Storage = None, as_json: o.Json =
     result(text, {"schema": 1, **summary_of(found), **details}, as_json)
 
 
-@app.command()
+@app.command(cls=Command)
 def delete(
     studies: Annotated[list[str], Argument(metavar="STUDY...")], storage: o.Storage = None, as_json: o.Json = False
 ) -> None:
     """Delete studies, with their trials and results."""
     store = o.store_of(storage)
-    chosen = [store.study(name) for name in dict.fromkeys(studies)]
+    chosen = {study.name: study for study in map(store.find, studies)}.values()
     for study in chosen:
         store.delete(study.name)
-    result(f"Deleted {len(chosen)} studies.", {"schema": 1, "deleted": [study.name for study in chosen]}, as_json)
+    result(
+        f"Deleted {', '.join(study.name for study in chosen)}.",
+        {"schema": 1, "deleted": [study.name for study in chosen]},
+        as_json,
+    )
 
 
-@app.command()
+@app.command(cls=Command)
 def copy(
     to: Annotated[str, Option(metavar="URL", help="The store to copy to.")],
     studies: Names = None,
@@ -157,13 +162,13 @@ def copy(
     from autotune.store.store import copy_study
 
     source, target = o.store_of(storage), o.store_of(to)
-    chosen = [source.study(name) for name in studies or []] or _all(source)
+    chosen = [source.find(name) for name in studies or []] or _all(source)
     added = sum(copy_study(study, source, target) for study in chosen)
     document = {"schema": 1, "studies": [study.name for study in chosen], "trials": added}
     result(f"Copied {len(chosen)} studies to {target.shown}: {added} new trials.", document, as_json)
 
 
-@app.command()
+@app.command(cls=Command)
 def savings(storage: o.Storage = None, as_json: o.Json = False) -> None:
     """Show what each user's results and real runs save. Only gains that were measured and confirmed count."""
     from autotune.analysis.studies import savings_by_user
@@ -179,12 +184,14 @@ def savings(storage: o.Storage = None, as_json: o.Json = False) -> None:
     result(f"{text}\n{note}" if rows else "No measured, confirmed gain yet.", {"schema": 1, "users": users}, as_json)
 
 
-@app.command()
+@app.command(cls=Command)
 def fleet(
     hardware: Filter = "",
     objective: o.Objective = "edp",
     max_slowdown: o.MaxSlowdown = None,
     static_power: o.StaticPower = None,
+    price: o.Price = None,
+    gpu_hour_price: o.GpuHourPrice = None,
     storage: o.Storage = None,
     as_json: o.Json = False,
 ) -> None:
@@ -192,7 +199,7 @@ def fleet(
     from autotune.analysis.fixed_setting import fixed_settings
     from autotune.analysis.studies import matching
 
-    goal = o.goal_of(objective, max_slowdown, static_power)
+    goal = o.goal_of(objective, max_slowdown, static_power, price, gpu_hour_price)
     kinds = fixed_settings(matching(_all(o.store_of(storage)), {"hardware": hardware}), goal)
     note = "Predicted from each job's measured trials, and not confirmed. Means are geometric."
     text = "\n\n".join([*(_fleet_text(kind, goal.name) for kind in kinds), note])

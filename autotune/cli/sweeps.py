@@ -113,7 +113,7 @@ def export(
 ) -> None:
     """Write studies as a sweep."""
     store = o.store_of(storage)
-    chosen = store.studies() if everything else [store.study(name) for name in studies or []] or [store.latest()]
+    chosen = store.studies() if everything else [store.find(name) for name in studies or []] or [store.latest()]
     _write(chosen, store, output, as_json)
 
 

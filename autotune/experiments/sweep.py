@@ -4,6 +4,7 @@ from collections import Counter
 
 from autotune.errors import MachineError
 from autotune.job.target import Target
+from autotune.progress import Update, roughly
 from autotune.runners.live import Limits
 from autotune.runners.machine import Machine, Say
 from autotune.search.goal import Goal
@@ -41,7 +42,8 @@ def measure_all(tuning: Tuning, repeats: int) -> str:
     _require_settable(session.available)
     done = Counter(key_of(trial.setting) for trial in history.trials if trial.measured and not trial.regions)
     todo = [each for repeat in range(repeats) for each in reversed(space.settings) if done[key_of(each)] <= repeat]
-    session.say(f"{len(todo)} measurements to make; about {len(todo) * session.runner.window_s:.0f} s.")
+    left_s = len(todo) * session.runner.window_s
+    session.say(Update(f"{len(todo)} measurements to make; {roughly(left_s)}.", phase="Sweeping", left_s=left_s))
     strategy = ListStrategy(space, tuning.goal, tuning.baseline, todo)
     for seen in history.reused:
         strategy.tell(seen.setting, seen)

@@ -146,7 +146,9 @@ class WorkingFolder:
             self._before = Snapshot(self._top)
         elif self._may_relaunch is None and (changed := self._changes()):
             advice = "" if self._scratch else f" {_SCRATCH_ADVICE}"
-            self._say(f"The job is about to start again, over files that it changed: {self._list(changed)}.{advice}")
+            self._say(
+                f"Warning: the job is about to start again, over files that it changed: {self._list(changed)}.{advice}"
+            )
             self._may_relaunch = not self._ask or self._ask("Start it again, as often as the search needs?")
         if self._scratch:
             self._scratch.refresh()

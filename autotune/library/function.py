@@ -10,11 +10,13 @@ from contextlib import ExitStack
 
 import optuna
 
+from autotune import config
 from autotune.errors import AutotuneError, InputError
 from autotune.job.attached import AttachedJob
 from autotune.job.listener import Event, ProbeListener
 from autotune.job.target import Target
-from autotune.library.training import frameworks_loaded, goal_options
+from autotune.library.trackers import tracker_named
+from autotune.library.training import frameworks_loaded
 from autotune.library.trouble import Trouble, say
 from autotune.probe.completion import wait_for
 from autotune.runners.live import Limits
@@ -64,6 +66,9 @@ def tune(
     storage: str | None = None,
     simulate: str | None = None,
     strict: bool = False,
+    price: float | None = None,
+    gpu_hour_price: float | None = None,
+    track: str | None = None,
 ) -> Recommendation:
     """Find the best setting for a function that takes one step, by calling it again and again.
 
@@ -72,7 +77,7 @@ def tune(
 
     Args:
         step_fn: Takes one step. The arrays that it returns are waited for, and its exceptions come through.
-        objective: "edp", "ed2p", "energy" or "time"; or a positive function of one step's seconds and joules.
+        objective: "edp", "ed2p", "energy", "time" or "cost"; or a positive function of one step's seconds and joules.
         max_slowdown: The most that a step may slow down, such as "5%".
         static_power: Watts that the node draws beyond GPU and CPU. By default, `[tool.autotune]` or a meter tells.
         space: The name of a preset, or a TOML file of knobs and their values.
@@ -82,6 +87,9 @@ def tune(
         storage: The store's path or URL.
         simulate: The name of a modelled machine, such as "a100", to use in place of this one.
         strict: Raise `AutotuneError` in place of the warning.
+        price: Of one kWh, for the objective "cost".
+        gpu_hour_price: Of one GPU for an hour, in the same currency.
+        track: Also log to "mlflow", "wandb", "tensorboard" or "tensorboard:FOLDER".
 
     Example:
         best = autotune.tune(lambda: train_step(state, batch), max_slowdown="5%")
@@ -90,7 +98,8 @@ def tune(
     """
     if not callable(step_fn):
         raise InputError(f"tune() needs a function that takes one step, not {step_fn!r}. Pass it without calling it.")
-    goal, trouble = Goal(objective, **goal_options(max_slowdown, static_power)), Trouble(strict)
+    goal = Goal(**config.goal_fields(objective, max_slowdown, static_power, price, gpu_hour_price))
+    trouble, tracker = Trouble(strict), tracker_named(track) if track else None
     deadline_s = math.inf if max_time is None else time.monotonic() + quantity(max_time, "s", "max_time")
     label, script = getattr(step_fn, "__name__", "step"), Target((sys.executable, *sys.orig_argv[1:]))
     request = Request(label, digest_of(script.fingerprint(), label), script.shown, name, goal, trials=trials)
@@ -112,6 +121,8 @@ def tune(
             stepping = False
         if recommendation:
             recommendation.save_as_latest()
+            if tracker:
+                tracker.finish(recommendation.as_json())
     except AutotuneError as error:
         if stepping or isinstance(error, InputError):
             raise

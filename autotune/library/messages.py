@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple, get_args
 
-Kind = Literal["note", "trouble", "result", "pinning", "ready", "summary"]
+Kind = Literal["note", "trouble", "result", "window", "pinning", "ready", "summary"]
 OUTPUT_HEADER = "Bd"
 """Precedes a piece of the job's output on its way to the sidecar: the stream's number, and the time."""
 TUNED_FROM_OUTSIDE = "AUTOTUNE_EXEC"
@@ -16,7 +16,7 @@ TUNED_FROM_OUTSIDE = "AUTOTUNE_EXEC"
 
 
 class Reply(NamedTuple):
-    """Progress, a failure, a recommendation, or the warning that the job's affinity will be changed.
+    """Progress, a failure, a recommendation, a window's figures, or the warning that the job's affinity will change.
 
     For `exec --tune` also that the job may start, and the summary of its run.
     """

@@ -38,6 +38,7 @@ from autotune.job.target import Target, progress_pattern
 from autotune.library.messages import OUTPUT_HEADER, die_with, send
 from autotune.library.online import SHORT_WINDOWS, LoadingStore, require_knobs, stored_answer, tune_online
 from autotune.library.real_run_summary import headline, summed_up
+from autotune.progress import is_warning
 from autotune.record import Record
 from autotune.runners.live import Limits, LiveRunner
 from autotune.runners.machine import Machine
@@ -75,6 +76,7 @@ class _Options(Record):
     name: str | None
     storage: str | None
     output: Path | None
+    is_verbose: bool = False
 
 
 class _Started(Record):
@@ -87,15 +89,16 @@ class _Ended(Record):
 
 
 class _Log:
-    """Keeps the tuner's progress out of the job's output, in a file. Only warnings are shown."""
+    """Keeps the tuner's progress out of the job's output, in a file. Without `-v`, only warnings are shown."""
 
-    def __init__(self, label: str) -> None:
+    def __init__(self, label: str, is_verbose: bool) -> None:
+        self._is_verbose = is_verbose
         self._name = f"{Path(label).name}-{time.strftime('%Y%m%d-%H%M%S')}-{socket.gethostname()}-{os.getpid()}"
         self._unwritten: list[str] = []
 
     def say(self, text: str) -> None:
         """Log a line. Under sudo, it waits until root is given up."""
-        if text.startswith(("Warning", "Repaired", "The setting is given up")):
+        if self._is_verbose or is_warning(text):
             send("note", text)
         self._unwritten.append(f"{text}\n")
         if not caller():
@@ -121,7 +124,7 @@ class _Sidecar:
     def __init__(self, options: _Options, exits: ExitStack) -> None:
         self._options, self._exits = options, exits
         self._target = Target(tuple(options.argv), progress_pattern(options.progress))
-        self._goal, self._say = Goal(**options.goal), _Log(self._target.label).say
+        self._goal, self._say = Goal(**options.goal), _Log(self._target.label, options.is_verbose).say
         self._listener = ProbeListener()
         self._ended: _Ended | None = None
         self._result: Recommendation | None = None

@@ -13,6 +13,7 @@ from autotune.errors import InputError
 from autotune.hardware.sudo import drop_root
 from autotune.job.folder import WorkingFolder
 from autotune.job.target import Target
+from autotune.progress import Update
 from autotune.robustness.after_run import CheckOptions, with_robustness
 from autotune.runners.live import Limits, LiveRunner
 from autotune.runners.machine import Machine, Say
@@ -163,7 +164,7 @@ def _available_space(options: RunOptions, machine: Machine, tasks: Tasks | None,
 
 def _let_finish(runner: LiveRunner, recommendation: Recommendation, say: Say) -> str | None:
     """Hold the result to the job's end. Returns how the job failed, if it did."""
-    say("Letting the job finish.")
+    say(Update("Letting the job finish.", phase="Letting the job finish"))
     with runner.by_regions(recommendation.regions):
         runner.hold(recommendation.whole_setting if recommendation.verdict == "change" else {})
     ending = runner.observer.ending

@@ -11,11 +11,14 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from autotune.errors import AutotuneError
+from autotune.hardware.knobs import Setting
 from autotune.job.attached import AttachedJob
 from autotune.job.listener import ProbeListener
 from autotune.job.target import Target
 from autotune.library.messages import die_with, send
 from autotune.library.online import SHORT_WINDOWS, LoadingStore, require_knobs, tune_online
+from autotune.library.trackers import named
+from autotune.measure.reading import Reading
 from autotune.record import Record
 from autotune.runners.live import Limits
 from autotune.runners.machine import Machine
@@ -24,7 +27,9 @@ from autotune.search.goal import Goal
 from autotune.store.recommendation import Recommendation
 from autotune.tuner.available import available_space
 from autotune.tuner.request import Request
-from autotune.tuner.session import attach
+from autotune.tuner.session import Session, attach
+
+_BETWEEN_FIGURES_S = 10.0
 
 
 class _Options(Record):
@@ -52,6 +57,20 @@ def _publish(recommendation: Recommendation) -> None:
     recommendation.save_as_latest()
 
 
+class _Windows:
+    """Sends a window's watts and setting now and then, for the training's trackers."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self._due_s = session, 0.0
+
+    def send(self, setting: Setting, reading: Reading) -> None:
+        if time.monotonic() >= self._due_s:
+            self._due_s = time.monotonic() + _BETWEEN_FIGURES_S
+            space = self._session.available.space
+            held = {name: space.start[name] for name in space.knobs} | dict(setting)
+            send("window", named({"power_w": reading.power_w, **held}, self._session.machine.source))
+
+
 def _tune(machine: Machine, job: AttachedJob, options: _Options) -> None:
     goal = Goal(**options.goal)
     available = available_space(machine, goal, options.space, _say, cautious=True)
@@ -61,6 +80,7 @@ def _tune(machine: Machine, job: AttachedJob, options: _Options) -> None:
     request = Request.of(Target(tuple(options.argv)), name=options.name, goal=goal, shapes=options.shapes)
     limits = Limits(math.inf, must_survive=True, sizing=SHORT_WINDOWS)
     session = attach(machine, job, options.pid, options.frameworks, available, request, limits, _say)
+    session.runner.on_window = _Windows(session).send
     with ExitStack() as exits:
         store = LoadingStore(options.storage, exits, _say)
         session.runner.begin()

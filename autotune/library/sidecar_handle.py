@@ -13,6 +13,7 @@ from autotune.hardware import cores
 from autotune.library.messages import Reply
 from autotune.library.trouble import check_settings
 from autotune.paths import module_command
+from autotune.progress import is_warning
 
 _READY_S = 4.0  # the job waits no longer for the meters
 
@@ -31,7 +32,7 @@ class SidecarHandle:
         self.say: Callable[[str], None] = lambda _: None
         self.details: dict[str, Any] = {}
         """The latest reply of each kind."""
-        self._is_leaving = False
+        self._is_leaving, self._is_quiet = False, bool(options.get("is_quiet"))
         self._is_ready = threading.Event()
         self._cpus = os.sched_getaffinity(0)
         self._process = subprocess.Popen(
@@ -90,7 +91,7 @@ class SidecarHandle:
             self.details[reply.kind] = reply.detail
             if reply.kind == "ready":
                 self._is_ready.set()
-            elif reply.kind in ("note", "trouble"):
+            elif reply.kind == "trouble" or (reply.kind == "note" and (not self._is_quiet or is_warning(reply.detail))):
                 self.say(reply.detail)
         if status := self._process.wait():
             if "pinning" in self.details:

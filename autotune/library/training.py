@@ -14,15 +14,16 @@ from typing import TYPE_CHECKING, Any
 from autotune import config, probe
 from autotune.errors import InputError
 from autotune.library.messages import Reply, is_tuned_from_outside
+from autotune.library.trackers import Figures, Tracker, figures_of, tracker_named
 from autotune.library.trouble import Trouble, check_settings, say
 from autotune.paths import module_command
 from autotune.probe.channel import Channel
-from autotune.units import OBJECTIVES, one_of, quantity
 
 if TYPE_CHECKING:
     from autotune.store.recommendation import Recommendation
 
 _FAREWELL_S = 5.0
+_MOST_UNLOGGED = 200
 _FRAMEWORKS = ("jax", "tensorflow", "torch", "keras")
 
 
@@ -31,17 +32,13 @@ def frameworks_loaded() -> dict[str, str]:
     return {name: str(getattr(sys.modules[name], "__version__", "")) for name in _FRAMEWORKS if name in sys.modules}
 
 
-def goal_options(max_slowdown: float | str | None, static_power: float | str | None) -> dict[str, Any]:
-    """Parse the arguments that make a `Goal`, into plain values that can be sent to the sidecar."""
-    limit = None if max_slowdown is None else quantity(max_slowdown, "%", "max_slowdown")
-    static_w = config.static_power_w() if static_power is None else quantity(static_power, "W", "static_power")
-    return {"max_slowdown": limit, "static_w": static_w or 0.0, "static_source": None if static_w is None else "given"}
-
-
 class Tuner:
     """The training's handle on a tuning that runs beside it, as `with autotune.tuning(...)` gives it."""
 
-    def __init__(self, options: dict[str, Any], strict: bool) -> None:
+    def __init__(self, options: dict[str, Any], strict: bool, trackers: Sequence[Tracker] = ()) -> None:
+        self.trackers = list(trackers)
+        self._unlogged: deque[Figures] = deque(maxlen=_MOST_UNLOGGED)
+        self._steps = 0
         self._options, self._trouble = options, Trouble(strict)
         self._channel: Channel | None = None
         self._result: dict[str, Any] | None = None
@@ -53,8 +50,17 @@ class Tuner:
             self._channel.step(result, work)
         else:
             probe.step(result, work)
+        self._steps += 1
+        if self._unlogged and self.trackers:
+            for figures in self.take_figures():
+                for tracker in self.trackers:
+                    tracker.log(figures, self._steps)
         if self._trouble.pending:
             self._trouble.raise_pending()
+
+    def take_figures(self) -> list[Figures]:
+        """Return the figures that have come in since the last call. This is for the callbacks, and is not public."""
+        return [self._unlogged.popleft() for _ in range(len(self._unlogged))]
 
     @property
     def recommendation(self) -> "Recommendation | None":
@@ -84,6 +90,8 @@ class Tuner:
             if self._listener.is_alive():
                 self._trouble.report("The guard has not ended, so its settings may remain. Run `autotune restore`.")
             self._channel = None
+            for tracker in self.trackers:
+                tracker.finish(self._result, self._steps)
         if not error_type:
             self._trouble.raise_pending()
 
@@ -122,6 +130,9 @@ class Tuner:
                     pinned = True
                 elif reply.kind == "result":
                     self._result = reply.detail
+                    self._unlogged.append(figures_of(reply.detail))
+                elif reply.kind == "window":
+                    self._unlogged.append(reply.detail)
                 elif reply.kind == "note":
                     say(reply.detail)
                 else:
@@ -146,13 +157,16 @@ def tuning(
     storage: str | None = None,
     simulate: str | None = None,
     strict: bool = False,
+    price: float | None = None,
+    gpu_hour_price: float | None = None,
+    track: str | None = None,
 ) -> Tuner:
     """Tune during the first steps of a real training, hold the winner, and restore at the end of the block.
 
     Trouble gives one `AutotuneWarning` and the old settings, and the training goes on.
 
     Args:
-        objective: "edp", "ed2p", "energy" or "time".
+        objective: "edp", "ed2p", "energy", "time" or "cost".
         total_steps: The length of the run. With it, a trial is made only while the remaining steps repay it.
         max_slowdown: The most that the training may slow down, such as "5%".
         static_power: Watts that the node draws beyond GPU and CPU. By default, `[tool.autotune]` or a meter tells.
@@ -162,6 +176,9 @@ def tuning(
         storage: The store's path or URL.
         simulate: The name of a modelled machine, such as "a100", to use in place of this one.
         strict: Raise `AutotuneError` in place of the warning.
+        price: Of one kWh, for the objective "cost".
+        gpu_hour_price: Of one GPU for an hour, in the same currency.
+        track: Also log to "mlflow", "wandb", "tensorboard" or "tensorboard:FOLDER".
 
     Example:
         with autotune.tuning("edp", total_steps=len(batches)) as tuner:
@@ -173,7 +190,7 @@ def tuning(
     if total_steps is not None and not total_steps > 0:
         raise InputError(f"total_steps cannot be {total_steps!r}. Give the run's number of steps, or None.")
     options = {
-        "goal": {"objective": one_of(objective, OBJECTIVES, "objective"), **goal_options(max_slowdown, static_power)},
+        "goal": config.goal_fields(str(objective), max_slowdown, static_power, price, gpu_hour_price),
         "total_steps": total_steps and float(total_steps),
         "space": space and os.fspath(space),
         "name": name,
@@ -181,4 +198,4 @@ def tuning(
         "storage": storage,
         "simulate": simulate,
     }
-    return Tuner(options, strict)
+    return Tuner(options, strict, [tracker_named(track)] if track else [])

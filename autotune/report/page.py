@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,10 +11,13 @@ from markupsafe import Markup
 from plotly.graph_objects import Figure
 from plotly.offline import get_plotlyjs
 
+from autotune.analysis.choices import Choice, Choices
 from autotune.analysis.explain import explain
 from autotune.analysis.subject import of_study
+from autotune.errors import InputError
 from autotune.hardware.knobs import UNITS, describe
 from autotune.report import charts, serving_charts
+from autotune.search.goal import Goal, gpus_in
 from autotune.store.recommendation import Recommendation
 from autotune.store.serving import ServingResult
 from autotune.store.store import Store
@@ -29,6 +33,7 @@ class Rates:
     price: float | None = None
     co2_g: float | None = None
     """Both for one kWh."""
+    gpu_hour_price: float | None = None
 
 
 def savings_of(found: Recommendation | None, rates: Rates) -> list[tuple[str, str]]:
@@ -42,7 +47,16 @@ def savings_of(found: Recommendation | None, rates: Rates) -> list[tuple[str, st
     kwh, most, least = (untuned_kwh * (1 - r) - uncounted_kwh for r in (energy.ratio, energy.low, energy.high))
     rows = [("Energy saved", f"{kwh:.3g} kWh ({least:.3g} to {most:.3g})"), ("The run takes", f"{longer_h:+.2g} h")]
     if rates.price is not None:
-        rows.append(("Money saved", f"{kwh * rates.price:.2f} at {rates.price:g} a kWh"))
+        rows.append(("Money saved on energy", f"{kwh * rates.price:.2f} at {rates.price:g} a kWh"))
+    if rates.gpu_hour_price is not None:
+        gpu_hours = longer_h * gpus_in(found.baseline.watts)
+        spent = gpu_hours * rates.gpu_hour_price
+        rows.append(("Money spent on time", f"{spent:.2f}, for {gpu_hours:.3g} GPU-hours at {rates.gpu_hour_price:g}"))
+        if rates.price is not None:
+            net = kwh * rates.price - spent
+            rows.append(("In all", f"{abs(net):.2f} {'saved' if net >= 0 else 'lost: see the choice of least cost'}"))
+    elif rates.price is not None and longer_h > 0:
+        rows.append(("Money spent on time", "not counted: give --gpu-hour-price"))
     if rates.co2_g is not None:
         rows.append(("CO₂ avoided", f"{kwh * rates.co2_g / 1e3:.3g} kg at {rates.co2_g:g} g a kWh"))
     return rows
@@ -67,10 +81,17 @@ def render(study: Study, store: Store, rates: Rates, version: str) -> str:
         start=found and found.start,
         command=f"autotune exec {shlex.quote(study.name)} -- {shlex.join(study.identity.command) or 'COMMAND'}",
         rates=rates,
+        choices=_choices_of(study, rates),
         savings=savings_of(found, rates),
         charts=_drawn(figures),
         explanation=explain(subject),
     )
+
+
+def _choices_of(study: Study, rates: Rates) -> list[Choice]:
+    with suppress(InputError):
+        return Choices(study).side_by_side(Goal(price=rates.price, gpu_hour_price=rates.gpu_hour_price))
+    return []
 
 
 def _render_serving(study: Study, served: ServingResult, version: str) -> str:

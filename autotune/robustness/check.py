@@ -11,6 +11,7 @@ from autotune.hardware import visible_gpus
 from autotune.hardware.knobs import UNITS, Setting, Value, part_of
 from autotune.measure.observer import InvalidWindowError, StaleBaselineError
 from autotune.measure.window import Sizing
+from autotune.progress import Update, as_details
 from autotune.robustness.examination import LARGEST_LOSS, VariantCheck, VariantFindings
 from autotune.robustness.variants import Variant, VariantSet, frameworks_of, nearest_proxy
 from autotune.runners.live import Limits
@@ -112,8 +113,10 @@ class RobustnessCheck:
                 env = {**variant.target.env, **visible_gpus.variables_for(self._machine.narrowed_to)}
                 variant = replace(variant, target=replace(variant.target, env=env))
             reason = variant.missing or ("--max-time was reached" if share_s < 5 else None)
+            phase = f"Checking robustness on {variant.name}"
+            proxy = ", a proxy for your job" if variant_set.basis == "proxy" else ""
             self._say(
-                f"Robustness: {variant.name}" + (", a proxy for your job." if variant_set.basis == "proxy" else ".")
+                Update(f"{phase}{proxy}.", phase=f"{phase} ({position + 1} of {len(variant_set.variants)})", best="")
             )
             outcome = reason or self._examine(variant, recommended, share_s, probe_limits, needs_gpu)
             outcomes[variant.name] = outcome
@@ -129,7 +132,9 @@ class RobustnessCheck:
         limits = replace(self._limits, deadline_s=time.monotonic() + share_s)
         request = Request.of(variant.target, goal=self._goal)
         try:
-            with launch(self._machine, variant.target, self._available, request, limits, self._say) as session:
+            with launch(
+                self._machine, variant.target, self._available, request, limits, as_details(self._say)
+            ) as session:
                 tuning = Tuning.begin(session, self._store)
                 if session.available.refusal:
                     return NOTHING_TO_TRY

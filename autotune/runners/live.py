@@ -78,6 +78,7 @@ class LiveRunner:
         self._standstills = 0
         self._lost: str | None = None
         self._holding = False
+        self.on_window: Callable[[Setting, Reading], None] = lambda *_: None
         self._told: set[str] = set()
         self._nans = NanJudge(observer, lambda is_over: self.wait_under({}, is_over))
         observer.only_steps_are_life = limits.must_survive  # a real run must not spend an evaluation under a trial
@@ -164,7 +165,9 @@ class LiveRunner:
         """Measure one valid window. It may be cut short if a step takes longer than `hopeless_s`."""
         began_s, self._standstills = self._clock.now(), 0
         try:
-            return self._steady_reading(setting, hopeless_s)
+            reading = self._steady_reading(setting, hopeless_s)
+            self.on_window(setting, reading)
+            return reading
         except _Failure as failure:
             if self.limits.must_survive:
                 cause = f"The job {failure} under {describe(setting)}, which may or may not be the cause."

@@ -348,13 +348,13 @@ class Machine:
         return env
 
     @contextmanager
-    def launch(self, target: Target, *, tuning: bool = True) -> Iterator[Observer]:
+    def launch(self, target: Target, *, tuning: bool = True, say: Say | None = None) -> Iterator[Observer]:
         """Prepare a job, which the observer starts. At the end the settings go back first, and then the job stops."""
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{socket.gethostname()}-{os.getpid()}"
         log = paths.home() / "logs" / f"{Path(target.label).name}-{stamp}.log"
         self.note_busy_gpus()
         job = ChildJob(target, log, self._environment_of_job(tuning=tuning))
-        self.say(f"The job's output goes to {log}")
+        (say or self.say)(f"The job's output goes to {log}")
         try:
             observer = self.watch(job, job.pid)
             if not tuning:  # a tuning checks once, after its baseline

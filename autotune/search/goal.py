@@ -1,18 +1,24 @@
 """What a search minimises, as a function of time and power, and the limits that it must keep."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from autotune.errors import InputError
+from autotune.hardware.knobs import part_of
 from autotune.measure.reading import Reading
 from autotune.search.constraints import Constraint, SlowdownLimit
-from autotune.units import OBJECTIVES, one_of
+from autotune.units import OBJECTIVES, one_of, require_prices
 
 _FAR_WITHIN = -50.0
+
+
+def gpus_in(domains: Iterable[str]) -> int:
+    """Count the GPUs that are paid for by the hour. A job without any counts as one."""
+    return max(1, sum(part_of(domain) == "gpu" for domain in domains))
 
 
 @dataclass(frozen=True)
@@ -27,10 +33,14 @@ class Goal:
     static_source: Literal["given", "node meter"] | None = None
     constraints: Sequence[Constraint] = ()
     """Beside the slowdown limit."""
+    price: float | None = None
+    gpu_hour_price: float | None = None
+    """Of one kWh and of one GPU's hour, in any one currency. They count only in the objective "cost"."""
 
     def __post_init__(self) -> None:
         if not callable(self.objective):
             object.__setattr__(self, "objective", one_of(self.objective, OBJECTIVES, "objective"))
+        require_prices(self.name, self.price, self.gpu_hour_price)
 
     @property
     def name(self) -> str:
@@ -39,7 +49,20 @@ class Goal:
     @property
     def label(self) -> str:
         """The goal in a study's name. Watts from a meter differ a little in each run, so they are left out."""
-        return f"{self.name}+{self.static_w:g}W" if self.static_w and self.static_source != "node meter" else self.name
+        name = f"cost-{self.price:g}-{self.gpu_hour_price:g}" if self.name == "cost" else self.name
+        return f"{name}+{self.static_w:g}W" if self.static_w and self.static_source != "node meter" else name
+
+    def time_price_w(self, baseline: Reading) -> float:
+        """Return the watts that cost as much as the job's GPUs do by the hour. Cost is energy with those added."""
+        if self.name != "cost" or not (self.price and self.gpu_hour_price):
+            return 0.0
+        return 1e3 * gpus_in(baseline.watts) * self.gpu_hour_price / self.price
+
+    def exponents(self, baseline: Reading) -> tuple[float, float]:
+        """Return the objective's exponents of time and of the node's power, near the start. EDP's, for a function."""
+        of_time, of_power = OBJECTIVES.get(self.name, OBJECTIVES["edp"])
+        node_w, time_w = baseline.power_w + self.static_w, self.time_price_w(baseline)
+        return of_time, of_power * node_w / (node_w + time_w) if time_w else of_power
 
     def log_node_power(self, baseline: Reading, log_power: ArrayLike) -> NDArray[np.float64]:
         """Turn the logarithm of the metered power's ratio into that of the ratio which counts the static power."""
@@ -55,6 +78,8 @@ class Goal:
         log_node_power = self.log_node_power(baseline, log_power)
         if not callable(self.objective):
             of_time, of_power = OBJECTIVES[self.objective]
+            if time_w := self.time_price_w(baseline):
+                log_node_power = replace(self, static_w=self.static_w + time_w).log_node_power(baseline, log_power)
             return np.asarray(of_time * np.asarray(log_time) + of_power * log_node_power)
         start_w = baseline.power_w + self.static_w
         time_s, power_w = baseline.time_s * np.exp(log_time), start_w * np.exp(log_node_power)
@@ -90,4 +115,5 @@ class Goal:
             return None
         stretch: float = time_ratio ** OBJECTIVES[self.objective][0]
         metered = self.metered_energy(baseline, time_ratio, energy_ratio)
-        return max(0.0, baseline.power_w * (1 - stretch * metered / time_ratio) / (stretch - 1))
+        vanishes_w = baseline.power_w * (1 - stretch * metered / time_ratio) / (stretch - 1)
+        return max(0.0, vanishes_w - self.time_price_w(baseline))

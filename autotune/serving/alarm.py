@@ -10,7 +10,7 @@ _LATE_REQUESTS, _LATE_S = 3.0, 2.0
 _RECENT_S = 200.0
 _FEWEST_ALLOWED = 10.0  # late requests, over which the allowance is spread where traffic is thin
 _BURN_BEFORE = 0.3  # that is assumed of the time before the first request
-_SPENT = 0.9
+_SPENT, _CALM_S, _BURN_WHEN_SPENT = 0.9, 10.0, 0.15
 _BAD_SPELL, _LEAST_USABLE = 25.0, 0.2  # late requests; a queue makes them come in clusters
 _MOST_BURN, _THRIFT = 1.5, 1.2  # a limit whose allowance has been spared can afford more for a while
 _LONGEST_BACKLOG_S, _SHORTEST_QUEUE = 2.0, 3
@@ -24,7 +24,7 @@ class _Allowance:
         self._excess = 0.0
         """Late requests beyond those allowed, in the present spell."""
         self._allowed = self._used = self._rate = 0.0
-        self._unseen = 1.0
+        self._unseen, self._calm_s = 1.0, 0.0
         self.burn = _BURN_BEFORE
         """How much of its allowance the last minutes have used."""
         self.usable = 1.0
@@ -34,6 +34,7 @@ class _Allowance:
         """Take in a tick, and tell whether requests are running late now."""
         seen, share = self.limit.samples_in(tick), self.limit.allowed_share
         allowed, burn = (share * max(1.0, tick.requests), self.limit.burn(seen)) if seen else (0.0, 0.0)
+        self._calm_s = 0.0 if burn > (0 if self.limit.level else 1) else self._calm_s + tick.seconds
         self._rate += (rate - self._rate) * min(1, tick.seconds / _RECENT_S)
         if self.limit.level:
             self.usable = max(_LEAST_USABLE, 1 / (1 + (_BAD_SPELL / (share * max(rate, self._rate) * SPAN_S)) ** 2))
@@ -48,6 +49,16 @@ class _Allowance:
         is_late = self._excess >= most * (1 - share)
         self._excess = min(self._excess, most)
         return is_late and burn > 1
+
+    @property
+    def is_spent(self) -> bool:
+        return self.burn > _SPENT and self._calm_s < _CALM_S
+
+    @property
+    def affordable_burn(self) -> float:
+        if self.burn > _SPENT:  # only a setting that makes next to no request late
+            return self.usable * _BURN_WHEN_SPENT
+        return self.usable * _MOST_BURN * math.exp(-_THRIFT * self.burn**2)
 
 
 class Alarm:
@@ -64,10 +75,10 @@ class Alarm:
 
     @property
     def is_spent(self) -> bool:
-        """Whether some limit can afford no more late requests for now."""
-        return any(allowance.burn > _SPENT for allowance in self._allowances)
+        """Whether some limit can afford no more late requests, and has just had some."""
+        return any(allowance.is_spent for allowance in self._allowances)
 
     @property
     def affordable_burns(self) -> list[float]:
         """For each limit, how much of what it allows the next window may use."""
-        return [each.usable * _MOST_BURN * math.exp(-_THRIFT * min(1, each.burn) ** 2) for each in self._allowances]
+        return [allowance.affordable_burn for allowance in self._allowances]

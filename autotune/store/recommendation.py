@@ -19,9 +19,12 @@ from autotune.measure.change import Change, Ratio
 from autotune.record import Record
 from autotune.store.records import Measured, Origin, StoredDevices, StoredSetting
 from autotune.store.results import Balance, Candidate, Payback, Robustness, TypicalHost
+from autotune.units import title_of
 
 SCHEMA = 1
 _SAME_JOB = 0.2  # how far pace and power may differ between two runs of one job
+_HOPELESS_INTERVAL = 1.6
+_DETAILS = ("trials", "search", "study", "coverage")
 _LARGEST_FILE = 4 << 20
 _OPEN_QUESTION = "Open question: no gain was proved, and none was ruled out."
 
@@ -59,6 +62,9 @@ class Recommendation(Record):
     static_power_w: float = 0.0
     static_power_source: Literal["given", "node meter"] | None = None
     """With a source, `change` counts the static power in energy and EDP too; without one, only in the objective."""
+    price: float | None = None
+    gpu_hour_price: float | None = None
+    """Of one kWh, and of one GPU for an hour, where they were given."""
     typical_host: TypicalHost | None = None
     power_budget_w: float | None = None
     gain_vanishes_at_w: float | None = None
@@ -193,7 +199,7 @@ class Recommendation(Record):
         if self.verdict == "keep":
             return "Keep your current settings." if self.conclusive is not False else _OPEN_QUESTION
         if self.verdict == "advice":
-            return f"Advice, predicted and not tried: {describe(self.setting)}"
+            return f"Advice, predicted and not proved: {describe(self.setting)}"
         if self.found_caps and not self.confirmed and self.setting.items() <= self.start.items():
             return f"Change to {describe(self.setting)}, the most even split of the budget"
         if not self.confirmed:
@@ -207,13 +213,20 @@ class Recommendation(Record):
             rows.append(("best tried", describe(self.rejected.setting)))
         if self.devices:
             rows += [("setting", part) for part in describe(self.whole_setting).split("; ")]
-        if self.setting or self.devices or self.rejected:
+        if self.rejected and self.rejected.change.edp.high > _HOPELESS_INTERVAL * self.rejected.change.edp.low:
+            rows.append(("its effect", "lost in the noise"))
+        elif self.setting or self.devices or self.rejected:
             change = self.rejected.change if self.rejected else self.whole_change
             rows += [("EDP", str(change.edp)), ("time", str(change.time)), ("energy", str(change.energy))]
             if self.objective not in ("edp", "time", "energy") or (
                 self.static_power_w and not self.static_power_source
             ):
-                rows.append(("objective", str(change.objective)))
+                rows.append(
+                    (
+                        title_of(self.objective) if self.objective in ("ed2p", "cost") else "objective",
+                        str(change.objective),
+                    )
+                )
         rows += [("region", f"{name}: {describe(setting)}") for name, setting in self.regions.items()]
         if self.regions_change:
             rows.append(("by region", f"EDP a further {self.regions_change.edp}"))
@@ -243,6 +256,15 @@ class Recommendation(Record):
         host = None if self.devices else self.typical_host  # it speaks of `setting` alone
         others = (line for part in (host, self.robustness) for line in str(part or "").splitlines())
         return [*self.notes, *commands, *others]
+
+    @property
+    def brief(self) -> str:
+        """The result without the details that no decision hangs on."""
+        table = (f"  {name:<11}{value}" for name, value in self._rows() if name not in _DETAILS)
+        host = self.typical_host if self.typical_host and self.typical_host.objective.high >= 1 else None
+        remarks = self.model_copy(update={"typical_host": host, "robustness": None})._remarks()
+        robustness = self.robustness.brief.splitlines() if self.robustness else []
+        return "\n".join([self.headline, *table, *remarks, *robustness])
 
     def __str__(self) -> str:
         table = (f"  {name:<11}{value}" for name, value in self._rows())

@@ -190,6 +190,8 @@ class Curve(Record):
     points: list[Point]
     shape: dict[str, dict[str, float]] = {}
     """The physical parameters fitted to the points, for the GPU and the CPU."""
+    values: dict[str, list[int | Value]] = {}
+    """For each knob, what the search could choose from."""
 
 
 class Failure(Record):

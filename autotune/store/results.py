@@ -110,6 +110,8 @@ class VariantResult(Record):
         parts = [self.reason] if self.reason else []
         if self.change and self.loss:
             parts += [f"objective {self.change.objective}", f"loss against its own best {self.loss}"]
+        elif not (self.reason or self.failed_settings):
+            return "too little time to tell"
         if self.spread is not None:
             parts.append(f"step spread {self.spread:.0%}")
         return "; ".join([*parts, *(f"fails at {describe(setting)}" for setting in self.failed_settings)])
@@ -128,6 +130,14 @@ class Robustness(Record):
     """For each knob, the lowest and highest value, or the words, that every variant ran at."""
     variants: dict[str, VariantResult] = {}
     reason: str | None = None
+
+    @property
+    def brief(self) -> str:
+        """In one line where all is well, and in none where nothing was checked."""
+        if self.result != "robust":
+            return str(self) if self.variants else ""
+        proxy = ", which stood in for your job" if self.basis == "proxy" else ""
+        return f"Robust: it is within 5% of the best on {' and '.join(self.variants)}{proxy}."
 
     def __str__(self) -> str:
         basis = {

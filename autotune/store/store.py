@@ -30,6 +30,7 @@ T = TypeVar("T")
 _LOG = logging.getLogger("autotune")
 _PATIENCE_S = 15.0
 _TURN_S = 3.0
+_MOST_NAMED = 8
 _BATCH = 2000  # trials in one write, between which other writers get in
 
 
@@ -100,6 +101,21 @@ class Store:
         """Return the study of this name."""
         return Study.read(name, self._do(lambda backend: backend.attributes(name)))
 
+    def find(self, written: str) -> Study:
+        """Return the study that a user means: by its whole name, by its job's `--name`, or by a unique prefix."""
+        try:
+            return self.study(written)
+        except InputError:
+            studies = self.studies()
+            fitting = [study for study in studies if study.identity.workload == written]
+            fitting = fitting or [study for study in studies if written and study.name.startswith(written)]
+            if not fitting or written in self.too_new:
+                raise
+        if len(fitting) > 1:
+            names = ", ".join(study.name for study in fitting[-_MOST_NAMED:])
+            raise InputError(f"{written!r} fits {len(fitting)} studies. Name one, such as: {names}.")
+        return fitting[0]
+
     def latest(self) -> Study:
         """Return the study that was last made, or last got a result."""
         if not (studies := self.studies()):
@@ -110,7 +126,7 @@ class Store:
 
     def named_or_latest(self, name: str | None) -> Study:
         """Return the study of this name or, without a name, the latest."""
-        return self.study(name) if name else self.latest()
+        return self.find(name) if name else self.latest()
 
     def open(self, identity: Identity, name: str | None = None) -> Study:
         """Return the study for an identity, creating it unless it exists."""

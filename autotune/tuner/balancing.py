@@ -13,6 +13,7 @@ from autotune.hardware import positions
 from autotune.hardware.knobs import KnobRefusedError, Setting
 from autotune.measure.change import Change
 from autotune.measure.reading import Reading
+from autotune.progress import Update
 from autotune.runners.correction import PauseAndHeatCorrection
 from autotune.search import hints
 from autotune.search.balance import MOST_TRIALS, BalanceSearch
@@ -154,6 +155,8 @@ class Balancing:
         return _as_searched(balanced)
 
     def _trial(self, setting: Setting) -> Reading:
+        if not self._last_tried:
+            self._session.say(Update("Trying a setting for each GPU.", phase="Trying a setting for each GPU"))
         self._search.trials += 1
         self._last_tried = setting
         return self._search.measure("search", setting)

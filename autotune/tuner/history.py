@@ -9,7 +9,9 @@ from autotune.hardware.knobs import Setting
 from autotune.measure.reading import Reading
 from autotune.search.evidence import observe, to_blame
 from autotune.search.goal import Goal
+from autotune.search.strategies import situation_of
 from autotune.search.strategy import SearchStrategy
+from autotune.space.space import Space
 from autotune.store.records import (
     Failure,
     Identity,
@@ -20,7 +22,6 @@ from autotune.store.records import (
 )
 from autotune.store.store import Store, Survey
 from autotune.store.study import Study, id_in, trial_in
-from autotune.surrogate.data import Situation
 from autotune.surrogate.knowledge import Knowledge
 from autotune.tuner.experience import curve_of, knowledge_from
 from autotune.tuner.pooling import agree, measured_of, pooled, reading_of
@@ -141,7 +142,9 @@ class TrialHistory:
             seen = observe(setting, outcome, start)
             self.store.add_trial(self.study, trial, math.exp(self._goal.log_cost(start, seen.log_time, seen.log_power)))
 
-    def summarise(self, situation: Situation) -> None:
+    def summarise(self, space: Space) -> None:
         """Bring the study's curve up to date."""
         if seen := pooled(self.trials):
-            self.store.set_curve(self.study, curve_of(situation, self.baseline, seen))
+            curve = curve_of(situation_of(space, self.baseline), self.baseline, seen)
+            values = {name: space.values(name) for name in space.knobs}
+            self.store.set_curve(self.study, curve.model_copy(update={"values": values}))

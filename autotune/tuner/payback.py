@@ -18,7 +18,6 @@ from autotune.store.results import Payback
 from autotune.tuner import verdict
 from autotune.tuner.outcome import Outcome
 from autotune.tuner.policy import Policy
-from autotune.units import OBJECTIVES
 
 _LONGEST_HORIZON = 300.0  # windows; beyond it, further trials would chase less than the noise
 _CONFIRMATION_SHARE = 0.1  # of the saving on the remaining steps, the most that windows at the start may forgo
@@ -103,7 +102,7 @@ def payback_of(
 
     Each window stands for `window_s` of the run, its settling included. `steps` are the search's first and last.
     """
-    of_time, of_power = OBJECTIVES[goal.name]
+    of_time, of_power = goal.exponents(baseline)
 
     def loss(time_ratio: float, energy_ratio: float) -> float:
         """Return what one step adds to the whole run's objective, in steps at the start, to first order."""

@@ -13,6 +13,7 @@ from autotune.job.folder import WorkingFolder
 from autotune.job.target import Target
 from autotune.measure.observer import Observer
 from autotune.measure.reading import Reading
+from autotune.progress import Update
 from autotune.runners.live import Controls, Limits, LiveRunner
 from autotune.runners.machine import Machine, Say
 from autotune.search.goal import Goal
@@ -76,7 +77,8 @@ def launch(
     limits = replace(limits, sizing=machine.sizing or limits.sizing, folder=folder)
     with ExitStack() as exits:
         exits.callback(folder.tell_of_changes)
-        observer = exits.enter_context(machine.launch(replace(target, scratch=folder.scratch)))
+        observer = exits.enter_context(machine.launch(replace(target, scratch=folder.scratch), say=say))
+        say(Update("Waiting for the job's steps.", phase="Measuring the starting setting", is_detail=True))
         runner = make_runner(observer, machine, limits, say)
         try:
             yield Session(machine, runner, available, request, say)

@@ -6,14 +6,15 @@ from typing import TypeVar
 
 from autotune.errors import JobError, MachineError
 from autotune.hardware.commands import shell_commands, shell_remarks
-from autotune.hardware.knobs import KnobRefusedError, describe, part_of
+from autotune.hardware.knobs import KnobRefusedError, Setting, describe, part_of
 from autotune.measure.observer import StaleBaselineError
+from autotune.progress import Update, roughly
 from autotune.runners.correction import PauseAndHeatCorrection
 from autotune.search.confirm import pairs_expected
 from autotune.search.loop import Search
 from autotune.search.reference import StartChecks
 from autotune.search.runner import BudgetExhaustedError
-from autotune.search.strategies import situation_of, strategy_for
+from autotune.search.strategies import strategy_for
 from autotune.search.strategy import SearchStrategy
 from autotune.search.surrogate_strategy import SurrogateStrategy
 from autotune.space.space import Space
@@ -32,6 +33,7 @@ from autotune.tuner.regions import RegionSearch
 from autotune.tuner.session import Session
 
 _USUAL_SHARE = 0.9  # of its most trials, what the surrogate takes
+_NOISY = 0.04
 _FRESH_STARTS = 4
 _CHECKS_OF_WHOLE_RUNS = StartChecks(first=5, longest=5, while_drifting=3)
 T = TypeVar("T")
@@ -76,7 +78,7 @@ class Tuning:
             session.runner.observer.cycle_steps,
         )
         self.history.record("baseline", {}, self.baseline)
-        self.recorder = Recorder(self.history, session.runner, session.machine.source, session.say, self.goal.static_w)
+        self.recorder = Recorder(self.history, session.runner, session.machine.source, session.say, self.goal)
 
     @classmethod
     def begin(cls, session: Session, store: Store, policy: Policy | None = None) -> "Tuning":
@@ -130,7 +132,7 @@ class Tuning:
     def summarise(self) -> None:
         """Leave the study tidy, however the trials ended: none running, and its curve up to date."""
         self.history.give_up_reservation()
-        self.history.summarise(situation_of(self.space, self.baseline))
+        self.history.summarise(self.space)
 
     def recommend(self, outcome: Outcome) -> Recommendation:
         """Turn an outcome into a recommendation, and store it unless it would hide a better one."""
@@ -151,6 +153,8 @@ class Tuning:
             objective=goal.name,
             max_slowdown=goal.max_slowdown,
             static_power_w=goal.static_w,
+            price=goal.price,
+            gpu_hour_price=goal.gpu_hour_price,
             static_power_source=goal.static_source or ("given" if goal.static_w else None),
             power_budget_w=session.request.power_budget_w,
             trials_reused=len(self.history.reused),
@@ -173,7 +177,10 @@ class Tuning:
         say, runner, baseline = self.session.say, self.session.runner, self.baseline
         counted = f"Counting {runner.observer.steps.label}: {runner.observer.steps.count} so far."
         say("No steps were found, so each trial is a whole run." if runner.whole_runs else counted)
-        say(f"baseline  {baseline.time_s:.4g} s a step, {baseline.power_w:.4g} W ({self.session.machine.source})")
+        figures = f"{baseline.time_s:.4g} s a step, {baseline.power_w:.4g} W ({self.session.machine.source})"
+        say(Update(f"baseline  {figures}", best="", is_detail=True))
+        if baseline.time_error > _NOISY:
+            say(f"The job's pace is noisy ({baseline.time_error:.0%} a window), so only a large gain can be proved.")
         if self.goal.static_source == "node meter":
             say(f"The node's meter shows a further {self.goal.static_w:g} W as this job's share. It is counted.")
 
@@ -203,6 +210,8 @@ class Tuning:
             if not is_answered:
                 search.explore(request.trials)
             self.goal = self.session.goal()
+            if best := search.strategy.best():
+                self._announce_confirmation(best)
             setting, confirmation = search.conclude(self._policy.prove, self.goal)
         finally:
             self.summarise()
@@ -246,4 +255,17 @@ class Tuning:
         reused = f" {len(self.history.reused)} settings are known from the store." if self.history.reused else ""
         what = f"{len(space.stages)} stages" if space.stages else f"{space.size} settings"
         what = f"{what} of {', '.join(space.knobs)}" if space.knobs else "each GPU's share of the budget"
-        self.session.say(f"Searching {what}; about {seconds:.0f} s to go.{reused}")
+        text = f"Searching {what}; {roughly(seconds)} to go.{reused}"
+        self.session.say(
+            Update(
+                text,
+                phase=f"Searching {', '.join(space.knobs[:2])}{' and more' if space.knobs[2:] else ''}",
+                left_s=seconds,
+            )
+        )
+
+    def _announce_confirmation(self, setting: Setting) -> None:
+        runner = self.session.runner
+        seconds = min(2 * pairs_expected(self.baseline), max(0, runner.windows_left())) * runner.window_s
+        text = f"Confirming {describe(setting)} against the starting setting."
+        self.session.say(Update(text, phase="Confirming the best against the start", left_s=seconds))

@@ -9,6 +9,7 @@ import numpy as np
 from autotune.hardware.knobs import Setting, part_of
 from autotune.measure.change import Change, Ratio
 from autotune.measure.reading import Reading
+from autotune.progress import roughly
 from autotune.runners.live import WITHOUT_GPU
 from autotune.search.confirm import CLEAR_GAIN_BELOW, SMALLEST_GAIN, Confirmation, Pair, interval
 from autotune.search.goal import Goal
@@ -22,6 +23,7 @@ from autotune.units import OBJECTIVES
 
 # Our assumption of what a node draws unseen: fans, board and power supply; and more if its CPU has no meter.
 _REST_OF_NODE_W, _UNMETERED_CPU_W = 100, 200
+_PLAUSIBLE_HOST_W = 600
 _NAME_THE_STEPS = "Name the real steps with --progress REGEX."
 _TAIL = 0.025
 # The prior is too wide on purpose, so that a search recovers from it. These tails hold 95% of recorded results.
@@ -33,16 +35,17 @@ GO_ON = "To settle it, run again and let it go on for longer: the search goes on
 _LESS_NOISE = "To settle it, tell the size of each step with autotune.step(work=...), or run again on a quiet machine."
 
 
-def change_at(belief: Belief, column: int, objective: str = "edp", tail: float = _TAIL) -> Change:
+def change_at(
+    belief: Belief, column: int, objective: Sequence[float] = OBJECTIVES["edp"], tail: float = _TAIL
+) -> Change:
     """State the surrogate's belief about one setting. Each interval leaves out a `tail` of it on either side."""
     mean = np.array([each[column] for each in belief.means()])
 
-    def ratio(name: str) -> Ratio:
-        exponents = OBJECTIVES.get(name, OBJECTIVES["edp"])
+    def ratio(exponents: Sequence[float]) -> Ratio:
         centre, (low, high) = float(mean @ exponents), belief.quantiles(column, exponents, (tail, 1 - tail))
         return Ratio(ratio=math.exp(centre), low=math.exp(min(low, centre)), high=math.exp(max(high, centre)))
 
-    return Change(edp=ratio("edp"), time=ratio("time"), energy=ratio("energy"), objective=ratio(objective))
+    return Change(**{name: ratio(OBJECTIVES[name]) for name in ("edp", "time", "energy")}, objective=ratio(objective))
 
 
 def predicted(strategy: SurrogateStrategy, setting: Setting) -> Change:
@@ -51,7 +54,12 @@ def predicted(strategy: SurrogateStrategy, setting: Setting) -> Change:
     prior, tail = strategy.sampler.prior, _TAIL
     if not strategy.observations:
         tail = _TAIL_WITH_RELATIVES if prior.has_relatives else _TAIL_BEFORE_TRIALS
-    change = change_at(strategy.plan().belief, prior.column(setting) or 0, goal.name, tail)
+    return change_for(goal, baseline, strategy.plan().belief, prior.column(setting) or 0, tail)
+
+
+def change_for(goal: Goal, baseline: Reading, belief: Belief, column: int, tail: float = _TAIL) -> Change:
+    """State a belief about one setting in a goal's terms: with its objective, and counting its static power."""
+    change = change_at(belief, column, goal.exponents(baseline), tail)
     log_time, log_power = math.log(change.time.ratio), math.log(change.energy.ratio / change.time.ratio)
     for_node = math.exp(goal.log_node_power(baseline, log_power) - log_power)
     for_goal = math.exp(goal.log_cost(baseline, log_time, log_power)) / change.objective.ratio
@@ -65,7 +73,7 @@ def unproved_gain(setting: Setting, change: Change, strategy: SearchStrategy, go
     is_node_counted = goal.name == "time" or goal.static_source or goal.static_w
     host = None if is_node_counted else _with_typical_host(change, strategy, goal)
     notes = []
-    if vanishes_w is not None:
+    if vanishes_w is not None and vanishes_w < max(_PLAUSIBLE_HOST_W, strategy.baseline.power_w):
         notes.append(f"The gain vanishes if the node draws {vanishes_w:.0f} W beyond the metered parts.")
         if host and vanishes_w < host.static_power_w:
             notes.append("Warning: that is plausible. If the node is yours alone, count it with --static-power WATTS.")
@@ -121,7 +129,7 @@ def of_confirmation(
 
 def of_unfinished(outcome: Outcome, trials: int, reason: str, needed_s: float) -> Outcome:
     """Mark the outcome of a search that was stopped early as an open question."""
-    stopped = f"Stopped at trial {trials}: {reason}. A full search needs about {needed_s:.0f} s."
+    stopped = f"Stopped at trial {trials}: {reason}. A full search needs {roughly(needed_s)}."
     notes = [stopped, *(outcome.notes if outcome.rejected or outcome.setting else [])]
     return replace(outcome, conclusive=False, notes=notes if notes[-1].endswith(GO_ON) else [*notes, GO_ON])
 

@@ -1,0 +1,153 @@
+"""Logs results, watts and settings to MLflow, Weights & Biases or TensorBoard. None is imported before it is needed."""
+
+import importlib
+import importlib.util
+import math
+import os
+import sys
+import time
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
+from typing import Any
+
+from autotune.errors import AutotuneWarning, InputError
+from autotune.units import one_of
+
+Figures = Mapping[str, float]
+Result = Mapping[str, Any]
+"""A recommendation as JSON. The training's process loads no model of it."""
+
+
+def named(values: Mapping[str, object], energy_source: object) -> dict[str, float]:
+    """Give the numbers among some values their names in a tracker. Those that are not measured say so."""
+    prefix = "autotune" if energy_source == "measured" else f"autotune/{energy_source}"
+    numbers = ((name, value) for name, value in values.items() if isinstance(value, int | float))
+    return {f"{prefix}/{name.replace('@', '_gpu')}": float(value) for name, value in numbers}
+
+
+def figures_of(result: Result) -> dict[str, float]:
+    """Return a result's ratios, its watts at the start and under its setting, and the setting's numbers."""
+    changes = [change for change in (result["change"], result["devices_change"]) if change]
+    ratios = {name: math.prod(change[name]["ratio"] for change in changes) for name in ("edp", "time", "energy")}
+    values: dict[str, object] = {f"{name}_ratio": ratio for name, ratio in ratios.items()}
+    if result["baseline"]:
+        counted_w = result["static_power_w"] if result["static_power_source"] else 0
+        start_w = sum(result["baseline"]["watts"].values()) + counted_w
+        values |= {"start_power_w": start_w, "power_w": start_w * ratios["energy"] / ratios["time"]}
+    values |= {name: result["start"].get(name) for name in result["searched"]} | result["setting"]
+    values |= {f"{name}@{at}": value for at, own in result["devices"].items() for name, value in own.items()}
+    source = "predicted" if result["verdict"] == "advice" else result["energy_source"]
+    return named({f"result/{name}": value for name, value in values.items()}, source)
+
+
+def _texts_of(result: Result) -> dict[str, str]:
+    setting = " ".join(f"{name}={value}" for name, value in result["setting"].items()) or "the starting setting"
+    is_open = result["verdict"] == "keep" and result["conclusive"] is False
+    texts = {"verdict": "open question" if is_open else result["verdict"], "setting": setting, "study": result["study"]}
+    return {f"autotune/{name}": text for name, text in texts.items()}
+
+
+class Tracker(ABC):
+    """One place where users look. Its first failure is a warning, after which it is left alone."""
+
+    def __init__(self) -> None:
+        self._has_failed = False
+
+    def log(self, figures: Figures, step: int) -> None:
+        """Add figures to the run that the user has open, if there is one."""
+        with self._harmless():
+            if not self._has_failed:
+                self._log(figures, step)
+
+    def finish(self, result: Result | None, step: int = 0, of_run: Figures | None = None) -> None:
+        """Log a result, and the figures of a whole run: to the user's open run, or else to one of our own."""
+        figures = {**(figures_of(result) if result else {}), **(of_run or {})}
+        with self._harmless(), redirect_stdout(sys.stderr):  # MLflow prints its run's address
+            if figures and not self._has_failed:
+                self._finish(
+                    f"autotune {result['workload']}" if result else "autotune",
+                    figures,
+                    _texts_of(result) if result else {},
+                    step,
+                )
+
+    @contextmanager
+    def _harmless(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._has_failed = True
+            with suppress(AutotuneWarning):  # a filter that turns warnings into errors must not end the training
+                warnings.warn(f"autotune cannot log to {type(self).__name__}: {error}", AutotuneWarning, stacklevel=4)
+
+    @abstractmethod
+    def _log(self, figures: Figures, step: int) -> None: ...
+
+    def _finish(self, run_name: str, figures: Figures, texts: Mapping[str, str], step: int) -> None:
+        self._log(figures, step)
+
+
+class MLflow(Tracker):
+    """Logs where MLflow's own variables say, such as MLFLOW_TRACKING_URI."""
+
+    def _log(self, figures: Figures, step: int) -> None:
+        if (mlflow := sys.modules.get("mlflow")) and mlflow.active_run():
+            mlflow.log_metrics(dict(figures), step, synchronous=False)
+
+    def _finish(self, run_name: str, figures: Figures, texts: Mapping[str, str], step: int) -> None:
+        mlflow = importlib.import_module("mlflow")
+        with nullcontext() if mlflow.active_run() else mlflow.start_run(run_name=run_name):
+            mlflow.log_metrics(dict(figures), step)
+            mlflow.set_tags(dict(texts))
+
+
+class WandB(Tracker):
+    """Logs where wandb's own variables say, such as WANDB_PROJECT."""
+
+    def _log(self, figures: Figures, step: int) -> None:
+        if (wandb := sys.modules.get("wandb")) and wandb.run:
+            wandb.run.log(dict(figures), commit=False)  # a commit would move the user's step on
+
+    def _finish(self, run_name: str, figures: Figures, texts: Mapping[str, str], step: int) -> None:
+        wandb = importlib.import_module("wandb")
+        with nullcontext(wandb.run) if wandb.run else wandb.init(name=run_name, job_type="autotune") as run:
+            run.log(dict(figures), commit=False)
+            run.summary.update(dict(texts))
+
+
+class TensorBoard(Tracker):
+    """Writes scalars into a folder."""
+
+    def __init__(self, folder: str) -> None:
+        super().__init__()
+        self._folder, self._writer = folder, None
+
+    def _log(self, figures: Figures, step: int) -> None:
+        writer: Any = self._writer or importlib.import_module("tensorboard.summary").Writer(self._folder)
+        self._writer = writer
+        for name, value in figures.items():
+            writer.add_scalar(name, value, step)
+        writer.flush()
+
+    def _finish(self, run_name: str, figures: Figures, texts: Mapping[str, str], step: int) -> None:
+        self._log(figures, step)
+        writer: Any = self._writer
+        self._writer = None
+        writer.close()
+
+
+def tracker_named(written: str) -> Tracker:
+    """Parse the value of `--track`, and check that its package is installed."""
+    name, _, folder = written.partition(":")
+    package = one_of(name, ("mlflow", "wandb", "tensorboard"), "tracker")
+    if not importlib.util.find_spec(package):
+        raise InputError(f"{package} is not installed beside autotune. Run `pip install {package}`.")
+    if package == "tensorboard":
+        return TensorBoard(os.path.expanduser(folder) or f"runs/autotune-{time.strftime('%Y%m%d-%H%M%S')}")
+    if folder:
+        raise InputError(
+            f"{package} takes no folder. It reads its own variables, such as MLFLOW_TRACKING_URI or WANDB_DIR."
+        )
+    return MLflow() if package == "mlflow" else WandB()
