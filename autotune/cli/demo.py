@@ -17,6 +17,7 @@ from autotune.progress import Update, as_details
 if TYPE_CHECKING:
     from autotune.store.recommendation import Recommendation
 
+_STORE = "demo.journal"  # the demo's results are no part of the user's store
 _WORKLOAD, _MODEL, _REST_OF_NODE_W = "stencil", "a100", 100
 _HERE_S, _WHOLE_S = 20.0, 108.0
 
@@ -43,7 +44,13 @@ def _say_phases(text: str) -> None:
     (say if isinstance(text, Update) else as_details(say))(text)
 
 
-def _tune(versions: list[str], storage: str, deadline_s: float, simulate: str | None = None) -> "Recommendation":
+def _clocks_alone(folder: Path) -> Path:
+    """Write a space with one knob, which keeps the demo short."""
+    (space := folder / "space.toml").write_text('gpu_clock_mhz = "all"')
+    return space
+
+
+def _tune(versions: list[str], folder: Path, deadline_s: float, simulate: str | None = None) -> "Recommendation":
     """Tune the first version, and check the result on all of them."""
     from autotune.library.script import RunOptions, RunResult, tune_script
     from autotune.runners.live import Limits
@@ -53,11 +60,11 @@ def _tune(versions: list[str], storage: str, deadline_s: float, simulate: str | 
         versions[:1],
         Goal(static_w=_REST_OF_NODE_W, static_source="given") if simulate else Goal(),
         Limits(deadline_s),
-        space="gpu" if simulate else None,
+        space=str(_clocks_alone(folder)) if simulate else None,
         check_robustness=len(versions) > 1,
         variants=[f"{name}={name}" for name in versions],
         simulate=simulate,
-        storage=storage,
+        storage=str(folder / _STORE),
     )
     done = tune_script(options, _say_phases)
     assert isinstance(done, RunResult)
@@ -74,19 +81,17 @@ def demo(
 
     began_s, versions, is_real = time.monotonic(), _versions(), _has_power_knob()
     with as_caller():
-        folder = tempfile.TemporaryDirectory()  # the demo's results are no part of the user's store
-    with folder:
-        storage = f"{folder.name}/demo.journal"
+        temporary = tempfile.TemporaryDirectory()
+    with temporary:
+        folder = Path(temporary.name)
         say(f"Tuning {versions[0]}, a small bundled job, on this machine.")
-        results = [
-            _tune(versions, storage, began_s + _WHOLE_S) if is_real else _tune(versions[:1], storage, began_s + _HERE_S)
-        ]
+        results = [_tune(versions if is_real else versions[:1], folder, began_s + (_WHOLE_S if is_real else _HERE_S))]
         if not is_real:
             say(f"{results[0].brief}\n")
-            say("That was only about cores: no power knob can be set here (see `autotune doctor`).")
-            say(f"Now the same job on a SIMULATED {_MODEL.upper()} server, where a model gives time and power.")
-            results.append(_tune(versions, storage, began_s + _WHOLE_S, _MODEL))
-        store = o.store_of(storage)
+            say("No power knob can be set here. `autotune doctor` shows why.")
+            say(f"So here is the same job on a SIMULATED {_MODEL.upper()}: a model gives time and power.")
+            results.append(_tune(versions, folder, began_s + _WHOLE_S, _MODEL))
+        store = o.store_of(str(folder / _STORE))
         write_file(output, render(store.study(results[-1].study), store, Rates(24), autotune.__version__))
     alone = [] if versions[1:] else ["With a second framework installed, the result is also checked under that one."]
     lines = [

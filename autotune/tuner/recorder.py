@@ -53,7 +53,7 @@ class Recorder(SearchCallback):
             return None
         self._least_cost = cost
         gain = f"{title_of(self._goal.name)} {math.expm1(cost):+.0%}"
-        return f"Best so far: {gain} at {describe(setting)} ({self._source}, one window)"
+        return f"Best so far: {gain} ({self._source}) at {describe(setting)}"
 
     def _show(self, phase: Phase, setting: Setting, outcome: str, best: str | None = None) -> None:
         self._counts[phase] += 1
