@@ -1,6 +1,7 @@
 """Every test sees an empty fake machine, so that none can change the host's settings, even as root."""
 
 import ctypes
+import gc
 import json
 import os
 import re
@@ -23,12 +24,15 @@ from autotune.hardware.inventory import Scope
 from autotune.store.store import Store
 from tests.fakes.gpus import Host
 from tests.fakes.sysfs import Sysfs
+from tests.forked import run_forked
 
+READ_AT_START = ("PYTHONPATH", "PYTHONIOENCODING", "LD_PRELOAD", "SUDO_UID")
 FAKES = Path(__file__).parent / "fakes"
 JOB = str(FAKES / "job.py")
 QUOTED_JOB_OUTPUT = re.compile(r"Its output ends with:\n(  .*\n)+All of it is in ")
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
+gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")
@@ -116,8 +120,13 @@ def has_own_traceback(stderr):
 
 def cli(*arguments, status=0, **options):
     """Run the command line, and require this exit status and no crash, which would also exit with 1."""
-    command = [sys.executable, "-m", "autotune", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
+    words = list(map(str, arguments))
+    # What a command passes through, and what acts when Python starts, needs a process of its own.
+    if options or words[0] in ("exec", "serving") or any(name in os.environ for name in READ_AT_START):
+        command = [sys.executable, "-m", "autotune", *words]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
+    else:
+        done = run_forked(words, timeout=400)
     assert done.returncode == status, done.stderr
     assert not has_own_traceback(done.stderr), done.stderr
     return done

@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when they run, so that `--help` answers at once."""
 
+import gc
 import io
 import signal
 import sys
@@ -104,6 +105,7 @@ def _exit_on_signal(number: int, _: object) -> None:
 
 def main() -> None:
     """Run the command line. An error that a user can act on becomes a message and an exit status."""
+    gc.set_threshold(20_000)  # with the usual 700, collecting takes a tenth of the time that the imports do
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot show is no reason to fail
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):

@@ -41,7 +41,7 @@ def _has_power_knob() -> bool:
 
 
 def _say_phases(text: str) -> None:
-    (say if isinstance(text, Update) else as_details(say))(text)
+    (say if isinstance(text, Update) and (text.phase or text.is_detail) else as_details(say))(text)
 
 
 def _clocks_alone(folder: Path) -> Path:

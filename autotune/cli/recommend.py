@@ -14,7 +14,13 @@ from autotune.errors import InputError
 from autotune.units import OBJECTIVES, one_of
 
 if TYPE_CHECKING:
-    from autotune.analysis.choices import Choice
+    from autotune.analysis.choices import Choice, Choices
+
+
+def _choices_of(study: str, storage: str | None) -> "Choices":
+    from autotune.analysis.choices import Choices
+
+    return Choices(o.store_of(storage).study(study))
 
 
 def _text(price: float | None) -> str | None:
@@ -47,7 +53,6 @@ def recommend(
     as_json: o.Json = False,
 ) -> None:
     """Print a result beside the other choices, or the commands that set it."""
-    from autotune.analysis.choices import Choices
     from autotune.distributed.launcher import place_of
     from autotune.hardware.commands import sbatch_lines
     from autotune.tuner.printed import ONE_FOR_ALL, shell_script
@@ -63,13 +68,13 @@ def recommend(
     is_other_goal = any(option is not None for option in (objective, max_slowdown, static_power))
     choices = None
     if is_other_goal:
-        choices = Choices(o.store_of(storage).study(found.study))
+        choices = _choices_of(found.study, storage)
         own = found.objective if found.objective in OBJECTIVES else "edp"
         limit = found.max_slowdown if max_slowdown is None else goal.max_slowdown  # none is dropped unasked
         found = choices.recommendation(replace(goal, objective=objective or own, max_slowdown=limit))
     elif form in ("text", "json") and not is_file(which):
         with suppress(InputError):
-            choices = Choices(o.store_of(storage).study(found.study))
+            choices = _choices_of(found.study, storage)
     if output:
         found.save(output)
     if form in ("text", "json"):

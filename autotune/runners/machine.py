@@ -28,6 +28,7 @@ from autotune.measure.observer import Observer
 from autotune.measure.reading import GpuReading, Reading
 from autotune.measure.regions import Regions
 from autotune.measure.window import Sizing
+from autotune.progress import Update
 from autotune.runners.system import System
 
 Say = Callable[[str], None]
@@ -80,6 +81,7 @@ class Machine:
         self.meters_whole_job = True
         """False where other tasks meter some of the job's GPUs on this node."""
         self._said: set[str] = set()
+        self._has_launched = False
         self._strays: set[str] = set()
         self.say, self._system, self._exits = say, system or System(), ExitStack()
         self._idle_cpus = len(self.cpus)
@@ -348,13 +350,14 @@ class Machine:
         return env
 
     @contextmanager
-    def launch(self, target: Target, *, tuning: bool = True, say: Say | None = None) -> Iterator[Observer]:
+    def launch(self, target: Target, *, tuning: bool = True) -> Iterator[Observer]:
         """Prepare a job, which the observer starts. At the end the settings go back first, and then the job stops."""
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{socket.gethostname()}-{os.getpid()}"
         log = paths.home() / "logs" / f"{Path(target.label).name}-{stamp}.log"
         self.note_busy_gpus()
         job = ChildJob(target, log, self._environment_of_job(tuning=tuning))
-        (say or self.say)(f"The job's output goes to {log}")
+        self.say(Update(f"The job's output goes to {log}", is_detail=self._has_launched))
+        self._has_launched = True
         try:
             observer = self.watch(job, job.pid)
             if not tuning:  # a tuning checks once, after its baseline

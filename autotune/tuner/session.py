@@ -77,7 +77,7 @@ def launch(
     limits = replace(limits, sizing=machine.sizing or limits.sizing, folder=folder)
     with ExitStack() as exits:
         exits.callback(folder.tell_of_changes)
-        observer = exits.enter_context(machine.launch(replace(target, scratch=folder.scratch), say=say))
+        observer = exits.enter_context(machine.launch(replace(target, scratch=folder.scratch)))
         say(Update("Waiting for the job's steps.", phase="Measuring the starting setting", is_detail=True))
         runner = make_runner(observer, machine, limits, say)
         try:

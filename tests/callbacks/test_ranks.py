@@ -2,7 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
-TRAINER = SimpleNamespace(estimated_stepping_batches=10, global_step=0, accumulate_grad_batches=1, max_steps=10)
+TRAINER = SimpleNamespace(
+    estimated_stepping_batches=10, global_step=0, accumulate_grad_batches=1, max_steps=10, loggers=[]
+)
 ARGUMENTS = SimpleNamespace(gradient_accumulation_steps=1, per_device_train_batch_size=8)
 FIRST_HOOKS = {
     "keras": lambda callback: callback.on_train_begin(),

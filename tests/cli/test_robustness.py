@@ -72,5 +72,5 @@ def test_run_checks_a_gain_in_real_frameworks_by_default_and_recommends_once(ste
     found = result["robustness"]["variants"]
     assert (result["robustness"]["result"], list(found)) == ("robust", ["triad_jax", f"triad_{second}"])
     assert all(name in each["software"]["frameworks"] for name, each in zip(installed, found.values(), strict=True))
-    assert "Change to gpu_clock_mhz=900" in text and "safe for all" in text and "best for all" not in text
+    assert "Change to gpu_clock_mhz=900" in text and "Robust: it is within 5%" in text and "best for all" not in text
     assert Store().latest().name == result["study"]  # the job's, not a proxy's

@@ -83,15 +83,16 @@ def test_without_permission_the_verdict_is_advice(host, card, monkeypatch, how):
 
 def test_an_existing_clock_lock_is_not_undone(card):
     card.lock_mhz = 1200
-    done = cli("run", "--trials", 2, "--no-robustness", JOB, "--", "marked")
+    done = cli("run", "--trials", 1, "--max-time", 12, "--no-robustness", JOB, "--", "marked")
     assert "looks locked" in done.stderr
     assert card.state == (500_000, 1200, 0)
 
 
 def test_a_simulation_says_so_everywhere_and_touches_nothing(card):
-    done = cli("run", "--json", "--simulate", "H100", *QUICK, JOB, "--", "marked")
+    done = cli("run", "-v", "--json", "--simulate", "H100", *QUICK, JOB, "--", "marked")
     assert json.loads(done.stdout)["energy_source"] == "simulated"
-    assert all("simulated" in line for line in done.stderr.splitlines() if line.startswith(("trial", "check", "base")))
+    windows = [line for line in done.stderr.splitlines() if line.startswith(("trial", "check", "base"))]
+    assert windows and all("simulated" in line for line in windows)
     assert card.writes == 0
 
 

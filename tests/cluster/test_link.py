@@ -48,7 +48,7 @@ def link_and_far_end():
 @pytest.mark.parametrize(
     "outcome",
     [
-        Reading(0.5, {"gpu-0": 200.0}, time_error=math.inf, counters={"gpu_busy": 0.9}, spread=0.1),
+        Reading(0.5, {"gpu-0": 200.0}, time_error=math.inf, counters={"gpu_busy": 0.9}, spread=0.1, gpus=[]),
         NoReading(cause="stale baseline", text="The pace changed."),
     ],
 )

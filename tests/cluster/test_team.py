@@ -73,7 +73,7 @@ def test_a_server_that_is_stopped_in_mid_search_holds_up_neither_run_nor_tune(po
     caplog.set_level("INFO", "autotune")
     server, shown = Store(postgres.url), []
     options = "--simulate", "a100", "--trials", 3, "--no-robustness", "--max-time", "20s", "--storage", postgres.url
-    run = spawn("-m", "autotune", "run", *options, "--name", "script", JOB, "--", "marked")
+    run = spawn("-m", "autotune", "run", "-v", *options, "--name", "script", JOB, "--", "marked")
     while not shown or not shown[-1].startswith("trial"):
         shown.append(run.stderr.readline())
         assert shown[-1], shown

@@ -103,10 +103,10 @@ def break_under(setting, cluster, rank, error):
     guard, world = cluster.machines[rank].guard, cluster.worlds[rank]
     write = guard.set
 
-    def set_or_fail(new):
+    def set_or_fail(new, by_gpu):
         if setting in world.tried:
             raise error
-        write(new)
+        write(new, by_gpu)
 
     def beat():
         if setting in world.tried:

@@ -1,6 +1,7 @@
 """Results reach real MLflow, TensorBoard and W&B, all on local files."""
 
 import importlib.util
+import json
 import sqlite3
 import sys
 from pathlib import Path
@@ -18,6 +19,12 @@ import json, sys
 from autotune.library.trackers import tracker_named
 for name in sys.argv[1:]:
     tracker_named(name).finish(json.load(open("result.json")))
+"""
+PRINTS_METRICS = """
+import json
+active_run = lambda: True
+log_metrics = lambda figures, step: print(json.dumps(figures))
+set_tags = lambda tags: None
 """
 # In one process, since the frameworks take long to import. A stand-in for the sidecar has a result at once.
 TRAININGS = """
@@ -105,10 +112,10 @@ def test_the_callbacks_log_through_their_frameworks_loggers(result, spawn, monke
         assert figures["autotune/result/edp_ratio"] == pytest.approx(result.change.edp.ratio)
 
 
-@needs_trackers
 def test_a_real_run_logs_its_time_and_watts(card):
-    cli("exec", "--tune", "--track", "tensorboard:board", "--", "sleep", "2")
-    assert scalars_in("board")["autotune/run/power_w"] == pytest.approx(500, rel=0.15)
+    Path("mlflow.py").write_text(PRINTS_METRICS)  # found first, as `python -m` looks in the working folder
+    logged = cli("exec", "--tune", "--track", "mlflow", "--", "sleep", "2").stderr.splitlines()[-1]
+    assert json.loads(logged)["autotune/run/power_w"] == pytest.approx(500, rel=0.15)
 
 
 def test_a_tracker_that_fails_is_one_warning(result):

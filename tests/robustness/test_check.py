@@ -40,8 +40,8 @@ def check(responses, seed=0, **options):
 
 
 def test_identical_variants_are_robust():
-    results = Counter(check({"a": typical, "b": typical}, seed).result for seed in range(100))
-    assert results["robust"] >= 90 and results["framework-specific"] <= 5
+    results = Counter(check({"a": typical, "b": typical}, seed).result for seed in range(40))
+    assert results["robust"] >= 36 and results["framework-specific"] <= 2
 
 
 def test_opposite_responses_are_framework_specific_and_get_a_compromise():

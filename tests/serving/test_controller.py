@@ -6,10 +6,10 @@ from tests.fakes.traffic import SPACE, Batcher, Queue, a_day, best_fixed, contro
 
 
 def test_over_a_changing_load_it_beats_every_fixed_setting_that_keeps_the_limit():
-    controller, seconds = controller_for("p95=300ms"), 3 * 3600
+    controller, seconds = controller_for("p95=300ms"), 2 * 3600
 
     def server():
-        return Queue(lambda at_s: a_day(16)(8 * at_s))
+        return Queue(lambda at_s: a_day(16)(12 * at_s))
 
     joules, kept = in_spans(serve(server(), seconds, controller), controller.limits)
     _, kept_at_start = in_spans(serve(server(), seconds), controller.limits)

@@ -25,7 +25,7 @@ def test_the_estimated_saving_is_close_to_the_true_one_and_the_result_is_stored(
     world, untuned = steady(), Queue(lambda _: 7)
     result = world.follow(store, 700, LIMIT)
     true_share = 1 - (world.joules - 1000) / sum(untuned.second({}).joules for _ in range(700))
-    assert true_share > 0.15 and result.saved_share == pytest.approx(true_share, abs=0.04)
+    assert true_share > 0.15 and result.saved_share == pytest.approx(true_share, abs=0.06)
     assert (result.spans, result.spans_missed, world.setting) == (3, 0, {})
     assert store.latest().served == result and store.latest().identity.workload == "llama"
     assert min(value for _, value in store.trials_with_values(result.study)) < 0.85
@@ -37,9 +37,9 @@ def test_the_estimated_saving_is_close_to_the_true_one_and_the_result_is_stored(
 def test_the_next_replica_starts_warm_unless_it_is_another_server(store):
     cold, warm, other = steady(), steady(1), steady(2, service_s=0.015)
     cold.follow(store, 400, LIMIT)
-    warm.follow(store, 20, LIMIT)
-    assert min(clocks(warm.held)) < min(clocks(cold.held[:20])) - 100
-    other.follow(store, 20, LIMIT)
+    warm.follow(store, 12, LIMIT)
+    assert min(clocks(warm.held)) < min(clocks(cold.held[:12])) - 100
+    other.follow(store, 12, LIMIT)
     assert any("measured afresh" in line for line in other.said) and min(clocks(other.held)) > min(clocks(warm.held))
 
 

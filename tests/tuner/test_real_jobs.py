@@ -1,7 +1,5 @@
 """Jobs with waits, cycles, noise and pauses, in virtual time."""
 
-import re
-
 import pytest
 
 from autotune.job.listener import Event
@@ -27,7 +25,7 @@ def test_the_result_is_near_the_best_and_its_interval_holds_the_truth(tmp_path, 
         result = tune_in(world, Store(str(tmp_path / f"{seed}.log")), said=said)
         taken_s, truth = world.time_s - 100, true_ratios(shape, result.setting)[1]
         assert result.conclusive and truth < 1.04 * best
-        assert 0.5 < taken_s / int(re.findall(r"about (\d+) s to go", "".join(said))[-1]) < 2
+        assert 0.5 < taken_s / [line.left_s for line in said if line.startswith("Searching")][-1] < 2
         held += result.change.edp.low <= truth <= result.change.edp.high
     assert held >= 2
 

@@ -17,7 +17,7 @@ from tests.fakes.virtual import SPACE, World, machine_in, session_in, tune_in, t
 def tune(store, server, seed=0, **options):
     world = world_of(steady, server.respond, seed)
     world.host_w = server.host_w
-    return tune_in(world, store, machine=machine_in(world, SERVER), **options), world
+    return tune_in(world, store, machine=machine_in(world, SERVER), seed=seed, **options), world
 
 
 def test_a_large_space_keeps_every_value_of_the_knobs_that_gain():
