@@ -31,7 +31,7 @@ def _subjects(which: str | None, workload: str | None, storage: str | None) -> "
 
 def _explanation_text(found: "Explanation") -> str:
     parts = [f"{found.sentence} ({found.energy_source})"]
-    if found.resources:
+    if len(found.resources.get("time", ())) > 1:  # one alone has nothing to stand out from
         rows = ([name, *(f"{each[name]:.2f}" for each in found.resources.values())] for name in found.resources["time"])
         parts.append(table([["significance for", *found.resources], *rows]))
     if found.importance:

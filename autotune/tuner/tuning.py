@@ -268,4 +268,4 @@ class Tuning:
         runner = self.session.runner
         seconds = min(2 * pairs_expected(self.baseline), max(0, runner.windows_left())) * runner.window_s
         text = f"Confirming {describe(setting)} against the starting setting."
-        self.session.say(Update(text, phase="Confirming the best against the start", left_s=seconds))
+        self.session.say(Update(text, phase="Confirming", best=f"The best: {describe(setting)}", left_s=seconds))
