@@ -85,7 +85,8 @@ def recommend(
         }
         text = f"{found}\n\n{_table_of(others)}" if others else found
         return result(text, document, as_json or form == "json", has_headline=True)
-    about = f"{found.standing} for {found.workload} on {', '.join(dict.fromkeys(found.hardware.values()))} ({found.energy_source})"
+    hardware = ", ".join(dict.fromkeys(found.hardware.values()))
+    about = f"{found.standing} for {found.workload} on {hardware} ({found.energy_source})"
     remarks = [ONE_FOR_ALL] if found.devices else []
     if form == "slurm":
         lines, undo = sbatch_lines(found.setting, found.start), ["Nothing: Slurm puts these back when the job ends."]

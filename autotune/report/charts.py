@@ -149,7 +149,8 @@ def progress(trials: Sequence[Trial], source: str) -> go.Figure:
 
 def power(trials: Sequence[Trial], source: str) -> go.Figure:
     """Draw the power of the latest run over time, with one level for each window."""
-    own = [(t.measured, t) for t in trials if t.measured and t.baseline == trials[-1].baseline]
+    began = max((place for place, trial in enumerate(trials) if trial.phase == "baseline"), default=0)
+    own = [(t.measured, t) for t in trials[began:] if t.measured and t.origin.host == trials[began].origin.host]
     seconds = np.cumsum([0, *(m.duration_s or m.time_s for m, _ in own)])
     figure = figure_of(
         "Power over time", source, {"title": "Seconds of measurement"}, {"title": "Watts", "rangemode": "tozero"}

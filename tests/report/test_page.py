@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from autotune.report import charts
 from autotune.store.results import Robustness, VariantResult
 from tests.conftest import cli
 from tests.fakes.served import ServedWorld
@@ -58,3 +59,10 @@ def test_a_servers_page_shows_joules_and_latency_against_the_setting_and_over_ti
         2,
         2,
     )
+
+
+def test_the_chart_of_power_has_every_window_of_the_latest_run(store):
+    tune_in(World(), store)
+    before = len(store.trials(store.latest().name))
+    trials = store.trials(tune_in(World(seed=1), store).study)
+    assert len(charts.power(trials, "measured").data[0].text) == len(trials) - before
