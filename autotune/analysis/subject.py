@@ -48,6 +48,8 @@ class Subject:
 def of_study(study: Study, store: Store, *, with_others: bool = True) -> Subject:
     """Load a study's workload, and with `with_others` the other workloads on its hardware."""
     rows, about = rows_of([study], store), study.identity
+    if study.served:
+        raise InputError(f"{study.name} is a server's study. `autotune report` shows it.")
     if not rows:
         raise InputError(f"Study {study.name} has no measurement yet. Run it again with `autotune run`.")
     alike = [

@@ -28,5 +28,7 @@ def recommendation_of(which: str | None, storage: str | None) -> "Recommendation
     store = o.store_of(storage)
     studies = [store.find(which)] if which else store.studies() or [store.latest()]
     if not (results := [study.recommendation for study in studies if study.recommendation]):
+        if all(study.served for study in studies):
+            raise InputError("A server has no recommendation, as its setting follows the load. Run `autotune serving`.")
         raise InputError(f"{which or store.shown} has no recommendation. Make one with `autotune run`.")
     return max(results, key=lambda each: each.origin.at)

@@ -26,6 +26,9 @@ def serving(
     latency_metric: Annotated[
         str | None, Option(metavar="NAME", help="The histogram, if the server is not vLLM, SGLang, TGI or Triton.")
     ] = None,
+    model: Annotated[
+        str | None, Option(metavar="NAME", help="Of a server with several: the one to judge, or all.")
+    ] = None,
     gpus: Annotated[str | None, Option(metavar="LIST", help="The server's GPUs: numbers, UUIDs or all.")] = None,
     listen: Annotated[
         str | None, Option(metavar="[HOST:]PORT", help="Offer our own metrics here. The host is loopback by default.")
@@ -46,6 +49,7 @@ def serving(
         metrics=metrics,
         max_latency=max_latency,
         latency_metric=latency_metric,
+        model=model,
         gpus=gpus,
         listen=listen,
         space=space,

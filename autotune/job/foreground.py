@@ -71,7 +71,7 @@ class Foreground:
             signal.signal(number, lambda *_: None)
         self.pid = self._process.pid
         self._endings = signals.ENDINGS.difference(ignored)
-        self._got_sigterm = False
+        self._got_sigterm = self.was_asked_to_end = False
         self._stop: int | None = None
         """The signal by which we were asked to stop, as by Ctrl-Z."""
 
@@ -132,6 +132,7 @@ class Foreground:
     def _received(self) -> set[int]:
         with suppress(BlockingIOError):
             received = set(os.read(self._signalled, 4096)) - {signal.SIGCHLD}
+            self.was_asked_to_end |= bool(received & signals.ENDINGS)
             self._got_sigterm |= signal.SIGTERM in received
             return received
         return set()

@@ -118,7 +118,7 @@ def run_beside(
         job = Foreground(command, env=env, stdout=None if stdout == 1 else stdout, dies_with_us=True)
         status = job.wait()
         ended_s = time.monotonic()
-        sidecar.tell_of_end(status, ended_s)
+        sidecar.tell_of_end(0 if job.was_asked_to_end else status, ended_s)  # no setting is to blame for a bad shutdown
         job.limit_our_exit(_FAREWELL_S)
         sidecar.close(_FAREWELL_S)
     return RealRunResult(status, ended_s - began_s, sidecar.details.get("summary"), None)

@@ -45,7 +45,7 @@ def follow(
         devices.keep_to_named_gpus(machine, options.gpus)
     elif not options.argv:
         devices.require_known_gpus(machine)
-    metrics, clock = Metrics(options.selector), Clock()
+    metrics, clock = Metrics(options.selector, options.model), Clock()
     with ExitStack() as exits:
         watch = Watch(exits.enter_context(Scraper(options.url, metrics)), metrics, options.limits, clock)
         follower = Follower(machine, watch, options, say, clock)

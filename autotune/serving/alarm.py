@@ -17,7 +17,10 @@ _LONGEST_BACKLOG_S, _SHORTEST_QUEUE = 2.0, 3
 
 
 class _Allowance:
-    """One limit's account of late requests."""
+    """One limit's account of late requests: over the last minutes, and in the present spell.
+
+    Where too little has been seen for a fair ratio, assumed requests with a modest burn make up the rest.
+    """
 
     def __init__(self, limit: LatencyLimit) -> None:
         self.limit = limit

@@ -50,6 +50,8 @@ class Controller:
         self.reason: Reason | None = Reason.MEASURING
         self.power_ratio = 1.0
         """The estimate for the setting in force, against the start."""
+        self.lost_throughput = 0.0
+        """The share that the last choice costs, where the clients wait for each answer."""
         self.retreats = 0
         self._window, self._level, self._window_s = Traffic(), 0, _SHORTEST_WINDOW_S
         self._now_s = self._hold_until_s = self._caution = 0.0
@@ -82,6 +84,7 @@ class Controller:
             self._window = Traffic()
         elif not self._is_settling:
             self._window, self._level = self._window.plus(tick), level_of(self.load.load)
+        # The tick after a change is of neither setting. After a retreat, so are those in which the queue drains.
         self._is_settling = is_late and self._is_settling and self._is_retreating and now_s < self._hold_until_s
         if self.load.is_silent:
             self._window = Traffic()
@@ -142,6 +145,7 @@ class Controller:
         costs[0] = 1 - _SMALLEST_GAIN
         costs[present] -= _SMALLEST_GAIN
         best = int(costs.argmin())
+        self.lost_throughput = -math.expm1(-forecast.log_time[best]) if forecast.clients_wait else 0.0
         if best:
             return self._hold(self.space.settings[best], None, float(ratios[best]))
         at_start = self.memory.cell(level, {})

@@ -32,7 +32,7 @@ class _Figures(Collector):
         yield holding
         if (power_w := follower.power_w) is not None:
             yield GaugeMetricFamily("autotune_power_watts", "Measured, over the last second.", power_w)
-        yield CounterMetricFamily("autotune_energy_joules", "Measured.", tally.total.joules)
+        yield CounterMetricFamily("autotune_energy_joules", "Measured.", follower.energy_j)
         yield GaugeMetricFamily("autotune_estimated_saving_joules", "Against the start at like load.", tally.saved_j)
         yield CounterMetricFamily("autotune_spans", "Five-minute spans with requests.", tally.spans)
         misses = CounterMetricFamily(

@@ -27,7 +27,16 @@ from autotune.store.store import Store
 _TICKS_TO_SEE_CLOCKS, _TICKS_TO_SEE_GPUS = 2, 5
 _FIRST_SAVE_S, _LONGEST_UNSAVED_S = 60.0, 7200.0
 _LASTING_S, _SAY_AGAIN_S, _MOST_NOTES = 8.0, 3600.0, 8
+_NOTABLE_LOSS = 0.05
+_LOST_THROUGHPUT = (
+    "Warning: the throughput seems to fall with the setting, as it does where clients wait for each answer. "
+    "It falls as much as the latency rises, so tighten the limit if it matters."
+)
 _WORTH_SAYING = (Reason.SILENT, Reason.MISSED, Reason.NO_ROOM)
+
+
+def _time_of(unix_s: float) -> str:
+    return time.strftime("%b %d %H:%M", time.localtime(unix_s))
 
 
 class Follower:
@@ -39,6 +48,7 @@ class Follower:
         self._epoch_s = time.time() - clock.now()
         self.tally, self._lease = Tally(self._limits), Lease(machine)
         self.power_w: float | None = None
+        self.energy_j = 0.0
         self.why_at_start: str | None = "measuring"
         """In one word. None while another setting is held."""
         self._controller: Controller | None = None
@@ -124,6 +134,8 @@ class Follower:
             if controller.setting != self._lease.in_force:
                 self._lease.set(controller.setting)
             self._tell_of_state(tick.trouble, controller.reason)
+            if controller.lost_throughput > _NOTABLE_LOSS:
+                self._note(_LOST_THROUGHPUT)
             if self._now_s >= save_at_s and (result := self.result()):
                 history.save(result)
                 unsaved_s = min(_LONGEST_UNSAVED_S, 2 * unsaved_s)
@@ -132,6 +144,9 @@ class Follower:
     def _next_tick(self, is_over: Callable[[], bool]) -> Tick:
         tick = self._watch.next(is_over)
         self.power_w = tick.traffic.power_w if tick.traffic.seconds else None
+        self.energy_j += tick.traffic.joules
+        if not tick.is_counted:  # joules without their requests would spoil every ratio
+            return tick
         setting = self._lease.in_force
         power_ratio = self._controller.power_ratio if self._controller and setting else 1.0
         span = self.tally.add(tick.traffic, setting, power_ratio, self._now_s)
@@ -221,6 +236,6 @@ class Follower:
             saved_j=tally.saved_j,
             spans=tally.spans,
             spans_missed=tally.spans_missed,
-            notes=[*self._machine.warnings(), *self._notes],
+            notes=[*self._machine.warnings(), *(f"{_time_of(at_s)}: {text}" for text, at_s in self._notes.items())],
             cells=[*history.unchecked_cells(), *memory],
         )

@@ -77,6 +77,9 @@ class Forecast:
         self.log_time, self.log_power = prior.updated(seen, Observation({}, 0, 0, 0.005, 0.005)).means()
         """Of the device while it works."""
         self.log_time = np.maximum(0, self.log_time)
+        pairs = [pair for cell in memory if cell.setting and (pair := memory.compared(cell))]
+        self.clients_wait = sum(pair.own.requests * (1 if pair.clients_wait else -2) for pair in pairs) > 0
+        """Whether the load falls with the setting, by most of what was seen."""
 
     def _observation(self, cell: Cell) -> Observation | None:
         if not (pair := self._memory.compared(cell)):
@@ -89,6 +92,8 @@ class Forecast:
         log_power = math.log(own.power_w / start.power_w)
         if max(pair.own.busy, pair.start.busy) < SATURATED:
             return Observation(cell.setting, math.log(own.time_s / start.time_s), log_power, error, error / 2)
+        if pair.clients_wait:
+            return Observation(cell.setting, -pair.log_load, log_power, error, error / 2)
         slower = _least_slowdown(pair)
         return Observation(cell.setting, 0.7 * slower, log_power, math.hypot(2 * error, 0.3 * slower), error / 2)
 
@@ -97,6 +102,8 @@ class Forecast:
         busy = self._utilisation(np.array(load), 1.0)
         slowed = np.minimum(1, busy * np.exp(self.log_time))
         ratios = (IDLE_SHARE + slowed * (np.exp(self.log_power) - IDLE_SHARE)) / mean_share(float(busy))
+        if self.clients_wait:
+            ratios *= np.exp(self.log_time)
         for cell in self._memory:
             if cell.level == level and cell.setting and (pair := self._memory.compared(cell)) and pair.is_at_like_load:
                 column, trust = (

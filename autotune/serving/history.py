@@ -15,6 +15,7 @@ from autotune.store.store import Store
 from autotune.store.study import SERVING
 from autotune.tuner.pooling import measured_of
 
+_AVOIDED = "It is avoided until `autotune failures --clear`."
 _REQUESTS_FOR_A_TRIAL = 100
 _LIKE_POWER, _LIKE_LATENCY = 0.2, 0.6  # logarithms; a first window is noisy
 
@@ -50,7 +51,7 @@ class ServerHistory:
         """Record that the server crashed under a setting."""
         software = self._identity.origin.software
         self._store.add_failure(self.study, Failure(setting=dict(setting), reason="it crashed", software=software))
-        self._say(f"The server crashed under {describe(setting)}, which may be the cause. It is not tried again.")
+        self._say(f"The server crashed under {describe(setting)}, which may be the cause. {_AVOIDED}")
 
     def note_window(self, controller: Controller, level: int, setting: Setting) -> None:
         """Act on a cell that has grown: check the earlier run against it, or store it as a trial."""

@@ -7,13 +7,14 @@ from functools import reduce
 
 from autotune.hardware.knobs import Setting
 from autotune.measure.traffic import Traffic
+from autotune.serving.limits import NAMED
 from autotune.space.space import Key, key_of
 from autotune.store.serving import Cell
 
 IDLE_SHARE = 0.2  # of its working power, what a device draws between requests; errors in it mostly cancel
 SATURATED = 0.9  # a server that batches is this busy at most loads, so its utilisation says little
 _LIKE_LOAD, _FURTHEST_LOAD = 0.5, 1.5  # between two logarithms
-_SATURATED_ELASTICITY = 0.2
+_SATURATED_ELASTICITY, _LEAST_FALL = 0.2, 0.03
 _FADING_S, _LEAST_KEPT, _LONGEST_S = 7200.0, 0.3, 1800.0
 _MOST_CELLS = 120
 _LEAST_REQUESTS = 15
@@ -34,7 +35,17 @@ class Comparison:
     @property
     def is_at_like_load(self) -> bool:
         """Whether their powers can be compared without a model."""
-        return abs(self.log_load) < _LIKE_LOAD
+        return abs(self.log_load) < _LIKE_LOAD or self.clients_wait
+
+    @property
+    def clients_wait(self) -> bool:
+        """Whether the setting itself has lowered the load: as many requests are in flight, and each takes longer."""
+        kind = next((kind for kind in ("e2e", NAMED, "itl") if kind in self.own.latencies), "")
+        own, start = (each.latencies.get(kind) for each in (self.own, self.start))
+        if not (own and start and own.sum_s and start.sum_s) or self.start.busy < SATURATED:
+            return False
+        in_flight = (own.sum_s / self.own.seconds) / (start.sum_s / self.start.seconds)  # by Little's law
+        return self.log_load < -_LEAST_FALL and abs(math.log(in_flight)) < -self.log_load / 3
 
     @property
     def requests(self) -> float:
@@ -44,6 +55,8 @@ class Comparison:
     @property
     def power_ratio(self) -> float:
         """Power over what the start would draw at the very same load. It is also the ratio of joules for each unit."""
+        if self.clients_wait:
+            return self.own.power_w / self.start.power_w / math.exp(self.log_load)
         busy = self.start.busy
         elasticity = 1 - IDLE_SHARE / mean_share(busy) if busy < SATURATED else _SATURATED_ELASTICITY
         return self.own.power_w / self.start.power_w / math.exp(elasticity * self.log_load)

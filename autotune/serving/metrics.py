@@ -32,7 +32,12 @@ _TRITON_TIME, _TRITON_COUNT = "nv_inference_request_duration_us", "nv_inference_
 _QUEUES = ("vllm_num_requests_waiting", "sglang_num_queue_reqs", "tgi_queue_size", "nv_inference_pending_request_count")
 _TOKENS = ("vllm_generation_tokens_total", "sglang_generation_tokens_total", "tgi_request_generated_tokens_sum")
 _PREFIXES = ("vllm_", "sglang_", "tgi_", "nv_inference_")
-_SECONDS_IN = {"ms": 1e-3, "millis": 1e-3, "milliseconds": 1e-3, "us": 1e-6, "microseconds": 1e-6, "ns": 1e-9}
+_SECONDS_IN = {
+    **dict.fromkeys(("ms", "msec", "millis", "milliseconds"), 1e-3),
+    **dict.fromkeys(("us", "usec", "micros", "microseconds"), 1e-6),
+    **dict.fromkeys(("ns", "nsec", "nanos", "nanoseconds"), 1e-9),
+}
+EVERY_MODEL = "all"
 _MODEL_LABELS = ("model_name", "model")
 
 Labels = frozenset[tuple[str, str]]
@@ -91,9 +96,9 @@ class Selector:
 class Metrics:
     """Reads one server's scrapes."""
 
-    def __init__(self, named: Selector | None) -> None:
-        """`named` is the histogram of `--latency-metric`."""
-        self._named = named
+    def __init__(self, named: Selector | None, model: str | None = None) -> None:
+        """`named` is the histogram of `--latency-metric`, and `model` the value of `--model`."""
+        self._named, self._model = named, model
         self._prefixes = (*_PREFIXES, *([named.name] if named else []))
 
     def parse(self, text: str) -> Samples:
@@ -101,7 +106,9 @@ class Metrics:
         wanted = (line for line in text.splitlines() if line.replace(":", "_").startswith(self._prefixes))
         samples: dict[str, dict[Labels, float]] = defaultdict(dict)
         for name, labels, value in _samples_in("\n".join(wanted)):
-            if math.isfinite(value) and value >= 0:
+            float(dict(labels).get("le", 0))  # raises for an edge that is no number
+            is_other_model = self._model not in (None, EVERY_MODEL) and _models_of(labels) - {self._model}
+            if math.isfinite(value) and value >= 0 and not is_other_model:
                 samples[name][labels] = value
         return dict(samples)
 
@@ -127,9 +134,7 @@ class Metrics:
             name: {labels: value - before.get(name, {}).get(labels, 0) for labels, value in series.items()}
             for name, series in after.items()
         }
-        counted = [name for name in rises if name.endswith(("_count", "_bucket", "_sum")) or name in _TOKENS]
-        counted += [name for name in (_TRITON_COUNT, _TRITON_TIME) if name in rises]
-        if any(rise < 0 for name in counted for rise in rises[name].values()):
+        if any(rise < 0 for name in rises if _is_counter(name) for rise in rises[name].values()):
             return None
         latencies = self._latencies(rises)
         # The first token comes closest to a request's arrival.
@@ -140,15 +145,41 @@ class Metrics:
     def obstacle(self, samples: Samples, limits: Sequence[LatencyLimit]) -> str | None:
         """Say why some limit cannot be checked with these metrics, if that is so."""
         latencies = self._latencies(samples)
+        if not self._model and any(limit.kind != NAMED for limit in limits) and len(working := _working(samples)) > 1:
+            # Triton counts an ensemble and each of its steps, so their sum is quicker than any request.
+            return (
+                f"The server has several models: {', '.join(working[:6])}. Name one with --model, or give --model all."
+            )
         for limit in limits:
             if not (seen := latencies.get(limit.kind)):
                 what = self._named.name if self._named and limit.kind == NAMED else f"of {KINDS[limit.kind]}"
-                return f"The metrics have no histogram {what} yet. If none comes, name one with --latency-metric."
+                remedy = "check --model" if self._model else "name one with --latency-metric"
+                return f"The metrics have no histogram {what} yet. If none comes, {remedy}."
             if limit.level and not seen.edges_s:
                 return f"The metrics give only a mean, and no buckets for {limit}. Limit the mean, as in mean=200ms."
             if not limit.provable_s(seen):
                 return f"{limit} is below the histogram's lowest bucket, {1e3 * seen.edges_s[0]:g}ms. Raise it to that."
         return None
+
+
+def _is_counter(name: str) -> bool:
+    is_known = name in (*_TOKENS, _TRITON_COUNT, _TRITON_TIME)
+    return is_known or (name.endswith(("_count", "_bucket", "_sum")) and name not in _QUEUES)
+
+
+def _models_of(labels: Labels) -> set[str]:
+    return {value for name, value in labels if name in _MODEL_LABELS and value}
+
+
+def _working(samples: Samples) -> list[str]:
+    """Name the models that have served a request."""
+    counts = (samples.get(name, {}) for name in (_TRITON_COUNT, *(f"{name}_count" for name in _HISTOGRAMS["e2e"])))
+    return sorted({model for series in counts for labels in series if series[labels] for model in _models_of(labels)})
+
+
+def remembered(before: Samples, after: Samples) -> Samples:
+    """Return a scrape with the earlier values of the series that it lacks, so that none comes back as new."""
+    return {name: {**before.get(name, {}), **after.get(name, {})} for name in {*before, *after}}
 
 
 def _total_of(names: Iterable[str], samples: Samples) -> float | None:
@@ -167,5 +198,4 @@ def counts_tokens(samples: Samples) -> bool:
 
 def models_in(samples: Samples) -> list[str]:
     """Name the models that the server's labels show."""
-    labels = (label for series in samples.values() for labels in series for label in labels)
-    return sorted({value for name, value in labels if name in _MODEL_LABELS and value})
+    return sorted({model for series in samples.values() for labels in series for model in _models_of(labels)})

@@ -18,6 +18,7 @@ class Options(Record):
     metrics: str
     max_latency: list[str]
     latency_metric: str | None = None
+    model: str | None = None
     gpus: str | None = None
     listen: str | None = None
     space: str | None = None
@@ -42,7 +43,7 @@ class Options(Record):
         if not is_usable or parts.username or self.metrics.isdigit() or not re.fullmatch("[!-~]+", self.metrics):
             example = "http://localhost:8000/metrics, without a password"
             raise InputError(f"--metrics cannot be {redact(self.metrics)!r}. Write it as {example}.")
-        return parts._replace(path=parts.path or "/metrics").geturl()
+        return parts._replace(path="/metrics" if parts.path in ("", "/") else parts.path).geturl()
 
     @property
     def limits(self) -> list[LatencyLimit]:

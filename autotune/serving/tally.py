@@ -62,9 +62,9 @@ class Tally:
         return self.close_span() if self._span.traffic.seconds >= SPAN_S else None
 
     def close_span(self) -> Point | None:
-        """Judge the present span, and return it. One without requests does not count."""
+        """Judge the present span, and return it. One that has no latencies for some limit does not count."""
         span, self._span = self._span, None
-        if not span or not span.traffic.requests:
+        if not span or not all(limit.samples_in(span.traffic) for limit in self._limits):
             return None
         missed = {limit.statistic for limit in self._limits if limit.is_missed_in(span.traffic)}
         self.spans, self.spans_missed = self.spans + 1, self.spans_missed + (1 if missed else 0)

@@ -10,8 +10,9 @@ from autotune.hardware.knobs import part_of
 from autotune.measure.counters import CounterMeans
 from autotune.measure.energy import EnergyLog
 from autotune.measure.traffic import Traffic
+from autotune.serving.doubts import Doubts
 from autotune.serving.limits import LatencyLimit
-from autotune.serving.metrics import Metrics, Samples, waiting_in
+from autotune.serving.metrics import Metrics, Samples, remembered, waiting_in
 
 _POLL_S, _STALE_S = 0.1, 3.0
 _LONGEST_TICK_S, _METER_LATE_S = 5.0, 0.7
@@ -37,6 +38,8 @@ class Tick:
     waiting: float | None = None
     trouble: str | None = None
     """Why nothing can be decided from it."""
+    is_counted: bool = False
+    """Whether its requests are known."""
 
 
 def tuned_part(found: Inventory) -> str:
@@ -51,6 +54,8 @@ class Watch:
         self._source, self._metrics, self._limits, self._clock = source, metrics, limits, clock
         self.samples: Samples | None = None
         """The latest scrape, unless it is stale."""
+        self._known: Samples = {}
+        self._doubts = Doubts(limits)
         self._energy, self._counters = EnergyLog([]), CounterMeans([])
         self._began_s, self._joules = clock.now(), dict[str, float]()
 
@@ -73,7 +78,7 @@ class Watch:
     def _close(self, samples: Samples | None) -> Tick:
         now_s, counters = self._clock.now(), self._counters.means()
         seconds, joules = now_s - self._began_s, self._joules_until(now_s)
-        before, self.samples, self._began_s = self.samples, samples, now_s
+        served, self._began_s = self._served_until(samples), now_s
         self._counters.reset()
         if joules is None:
             return Tick(Traffic(), trouble="The energy counter gives no reading.")
@@ -81,11 +86,21 @@ class Watch:
         device = Traffic(seconds=seconds, joules=joules, busy_s=busy_s, memory_busy_s=memory_busy_s)
         if samples is None:
             return Tick(device, trouble=self._source.trouble)
-        served = None if before is None else self._metrics.between(before, samples)
         trouble = self._metrics.obstacle(samples, self._limits)
-        if not trouble and (served is None or seconds > _LONGEST_TICK_S):
-            trouble = "The metrics have a gap, or keep starting anew. --metrics must lead to one server."
-        return Tick(device.plus(served or Traffic()), waiting_in(samples), trouble)
+        if served is None or seconds > _LONGEST_TICK_S:
+            gap = "The metrics have a gap, or keep starting anew. --metrics must lead to one server."
+            return Tick(device, trouble=trouble or gap)
+        traffic = device.plus(served)
+        return Tick(traffic, waiting_in(samples), trouble or self._doubts.about(traffic), is_counted=True)
+
+    def _served_until(self, samples: Samples | None) -> Traffic | None:
+        """Take in a scrape, and return what was served since the last. None after a gap or a restart."""
+        had_gap, self.samples = not self.samples, samples
+        if not samples:
+            return None
+        served = self._metrics.between(self._known, samples)
+        self._known = samples if served is None else remembered(self._known, samples)
+        return None if had_gap else served
 
     def _joules_until(self, now_s: float) -> float | None:
         """Return the energy since the last tick, or None if a meter has failed."""

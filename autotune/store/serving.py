@@ -95,7 +95,7 @@ class ServingResult(Record):
         each = f", {self.energy_j / self.work:.3g} J a {self.unit}" if self.work else ""
         rows = [
             ("served", f"{self.work:,.0f} {self.unit}s in {self.time_s:,.0f} s, with {self.energy_j:,.0f} J{each}"),
-            ("limit", f"{self.limits}: missed in {self.spans_missed} of {self.spans} five-minute spans"),
+            ("limit", f"{self.limits}: missed in {self.spans_missed} of {self.spans} spans of up to five minutes"),
             *(("held", point.text(self.unit)) for point in self.levels),
             ("study", self.study),
         ]

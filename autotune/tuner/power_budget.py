@@ -15,6 +15,7 @@ from autotune.tuner.available import AvailableSpace
 CAPS = {name: cap.domain for name, cap in knobs_with(Cap).items()}
 """With the kind of energy domain that each one limits."""
 GPU_CAP = next(name for name, domain in CAPS.items() if domain == "gpu")
+WITHOUT_A_CAP = "Name the other caps in --space, and give the budget that is left for them."
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,13 @@ def space_under(watts: float, machine: Machine, available: AvailableSpace) -> Av
     usable = {name: known for name, known in machine.ranges.items() if name in available.space.knobs}
     if available.refusal:
         raise MachineError(f"A power budget must set caps. {available.refusal}")
+    metered = [name for name, kind in CAPS.items() if any(domain.startswith(kind) for domain in machine.domains)]
+    if not available.named and (refused := [n for n in metered if n in machine.ranges and n not in usable]):
+        raise MachineError(f"The budget cannot be kept without {refused[0]}. {WITHOUT_A_CAP}")
+    for name, (low, high) in (machine.guard.bounds if machine.guard else {}).items():
+        if name in usable:
+            allowed = tuple(value for value in usable[name].values if low <= float(value) <= high)
+            usable[name] = replace(usable[name], values=allowed)
     budget = Budget.of(watts, usable, dict.fromkeys(machine.domains, 0.0))
 
     def unevenness(split: Setting) -> float:

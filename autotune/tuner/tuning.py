@@ -28,6 +28,7 @@ from autotune.tuner.history import TrialHistory
 from autotune.tuner.outcome import Outcome
 from autotune.tuner.policy import Policy
 from autotune.tuner.pooling import measured_of
+from autotune.tuner.power_budget import WITHOUT_A_CAP
 from autotune.tuner.recorder import Recorder
 from autotune.tuner.regions import RegionSearch
 from autotune.tuner.session import Session
@@ -98,9 +99,8 @@ class Tuning:
                 return self._search()
             except KnobRefusedError as refusal:
                 if self.session.available.is_under_budget:  # the other caps' shares count on this one
-                    remedy = "Name the other caps in --space, and give the budget that is left for them."
                     raise MachineError(
-                        f"The budget cannot be kept without {refusal.knob}: {refusal} {remedy}"
+                        f"The budget cannot be kept without {refusal.knob}: {refusal} {WITHOUT_A_CAP}"
                     ) from None
                 self.session.say(f"{refusal.knob} is left out: {refusal}")
                 if refusal.knob and (rest := self.space.without([refusal.knob])).knobs:

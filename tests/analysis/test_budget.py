@@ -7,12 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autotune.analysis.fleet import allocate
-from autotune.errors import InputError
+from autotune.errors import InputError, MachineError
 from autotune.hardware.knobs import Range
+from autotune.search.goal import Goal
 from autotune.store.modules import Draw, read_modules, read_profile
 from autotune.store.recommendation import Recommendation
-from autotune.tuner.power_budget import Budget
+from autotune.tuner.available import available_space
+from autotune.tuner.power_budget import Budget, space_under
 from tests.conftest import JOB, cli, cli_json
+from tests.fakes.virtual import World, machine_in
 
 PROFILE = 'frequency_mhz = ["1.2 GHz", "2.7 GHz"]\n[regions.solve]\ncpu_w = [55, 110]\ndram_w = ["9W", "12W"]\n'
 MODULES = (
@@ -114,3 +117,13 @@ def test_calibration_is_stored_and_planned_with(sysfs, tmp_path):
     assert read_profile(tmp_path / "profile.toml").regions["all"].cpu == pytest.approx((40, 120), rel=0.05)
     caps = cli_json("budget", "160", "--profile", "profile.toml")["regions"]["all"]["caps_w"]
     assert [cpu_w for cpu_w, _ in caps.values()] == pytest.approx([72, 88], rel=0.03)
+
+
+def test_a_budget_is_refused_where_one_of_its_caps_cannot_be_set():
+    world, goal = World(), Goal("time")
+    world.host_w = lambda _: 100
+    caps = {name: Range.spanning(100, 300, 300, step=5) for name in ("gpu_cap_w", "cpu_cap_w")}
+    machine = machine_in(world, caps)
+    machine.guard.claim = lambda _: {"gpu_cap_w": "no permission."}
+    with pytest.raises(MachineError, match="without gpu_cap_w"):
+        space_under(400, machine, available_space(machine, goal, None, print))

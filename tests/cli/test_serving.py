@@ -81,6 +81,14 @@ def test_it_starts_a_server_on_the_gpus_that_it_uses_and_ends_as_that_does(host,
     assert document["serving"]["work"] > 0
 
 
+def test_a_server_that_aborts_while_it_shuts_down_bans_no_setting(card, port, spawn, store):
+    tuner = spawn("-m", "autotune", *serving(port, "--", sys.executable, SERVER, port, "aborts"))
+    wait_until(lambda: card.lock_mhz)
+    tuner.terminate()
+    tuner.communicate(timeout=60)
+    assert tuner.returncode == -signal.SIGABRT and store.latest().served and not store.latest().failures
+
+
 def test_the_server_outlives_its_tuner_and_a_locked_clock_is_left_alone(card, port, spawn):
     card.lock_mhz = 1005
     tuner = spawn("-m", "autotune", *serving(port, "--", sys.executable, SERVER, port))

@@ -29,7 +29,7 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-signal.signal(signal.SIGTERM, lambda *_: os._exit(7))
+signal.signal(signal.SIGTERM, lambda *_: os.abort() if "aborts" in sys.argv else os._exit(7))
 server = ThreadingHTTPServer(("127.0.0.1", int(sys.argv[1])), Handler)
 print("listening", flush=True)
 server.serve_forever()

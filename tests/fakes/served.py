@@ -25,10 +25,10 @@ class ServedWorld:
     def __init__(self, server):
         self.server, self.setting, self.tried, self.held = server, {}, [], []
         self.locked_knobs, self.reason_lost, self.said = set(), None, []
-        self.is_down = self.is_frozen = self.has_dead_meter = False
-        self.seen_mhz = None
+        self.is_down = self.is_frozen = self.is_empty = self.gpu_reads_idle = self.has_dead_meter = False
+        self.refresh_s = 1
         self.totals, self.joules = Counter(), 1000.0
-        self._polls, self._scrape, self._busy = 0, None, 0.0
+        self._polls, self._scrape, self._last, self._busy = 0, None, None, 0.0
 
     def now(self):
         return self._polls / 10
@@ -45,19 +45,22 @@ class ServedWorld:
             self.totals[f"{NAMES[kind]}_sum", MODEL] += seen.sum_s
             for edge_s, above in zip((*seen.edges_s, math.inf), (*seen.above, 0), strict=True):
                 self.totals[f"{NAMES[kind]}_bucket", MODEL | {("le", str(edge_s))}] += seen.count - above
-        self._scrape = {}
+        if len(self.held) % self.refresh_s and self._last:
+            self._scrape = self._last
+            return
+        self._scrape = self._last = {}
         for (name, labels), value in self.totals.items():
             self._scrape.setdefault(name, {})[labels] = value
 
     def take(self):
         scrape, self._scrape = self._scrape, None
-        return None if self.is_down else scrape
+        return None if self.is_down else {} if self.is_empty and scrape else scrape
 
     def meters(self):
         return [CounterMeter("gpu-0", "virtual", lambda: None if self.has_dead_meter else self.joules, 0.1)]
 
     def gauge(self):
-        return {"gpu_busy": self._busy}
+        return {"gpu_busy": 0 if self.gpu_reads_idle else self._busy}
 
     def follow(self, store, seconds, *limits, events=None, ranges=None, has_crashed=False, **options):
         """Run a follower for some time. `events` holds, by second, attributes of this world to set."""

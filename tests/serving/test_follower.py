@@ -8,7 +8,7 @@ from autotune.measure.traffic import Traffic
 from autotune.serving.tally import Tally
 from tests.conftest import cli, cli_json
 from tests.fakes.served import ServedWorld
-from tests.fakes.traffic import CLOCKS, IDLE_W, Queue, slowdown, working_w
+from tests.fakes.traffic import CLOCKS, IDLE_W, Batcher, Queue, histogram, slowdown, working_w
 
 LIMIT = "p95=300ms"
 
@@ -44,15 +44,59 @@ def test_the_next_replica_starts_warm_unless_it_is_another_server(store):
 
 
 @pytest.mark.parametrize(
-    ("fault", "words"), [("is_down", "No metrics"), ("is_frozen", "stale"), ("has_dead_meter", "energy counter")]
+    ("fault", "words"),
+    [
+        ("is_down", "No metrics"),
+        ("is_frozen", "stale"),
+        ("has_dead_meter", "energy counter"),
+        ("is_empty", "no histogram"),
+    ],
 )
 def test_without_good_data_the_start_is_held_and_tuning_goes_on_afterwards(store, fault, words):
     world = steady()
     result = world.follow(store, 200, LIMIT, events={100: {fault: True}, 160: {fault: False}})
     assert world.held[99] and not any(world.held[105:160]) and any(world.held[160:])
     assert sum(words in line for line in world.said) == 1
-    assert result.time_s == pytest.approx(140 if fault == "has_dead_meter" else 200, abs=3)
+    assert result.time_s == pytest.approx(200 if fault == "is_frozen" else 140, abs=5)
+    assert fault == "is_frozen" or result.work == pytest.approx(7 * result.time_s, rel=0.1)
     assert min(point.power_w for point in result.timeline) > IDLE_W  # a missing reading is no zero
+
+
+@pytest.mark.parametrize(("fault", "words"), [({"refresh_s": 5}, "too slow"), ({"gpu_reads_idle": True}, "--gpus")])
+def test_metrics_that_mislead_leave_the_start_and_say_why(store, fault, words):
+    world = steady()
+    world.follow(store, 120, LIMIT, events={30: fault})
+    assert world.held[29] and not any(world.held[45:]) and any(words in line for line in world.said)
+
+
+def test_a_limit_whose_histogram_stands_still_is_not_taken_as_kept(store):
+    class Stuck(Batcher):
+        def second(self, setting):
+            tick = super().second(setting)
+            return tick if self.now_s < 100 else tick.model_copy(update={"latencies": {"ttft": tick.latencies["ttft"]}})
+
+    world = ServedWorld(Stuck(lambda _: 4))
+    result = world.follow(store, 420, "itl:p95=50ms")
+    assert any(world.held[:100]) and not any(world.held[125:]) and result.spans == 1
+    assert "counts none" in result.notes[-1]
+
+
+def test_clients_that_wait_for_each_answer_get_the_true_saving_and_a_warning(store):
+    class Pool(Queue):
+        """Eight clients, each of which asks again as soon as it has its answer."""
+
+        def second(self, setting):
+            slower, watts = self.respond(setting)
+            before, self.now_s = self.now_s, self.now_s + 25 / slower
+            count = int(self.now_s) - int(before)
+            latencies = {"e2e": histogram([8 * slower / 25] * count)}
+            return Traffic(seconds=1, requests=count, work=count, latencies=latencies, joules=watts, busy_s=1)
+
+    world = ServedWorld(Pool(None))
+    result = world.follow(store, 600, "p95=1s")
+    true_share = 1 - result.energy_j / result.work / (working_w({}) / 25)
+    assert true_share > 0.2 and result.saved_share == pytest.approx(true_share, abs=0.04)
+    assert any("throughput" in line for line in world.said)
 
 
 def test_coarse_buckets_tighten_the_limit(store):

@@ -5,7 +5,7 @@ from prometheus_client import CollectorRegistry, Histogram, generate_latest
 
 from autotune.errors import InputError
 from autotune.serving.limits import limits_of
-from autotune.serving.metrics import Metrics, Selector, models_in, waiting_in
+from autotune.serving.metrics import Metrics, Selector, models_in, remembered, waiting_in
 from autotune.serving.options import Options
 
 
@@ -52,6 +52,40 @@ nv_inference_pending_request_count{{model="m"}} 4
     assert (waiting_in(metrics.parse(text)), models_in(metrics.parse(text))) == (4, ["m"])
     assert "mean=" in metrics.obstacle(metrics.parse(text), limits_of(["p95=1s"], has_named_metric=False))
     assert not metrics.obstacle(metrics.parse(text), limits_of(["mean=1s", "ttft:p95=1s"], has_named_metric=False))
+
+
+def triton(model, requests, mean_s, waiting=0):
+    figures = {
+        "request_success": requests,
+        "request_duration_us": 1e6 * requests * mean_s,
+        "pending_request_count": waiting,
+    }
+    return "".join(f'nv_inference_{name}{{model="{model}"}} {value}\n' for name, value in figures.items())
+
+
+def test_a_queue_that_drains_is_no_restart():
+    assert between(triton("m", 1, 0.1, waiting=5), triton("m", 7, 0.1)).requests == 6
+
+
+def test_an_ensemble_is_not_averaged_with_its_steps():
+    text, limits = (
+        triton("ensemble", 2, 0.1) + triton("tokenizer", 2, 0.001),
+        limits_of(["mean=1s"], has_named_metric=False),
+    )
+    unnamed, named = Metrics(None), Metrics(None, "ensemble")
+    assert "--model" in unnamed.obstacle(unnamed.parse(text), limits) and not named.obstacle(named.parse(text), limits)
+    assert named.between({}, named.parse(text)).latencies["e2e"].mean_s == pytest.approx(0.1)
+
+
+def test_a_series_that_was_missing_from_one_scrape_does_not_come_back_as_new():
+    metrics, other = Metrics(None), triton("b", 1, 0.1)
+    known = remembered(metrics.parse(triton("a", 9000, 0.1) + other), metrics.parse(other))
+    assert metrics.between(known, metrics.parse(triton("a", 9002, 0.1) + other)).requests == 2
+
+
+def test_a_bucket_whose_edge_is_no_number_is_a_damaged_scrape():
+    with pytest.raises(ValueError, match="1s"):
+        Metrics(None).parse('tgi_request_duration_bucket{le="1s"} 1')
 
 
 def test_labels_add_up_or_are_chosen_and_a_new_series_counts_from_zero():
