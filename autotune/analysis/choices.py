@@ -21,10 +21,12 @@ from autotune.surrogate.knowledge import Knowledge
 from autotune.surrogate.prior import Prior
 from autotune.tuner.experience import experience_of
 from autotune.tuner.pooling import reading_of
-from autotune.tuner.verdict import change_for
+from autotune.tuner.verdict import change_at, change_for
 
 _MOST_SETTINGS = 600
 _PRICE_OF_A_KNOB = 0.003
+_DISAGREEMENT = 1.05
+NEAR_THE_TRIALS = "Predictions stay near this study's trials, so a run for that aim may find more."
 
 
 @dataclass(frozen=True)
@@ -53,16 +55,17 @@ class Choice:
     def basis(self) -> str:
         """What the figures rest on."""
         if not self.setting:
-            return "no change"
+            return "no gain found"
         return ("proved" if self.is_proved else "predicted") + (", slowest tried" if self.is_at_edge else "")
 
 
 def _settings_between(curve: Curve) -> list[Setting]:
-    """List the settings that were tried, and those that lie between one of them and the start on one knob."""
+    """List the settings that were tried, and each knob on its way back to the start: with the rest, or alone."""
     tried: list[Setting] = [point.setting for point in curve.points]
     between = (
-        without_start({**setting, name: value}, curve.start)
+        without_start({**rest, name: value}, curve.start)
         for setting in tried
+        for rest in (setting, {})
         for name, own in setting.items()
         if not isinstance(own, str) and name in curve.start
         for value in (*curve.values.get(name, ()), curve.start[name])
@@ -82,11 +85,26 @@ class Choices:
         self._study, self._found, self._curve = study, found, study.curve
         self._baseline, seen = reading_of(study.curve.baseline), experience.observations
         self._settings = _settings_between(study.curve)
+        if found and found.rejected and found.rejected.setting not in self._settings:
+            self._settings.append(found.rejected.setting)
         start = Observation({}, 0, 0, self._baseline.time_error, self._baseline.power_error)
         self._belief = Prior(experience.situation, self._settings, Knowledge()).updated(seen, start)
         failed = [failure.setting for failure in study.failures]
         self._fails = ruled_out(self._settings, failed, [each.setting for each in seen], study.curve.start)
+        self._require_agreement()
         self._slowest = max(seen, key=lambda each: each.log_time).setting
+
+    def _require_agreement(self) -> None:
+        """Raise if the confirmation has refuted the model, as when the job changed after its trials."""
+        found = self._found
+        checked = found and (found.rejected or (found if found.confirmed else None))
+        if not checked or checked.setting not in self._settings:
+            return
+        expected, seen = change_at(self._belief, self._settings.index(checked.setting)).time, checked.change.time
+        if seen.low > _DISAGREEMENT * expected.high or _DISAGREEMENT * seen.high < expected.low:
+            raise InputError(
+                "The study's trials and its confirmation disagree, so the job may have changed. Tune again."
+            )
 
     def goal_like_own(self, goal: Goal) -> Goal:
         """Give a goal the study's static power, unless it states one."""
@@ -162,6 +180,8 @@ class Choices:
         choice = self.best("", goal)
         is_plan = found and choice.is_proved and choice.setting == found.whole_setting and found.devices
         notes = ["Predicted from the study's trials. To prove it, give `autotune run` the same options."]
+        if not choice.setting:
+            notes.append(NEAR_THE_TRIALS)
         if choice.is_at_edge:
             notes.append("No slower setting was tried, so one may serve this objective better.")
         return Recommendation(

@@ -291,6 +291,15 @@ def _leading_resource(bound: str, resources: dict[str, dict[str, float]]) -> str
     return max(candidates, key=lambda name: overall.get(name, 0), default=None)
 
 
+def _to_try(resource: str, *, is_measured: bool) -> str:
+    lead = (
+        f"The leading resource is {resource}"
+        if is_measured
+        else f"No counter tells which unit limits it. If {resource}"
+    )
+    return f"{lead}: {_TO_TRY[resource]}."
+
+
 def explain(subject: Subject) -> Explanation:
     """Build the full explanation of a workload: the headline, its resources, and the most similar workloads."""
     lead, resources, similar = headline(subject), _by_resource(subject.runs), _similar(subject)
@@ -304,7 +313,7 @@ def explain(subject: Subject) -> Explanation:
     return replace(
         lead,
         resources=resources,
-        to_try=leading and f"The leading resource is {leading}: {_TO_TRY[leading]}.",
+        to_try=leading and _to_try(leading, is_measured=leading in resources.get("time", ())),
         importance=importance,
         dependence=dependence,
         similar=similar,

@@ -10,6 +10,7 @@ from typer import Argument, Option
 import autotune
 from autotune.cli import options as o
 from autotune.cli.console import result, table, write_file
+from autotune.cli.results import prices_for
 from autotune.errors import InputError
 from autotune.units import quantity
 
@@ -104,15 +105,9 @@ def report(
     """Write a study as one HTML file that works offline."""
     from autotune.report.page import Rates, render
 
-    hours, given = quantity(run_length, "s", "--run-length") / 3600, o.goal_of("edp", None, None, price, gpu_hour_price)
-    store = o.store_of(storage)
+    hours, store = quantity(run_length, "s", "--run-length") / 3600, o.store_of(storage)
     found = store.named_or_latest(study)
-    own = found.recommendation or given
-    rates = Rates(
-        hours,
-        own.price if given.price is None else given.price,
-        co2,
-        own.gpu_hour_price if given.gpu_hour_price is None else given.gpu_hour_price,
-    )
+    priced = o.goal_of("edp", None, None, *prices_for(found.recommendation, price, gpu_hour_price))
+    rates = Rates(hours, priced.price, co2, priced.gpu_hour_price)
     write_file(output, render(found, store, rates, autotune.__version__))
     result(f"Wrote {output}", {"schema": 1, "study": found.name, "file": str(output)}, as_json)

@@ -10,6 +10,7 @@ from autotune.cli import options as o
 from autotune.cli import stand_in
 from autotune.cli.console import complain, say, terminal
 from autotune.cli.results import recommendation_of
+from autotune.cli.tracking import log_result
 from autotune.errors import InputError
 from autotune.units import SAMPLERS, one_of
 
@@ -170,14 +171,14 @@ def _tune(command: list[str], options: dict[str, Any], tracker: "Tracker | None"
     is_first = not this_task(replicas=False, distributed=True).rank
     if is_first or (done.summary or {}).get("energy_j") is not None:
         say(f"autotune: {_summary(done)}")  # of many tasks, only those with something of their own to tell
-    if tracker and is_first:
-        tracker.finish(done.recommendation, of_run=_figures_of(done))
     if as_json:
         unknown = dict.fromkeys(("energy_j", "energy_source", "counted", "steps", "step_s", "saving"))
         figures = {key: (done.summary or {}).get(key) for key in unknown}
         in_force = {key: (done.summary or {}).get(key, {}) for key in ("setting", "devices")}
         document = {"schema": 1, **in_force, "status": as_a_shell_reports(done.status), "time_s": done.time_s}
         stand_in.print_document(document | figures | {"recommendation": done.recommendation})
+    if tracker and is_first:
+        log_result(tracker, done.recommendation, _figures_of(done))
     die_like(done.status)
     return as_a_shell_reports(done.status)
 

@@ -1,7 +1,6 @@
 """The command that prints a result, or the commands that set it: `autotune recommend`."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,12 +8,13 @@ from typer import Option
 
 from autotune.cli import options as o
 from autotune.cli.console import result
-from autotune.cli.results import Which, is_file, recommendation_of
+from autotune.cli.results import Which, is_file, prices_for, recommendation_of
 from autotune.errors import InputError
 from autotune.units import OBJECTIVES, one_of
 
 if TYPE_CHECKING:
     from autotune.analysis.choices import Choice, Choices
+    from autotune.search.goal import Goal
 
 
 def _choices_of(study: str, storage: str | None) -> "Choices":
@@ -23,11 +23,8 @@ def _choices_of(study: str, storage: str | None) -> "Choices":
     return Choices(o.store_of(storage).study(study))
 
 
-def _text(price: float | None) -> str | None:
-    return None if price is None else str(price)
-
-
-def _table_of(choices: "Sequence[Choice]") -> str:
+def _table_of(choices: "Sequence[Choice]", goal: "Goal") -> str:
+    from autotune.analysis.choices import NEAR_THE_TRIALS
     from autotune.hardware.knobs import describe
 
     lines = [f"  {'Choices':<24}{'EDP':>7}{'time':>8}{'energy':>8}"]
@@ -35,7 +32,9 @@ def _table_of(choices: "Sequence[Choice]") -> str:
         ratios = (choice.change.edp, choice.change.time, choice.change.energy)
         figures = " ".join(f"{each.ratio - 1:+7.1%}" for each in ratios)
         lines += [f"  {choice.aim:<24}{figures}  {choice.basis}", f"    {describe(choice.setting)}"]
-    return "\n".join(lines)
+    counted = f" They count {goal.static_w:g} W of static power." if goal.static_w else ""
+    priced = f" Cost is at {goal.price:g} a kWh and {goal.gpu_hour_price:g} a GPU-hour." if choices[4:] else ""
+    return "\n".join([*lines, f"{NEAR_THE_TRIALS}{counted}{priced}"])
 
 
 def recommend(
@@ -58,23 +57,23 @@ def recommend(
     from autotune.tuner.printed import ONE_FOR_ALL, shell_script
 
     form, found = one_of(form, ("text", "shell", "slurm", "json"), "format"), recommendation_of(which, storage)
-    goal = o.goal_of(
-        objective or "edp",
-        max_slowdown,
-        static_power,
-        price or _text(found.price),
-        gpu_hour_price or _text(found.gpu_hour_price),
-    )
-    is_other_goal = any(option is not None for option in (objective, max_slowdown, static_power))
-    choices = None
-    if is_other_goal:
+    # What is not named stays as the study had it, so that no limit is dropped unasked.
+    name = objective or (found.objective if found.objective in OBJECTIVES else "edp")
+    goal = o.goal_of(name, max_slowdown, static_power, *prices_for(found, price, gpu_hour_price))
+    if max_slowdown is None:
+        goal = replace(goal, max_slowdown=found.max_slowdown)
+    if static_power is None:
+        goal = replace(goal, static_w=found.static_power_w, static_source=found.static_power_source)
+    asked = objective, max_slowdown, static_power, *((price, gpu_hour_price) if name == "cost" else ())
+    choices, why_none = None, ""
+    if any(option is not None for option in asked):
         choices = _choices_of(found.study, storage)
-        own = found.objective if found.objective in OBJECTIVES else "edp"
-        limit = found.max_slowdown if max_slowdown is None else goal.max_slowdown  # none is dropped unasked
-        found = choices.recommendation(replace(goal, objective=objective or own, max_slowdown=limit))
+        found = choices.recommendation(goal)
     elif form in ("text", "json") and not is_file(which):
-        with suppress(InputError):
+        try:
             choices = _choices_of(found.study, storage)
+        except InputError as error:
+            why_none = f"\nThere are no other choices: {error}"
     if output:
         found.save(output)
     if form in ("text", "json"):
@@ -83,7 +82,7 @@ def recommend(
             "predicted": found.verdict == "advice",
             "choices": [each.as_json() for each in others],
         }
-        text = f"{found}\n\n{_table_of(others)}" if others else found
+        text = f"{found}\n\n{_table_of(others, goal)}" if others else f"{found}{why_none}"
         return result(text, document, as_json or form == "json", has_headline=True)
     hardware = ", ".join(dict.fromkeys(found.hardware.values()))
     about = f"{found.standing} for {found.workload} on {hardware} ({found.energy_source})"

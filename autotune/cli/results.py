@@ -14,6 +14,13 @@ if TYPE_CHECKING:
 Which = Annotated[str | None, Argument(metavar="[RECOMMENDATION]", help="A file or a study. [default: the latest]")]
 
 
+def prices_for(found: "Recommendation | None", price: str | None, gpu_hour_price: str | None) -> list[str | None]:
+    """Return the two prices for a study: as given, else as it was tuned with. None leaves one to the project."""
+    own = (found.price, found.gpu_hour_price) if found else (None, None)
+    pairs = zip((price, gpu_hour_price), own, strict=True)
+    return [str(then) if given is None and then is not None else given for given, then in pairs]
+
+
 def is_file(which: str | None) -> bool:
     """Tell whether a user means a file, and not a study."""
     return bool(which and (os.path.isfile(which) or "/" in which or which.lower().endswith(".json")))

@@ -10,6 +10,7 @@ from typer import Exit, Option
 from autotune.cli import options as o
 from autotune.cli.console import result, say, terminal
 from autotune.cli.robustness import require
+from autotune.cli.tracking import log_result
 from autotune.errors import JobError
 from autotune.secrets import redact, secrets_in
 from autotune.units import SAMPLERS, one_of
@@ -44,7 +45,9 @@ def _text_of(done: "RunResult", storage: str | None) -> str:
         lines.append("This machine is a model. For a usable setting, tune without --simulate.")
     elif found.verdict == "change":
         which = study if done.saved == default_path(found.study) and not storage else [str(done.saved)]
-        lines += ["Use it for the real run:", f"  autotune exec {shlex.join(which)} -- {done.target.typed}"]
+        if found.typical_host and found.typical_host.objective.ratio >= 1:
+            lines.append("If you pay for the whole node, do not use this yet: run again with --static-power WATTS.")
+        lines += ["To use it for the real run:", f"  autotune exec {shlex.join(which)} -- {done.target.typed}"]
         if secrets_in(done.target.argv):
             lines.append("Put your secrets back where it shows ***.")
     return "\n".join([*lines, "See the charts and the other choices:", f"  autotune report {shlex.join(study)}"])
@@ -116,7 +119,7 @@ def run(
         raise Exit(1 if done.job_failed else 0)
     result(_text_of(done, storage), done.recommendation.as_json(), as_json, has_headline=True)
     if tracker:
-        tracker.finish(done.recommendation.as_json())
+        log_result(tracker, done.recommendation.as_json())
     if done.job_failure:
         raise JobError(done.job_failure)
     if require_robust:

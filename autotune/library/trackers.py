@@ -4,12 +4,15 @@ import importlib
 import importlib.util
 import math
 import os
+import struct
 import sys
 import time
+import uuid
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout, suppress
+from pathlib import Path
 from typing import Any
 
 from autotune.errors import AutotuneWarning, InputError
@@ -89,18 +92,30 @@ class Tracker(ABC):
         self._log(figures, step)
 
 
+def _active_mlflow_run() -> str | None:
+    run = (mlflow := sys.modules.get("mlflow")) and mlflow.active_run()
+    return str(run.info.run_id) if run else None
+
+
 class MLflow(Tracker):
-    """Logs where MLflow's own variables say, such as MLFLOW_TRACKING_URI."""
+    """Logs where MLflow's own variables say. It goes by a run's id, and so never renames or ends one of the user's."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._run_at_start = _active_mlflow_run()  # other threads, such as Keras's, do not see it
 
     def _log(self, figures: Figures, step: int) -> None:
-        if (mlflow := sys.modules.get("mlflow")) and mlflow.active_run():
-            mlflow.log_metrics(dict(figures), step, synchronous=False)
+        if run_id := _active_mlflow_run() or self._run_at_start:
+            sys.modules["mlflow"].log_metrics(dict(figures), step, synchronous=False, run_id=run_id)
 
     def _finish(self, run_name: str, figures: Figures, texts: Mapping[str, str], step: int) -> None:
         mlflow = importlib.import_module("mlflow")
-        with nullcontext() if mlflow.active_run() else mlflow.start_run(run_name=run_name):
-            mlflow.log_metrics(dict(figures), step)
-            mlflow.set_tags(dict(texts))
+        run_id = _active_mlflow_run() or self._run_at_start or os.environ.get("MLFLOW_RUN_ID")
+        with ExitStack() as exits:
+            run_id = run_id or exits.enter_context(mlflow.start_run(run_name=run_name)).info.run_id
+            mlflow.log_metrics(dict(figures), step, run_id=run_id)
+            for name, text in texts.items():
+                mlflow.MlflowClient().set_tag(run_id, name, text)
 
 
 class WandB(Tracker):
@@ -112,30 +127,27 @@ class WandB(Tracker):
 
     def _finish(self, run_name: str, figures: Figures, texts: Mapping[str, str], step: int) -> None:
         wandb = importlib.import_module("wandb")
-        with nullcontext(wandb.run) if wandb.run else wandb.init(name=run_name, job_type="autotune") as run:
+        own = {"name": run_name, "job_type": "autotune", "id": uuid.uuid4().hex, "resume": None}  # not WANDB_RUN_ID's
+        with nullcontext(wandb.run) if wandb.run else wandb.init(**own) as run:
             run.log(dict(figures), commit=False)
             run.summary.update(dict(texts))
 
 
 class TensorBoard(Tracker):
-    """Writes scalars into a folder."""
+    """Appends scalars to an event file. TensorBoard's own writer would import all of TensorFlow into the training."""
 
     def __init__(self, folder: str) -> None:
         super().__init__()
-        self._folder, self._writer = folder, None
+        self._file = Path(folder, f"events.out.tfevents.{time.time():.0f}.autotune.{uuid.uuid4().hex[:8]}").absolute()
 
     def _log(self, figures: Figures, step: int) -> None:
-        writer: Any = self._writer or importlib.import_module("tensorboard.summary").Writer(self._folder)
-        self._writer = writer
-        for name, value in figures.items():
-            writer.add_scalar(name, value, step)
-        writer.flush()
-
-    def _finish(self, run_name: str, figures: Figures, texts: Mapping[str, str], step: int) -> None:
-        self._log(figures, step)
-        writer: Any = self._writer
-        self._writer = None
-        writer.close()
+        events = importlib.import_module("tensorboard.compat.proto.event_pb2")
+        crc = importlib.import_module("tensorboard.compat.tensorflow_stub.pywrap_tensorflow").masked_crc32c
+        values = [{"tag": name, "simple_value": value} for name, value in figures.items()]
+        event = events.Event(wall_time=time.time(), step=step, summary={"value": values}).SerializeToString()
+        self._file.parent.mkdir(parents=True, exist_ok=True)
+        with self._file.open("ab") as file:
+            file.write(b"".join(part + struct.pack("<I", crc(part)) for part in (struct.pack("<Q", len(event)), event)))
 
 
 def tracker_named(written: str) -> Tracker:

@@ -11,13 +11,14 @@ from markupsafe import Markup
 from plotly.graph_objects import Figure
 from plotly.offline import get_plotlyjs
 
-from autotune.analysis.choices import Choice, Choices
+from autotune.analysis.choices import NEAR_THE_TRIALS, Choice, Choices
 from autotune.analysis.explain import explain
 from autotune.analysis.subject import of_study
 from autotune.errors import InputError
 from autotune.hardware.knobs import UNITS, describe
 from autotune.report import charts, serving_charts
 from autotune.search.goal import Goal, gpus_in
+from autotune.store.location import resolve
 from autotune.store.recommendation import Recommendation
 from autotune.store.serving import ServingResult
 from autotune.store.store import Store
@@ -79,7 +80,8 @@ def render(study: Study, store: Store, rates: Rates, version: str) -> str:
         found=found,
         steps=found and found.steps,
         start=found and found.start,
-        command=f"autotune exec {shlex.quote(study.name)} -- {shlex.join(study.identity.command) or 'COMMAND'}",
+        named=shlex.join([study.name, *([] if store.url == resolve(None) else ["--storage", store.shown])]),
+        near_the_trials=NEAR_THE_TRIALS,
         rates=rates,
         choices=_choices_of(study, rates),
         savings=savings_of(found, rates),

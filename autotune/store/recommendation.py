@@ -199,7 +199,8 @@ class Recommendation(Record):
         if self.verdict == "keep":
             return "Keep your current settings." if self.conclusive is not False else _OPEN_QUESTION
         if self.verdict == "advice":
-            return f"Advice, predicted and not proved: {describe(self.setting)}"
+            advice = describe(self.whole_setting) if self.whole_setting else "keep your current settings"
+            return f"Advice, predicted and not proved: {advice}"
         if self.found_caps and not self.confirmed and self.setting.items() <= self.start.items():
             return f"Change to {describe(self.setting)}, the most even split of the budget"
         if not self.confirmed:
@@ -227,6 +228,8 @@ class Recommendation(Record):
                         str(change.objective),
                     )
                 )
+        if self.objective == "cost" and self.price and self.gpu_hour_price is not None:
+            rows.append(("prices", f"{self.price:g} a kWh, and {self.gpu_hour_price:g} a GPU-hour"))
         rows += [("region", f"{name}: {describe(setting)}") for name, setting in self.regions.items()]
         if self.regions_change:
             rows.append(("by region", f"EDP a further {self.regions_change.edp}"))

@@ -8,10 +8,12 @@ import pytest
 from autotune.analysis.choices import Choices
 from autotune.errors import InputError
 from autotune.hardware.knobs import Range
+from autotune.measure.change import Change, Ratio
 from autotune.measure.reading import Reading
 from autotune.report.page import Rates, savings_of
 from autotune.search.goal import Goal
 from autotune.store.recommendation import Recommendation
+from autotune.store.results import Candidate
 from tests.conftest import cli, cli_json
 from tests.fakes.pipeline import Pipeline
 from tests.fakes.virtual import World, machine_in, tune_in, typical
@@ -80,3 +82,19 @@ def test_the_report_sets_the_gpu_hours_against_the_energy(store):
     rows = dict(savings_of(result, Rates(100, price=0.3, gpu_hour_price=2)))
     saved = 0.3 * result.baseline.power_w / 10 * (1 - result.change.energy.ratio)
     assert rows["In all"].startswith(f"{200 * (result.change.time.ratio - 1) - saved:.2f} lost")
+
+
+def test_other_prices_are_another_goal_and_the_projects_defaults_change_no_study(store):
+    result = tuned(store, Goal("cost", price=0.3, gpu_hour_price=0.02))
+    Path("pyproject.toml").write_text('[tool.autotune]\ngpu-hour-price = 9\nstatic-power = "300W"\n')
+    own, dear = cli_json("recommend"), cli_json("recommend", "--gpu-hour-price", 3)
+    assert own["choices"][-1]["change"] == own["change"] == result.change.as_json()
+    assert (dear["predicted"], dear["setting"], dear["gpu_hour_price"]) == (True, {}, 3)
+
+
+def test_no_choice_is_made_from_trials_that_the_confirmation_has_refuted(store):
+    result, slower = tuned(store), Ratio(ratio=2, low=1.9, high=2.1)
+    refuted = Candidate(setting=result.setting, change=Change(time=slower, edp=slower))
+    store.set_recommendation(result.model_copy(update={"verdict": "keep", "setting": {}, "rejected": refuted}))
+    with pytest.raises(InputError, match="disagree"):
+        Choices(store.latest())

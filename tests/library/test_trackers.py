@@ -4,13 +4,15 @@ import importlib.util
 import json
 import sqlite3
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 
+from autotune.cli import tracking
 from autotune.errors import AutotuneWarning, InputError
 from autotune.library.trackers import TensorBoard, figures_of, tracker_named
-from tests.conftest import cli
+from tests.conftest import cli, wait_until
 from tests.fakes.virtual import World, tune_in
 
 needs_trackers = pytest.mark.skipif(not importlib.util.find_spec("wandb"), reason="needs TORCH=1")
@@ -19,12 +21,12 @@ import json, sys
 from autotune.library.trackers import tracker_named
 for name in sys.argv[1:]:
     tracker_named(name).finish(json.load(open("result.json")))
+assert "tensorflow" not in sys.modules
 """
 PRINTS_METRICS = """
 import json
-active_run = lambda: True
-log_metrics = lambda figures, step: print(json.dumps(figures))
-set_tags = lambda tags: None
+active_run = lambda: None
+log_metrics = lambda figures, step, run_id: print(json.dumps({**figures, "run": run_id}))
 """
 # In one process, since the frameworks take long to import. A stand-in for the sidecar has a result at once.
 TRAININGS = """
@@ -112,10 +114,22 @@ def test_the_callbacks_log_through_their_frameworks_loggers(result, spawn, monke
         assert figures["autotune/result/edp_ratio"] == pytest.approx(result.change.edp.ratio)
 
 
-def test_a_real_run_logs_its_time_and_watts(card):
+def test_a_real_run_logs_its_time_and_watts_to_an_inherited_run_without_reopening_it(card, monkeypatch):
+    monkeypatch.setenv("MLFLOW_RUN_ID", "the users")
     Path("mlflow.py").write_text(PRINTS_METRICS)  # found first, as `python -m` looks in the working folder
     logged = cli("exec", "--tune", "--track", "mlflow", "--", "sleep", "2").stderr.splitlines()[-1]
     assert json.loads(logged)["autotune/run/power_w"] == pytest.approx(500, rel=0.15)
+    assert json.loads(logged)["run"] == "the users"
+
+
+def test_a_command_does_not_wait_long_for_a_silent_tracker(monkeypatch, capsys):
+    monkeypatch.setattr(tracking, "_PATIENCE_S", 0.05)
+    tracker, released = TensorBoard("board"), threading.Event()
+    tracker._log = lambda *_: released.wait()
+    tracking.log_result(tracker, None, {"a": 1})
+    assert "has not answered" in capsys.readouterr().err
+    released.set()
+    wait_until(lambda: not any("finish" in thread.name for thread in threading.enumerate()))
 
 
 def test_a_tracker_that_fails_is_one_warning(result):
