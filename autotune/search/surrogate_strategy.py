@@ -39,6 +39,7 @@ class SurrogateStrategy(OptunaStrategy):
         self._left_in_stage = math.inf
         self._earlier_stages: Sequence[Observation] = ()
         self._taken: Sequence[Setting] = ()
+        self._milder: list[Setting] = []
         if space.stages:
             self.default_trials = 1 + sum(stage.most_trials or 0 for stage in space.stages)
             self._choose_among(self._begin_stage([{}]))
@@ -52,7 +53,7 @@ class SurrogateStrategy(OptunaStrategy):
             if not self._stages_to_come:
                 return None
             self._earlier_stages = list(self.observations)
-            self._choose_among([*self._begin_stage(self._bases()), *self._measured()])
+            self._choose_among([*self._begin_stage(self._bases()), *self._measured(), *self._fallbacks()])
         self._left_in_stage -= 1
         self._asked = self._study.ask(self._parameters.distributions)
         return self._parameters.nearest(self._asked.params, self._candidates)
@@ -88,6 +89,18 @@ class SurrogateStrategy(OptunaStrategy):
 
     def _measured(self) -> list[Setting]:
         return [seen.setting for seen in self.observations if seen.setting in self.space]
+
+    def _fallbacks(self) -> list[Setting]:
+        """List milder versions of the best setting. Later trials may show that it lies beyond a limit after all."""
+        best, space = self.best() if self.goal.limits else {}, self.space
+        self._milder += [
+            milder
+            for name, own in best.items()
+            for value in space.values(name)
+            for milder in ({**best, name: value}, {name: value})
+            if not isinstance(own, str) and float(value) > own and milder in space
+        ]
+        return self._milder
 
     def _begin_stage(self, bases: Sequence[Setting]) -> list[Setting]:
         """Move on to the next stage, and return its settings around each of the bases."""

@@ -136,8 +136,8 @@ class Robustness(Record):
         """In one line where all is well, and in none where nothing was checked."""
         if self.result != "robust":
             return str(self) if self.variants else ""
-        proxy = ", which stood in for your job" if self.basis == "proxy" else ""
-        return f"Robust: it is within 5% of the best on {' and '.join(self.variants)}{proxy}."
+        proxy = " (a proxy)" if self.basis == "proxy" else ""
+        return f"Robust: it is within 5% of the best on {', '.join(self.variants)}{proxy}."
 
     def __str__(self) -> str:
         basis = {

@@ -1,14 +1,20 @@
 """A GPU beside a host with all its knobs, and the rest of the node, in virtual time."""
 
+import math
 from collections import Counter
 
 import optuna
 import pytest
 
 from autotune.experiments.sweep import measure_all
+from autotune.hardware.simulated import MODELS, Character
+from autotune.measure.reading import Reading
 from autotune.search.goal import Goal
+from autotune.search.loop import Search
+from autotune.search.strategies import strategy_for
 from autotune.space.space import Space, default_axis, key_of
 from autotune.store.location import default_url
+from autotune.surrogate.knowledge import Knowledge
 from autotune.tuner.tuning import with_baseline
 from tests.fakes.jobs import SERVER, Server, WallMeter, steady, world_of
 from tests.fakes.virtual import SPACE, World, machine_in, session_in, tune_in, typical
@@ -111,3 +117,23 @@ def test_a_sweep_starts_over_when_the_job_shows_a_longer_cycle(store):
     study = store.study(with_baseline(session_in(world), store, lambda tuning: measure_all(tuning, 1)))
     assert study.curve.baseline.time_s == pytest.approx(0.05 * 64 / 45, rel=0.03)
     assert len(study.curve.points) == len(SPACE.settings) - 1
+
+
+def test_under_a_limit_a_later_stage_can_still_fall_back_on_a_milder_gpu_setting():
+    model = MODELS["a100"]
+    space = Space.grid(model.ranges(), {name: default_axis(name, known) for name, known in model.ranges().items()})
+
+    class Runner:
+        def measure(self, setting, hopeless_s=None):
+            response = model.respond(setting, Character())
+            return Reading(response.time_ratio, response.watts, 0.004, 0.004, counters=response.counters)
+
+        def windows_left(self):
+            return math.inf
+
+    start = Runner().measure({})
+    strategy = strategy_for("surrogate", space, Goal("energy", 0.1), start, Knowledge(), seed=0)
+    Search(Runner(), strategy).explore()
+    while (milder := Runner().measure(strategy.best())).time_s > 1.08 * start.time_s:
+        strategy.bar(strategy.best())
+    assert milder.energy_j < 0.92 * start.energy_j
