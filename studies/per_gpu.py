@@ -27,7 +27,7 @@ def play(testbed: Testbed, sweep: str, workload: str, loads: str, command: list[
 
 
 def edp_of(report: dict[str, Any]) -> str:
-    return "fails: the cap has no range" if report["exit_code"] else f"{report['job_edp_vs_default']:.3f}"
+    return "fails" if report["exit_code"] else f"{report['job_edp_vs_default']:.3f}"
 
 
 def main(testbed: Testbed, zeus_python: str) -> None:

@@ -84,7 +84,8 @@ def play(testbed: Testbed, case: Case) -> Outcome:
     scenario = importlib.import_module("scenario").Scenario(
         recording, case.shape, STEP_S, (1.0,), case.host_w, case.seed, "--xeon" in case.extra
     )
-    announced_s = float(re.findall(r"about (\d+) s to go", report["stderr"])[-1])
+    amount, unit = re.findall(r"Searching .* about (\d+) (s|min) to go", report["stderr"])[-1]
+    announced_s = int(amount) * (60 if unit == "min" else 1)
     truths = scenario.edp_ratio([found.setting]), scenario.best_edp_ratio()
     written = len(report["left_changed"]), len(report["gpus_written"])
     return Outcome(case, found, *truths, report["wall_s"], announced_s, *written)
