@@ -47,6 +47,11 @@ def serving(port, *more):
     return "serving", "--json", "--metrics", f"127.0.0.1:{port}", "--max-latency", "p95=2s", *more
 
 
+def scraped(port):
+    families = text_string_to_metric_families(get(f"http://127.0.0.1:{port}/metrics").read().decode())
+    return {sample.name: sample.value for family in families for sample in family.samples}
+
+
 def test_it_follows_a_running_server_through_a_restart(host, port, spawn, store):
     card, other, own_port = host.add(), host.add(), free_port()
     assert "--gpus" in cli(*serving(port), status=2).stderr
@@ -57,9 +62,9 @@ def test_it_follows_a_running_server_through_a_restart(host, port, spawn, store)
     wait_until(lambda: not card.lock_mhz)
     spawn(SERVER, port)
     wait_until(lambda: card.lock_mhz)
-    families = text_string_to_metric_families(get(f"http://127.0.0.1:{own_port}/metrics").read().decode())
-    figures = {sample.name: sample.value for family in families for sample in family.samples}
-    assert 100 < figures["autotune_power_watts"] < 700 and figures["autotune_estimated_saving_joules"] > 0
+    wait_until(lambda: scraped(own_port)["autotune_estimated_saving_joules"] > 0)
+    figures = scraped(own_port)
+    assert 100 < figures["autotune_power_watts"] < 700
     assert figures["autotune_limit_misses_total"] == 0 and 700 < figures["autotune_setting"] <= 1410
     tuner.terminate()
     out, err = tuner.communicate(timeout=60)

@@ -15,4 +15,4 @@ def test_a_jobs_traceback_is_an_expected_failure():
 def test_a_crash_is_not(tmp_path):
     (tmp_path / "typer.py").write_text("raise RuntimeError('a bug')")  # `python -m` imports from the working directory
     with pytest.raises(AssertionError, match="a bug"):
-        cli("--version", status=1)
+        cli("--version", status=1, cwd=tmp_path)
