@@ -70,6 +70,11 @@ def require_prices(objective: object, price: float | None, gpu_hour_price: float
         )
 
 
+def counted(number: int, one: str, many: str = "") -> str:
+    """Write a number with its noun, as in "1 study" or "3 trials"."""
+    return f"{number} {one if number == 1 else many or one + 's'}"
+
+
 def title_of(objective: str) -> str:
     """Write an objective's name as it stands in a sentence."""
     return {"edp": "EDP", "ed2p": "ED2P", "custom": "objective"}.get(objective, objective)

@@ -8,6 +8,7 @@ from autotune import paths
 from autotune.cli import options as o
 from autotune.cli.console import result, say, table
 from autotune.errors import JobError, MachineError
+from autotune.units import counted
 
 if TYPE_CHECKING:
     from autotune.store.results import Robustness, TechniqueResult
@@ -139,4 +140,4 @@ def failures(
         store.clear_failures(each)
     text = table((name, describe(failure.setting), failure.reason) for name, failure in found)
     document = {"schema": 1, "cleared": clear, "failures": [{"study": name, **f.as_json()} for name, f in found]}
-    result(f"{text}\n{len(found)} failures{', now cleared' * clear}.".strip(), document, as_json)
+    result(f"{text}\n{counted(len(found), 'failure')}{', now cleared' * clear}.".strip(), document, as_json)

@@ -9,6 +9,7 @@ from autotune.cli import options as o
 from autotune.cli.console import result, say, table
 from autotune.cli.help import Command, Group
 from autotune.errors import InputError
+from autotune.units import counted
 
 if TYPE_CHECKING:
     from autotune.analysis.fixed_setting import FixedSetting
@@ -89,7 +90,8 @@ def _fleet_text(kind: "FixedSetting", objective: str) -> str:
 def _all(store: "Store") -> "list[Study]":
     studies = store.studies()
     if store.too_new:
-        say(f"{len(store.too_new)} studies have a newer format and are left out. Upgrade autotune to see them.")
+        left_out = counted(len(store.too_new), "study", "studies")
+        say(f"Left out: {left_out} of a newer format. Upgrade autotune to see all.")
     return studies
 
 
@@ -165,7 +167,8 @@ def copy(
     chosen = [source.find(name) for name in studies or []] or _all(source)
     added = sum(copy_study(study, source, target) for study in chosen)
     document = {"schema": 1, "studies": [study.name for study in chosen], "trials": added}
-    result(f"Copied {len(chosen)} studies to {target.shown}: {added} new trials.", document, as_json)
+    text = f"Copied {counted(len(chosen), 'study', 'studies')} to {target.shown}: {counted(added, 'new trial')}."
+    result(text, document, as_json)
 
 
 @app.command(cls=Command)

@@ -14,7 +14,7 @@ from autotune import paths
 from autotune.cli import options as o
 from autotune.cli.console import result, say, table, write_file
 from autotune.errors import InputError
-from autotune.units import SAMPLERS, one_of, quantity
+from autotune.units import SAMPLERS, counted, one_of, quantity
 
 if TYPE_CHECKING:
     from autotune.store.store import Store
@@ -33,9 +33,9 @@ def _write(studies: "list[Study]", store: "Store", output: Path | None, as_json:
     document = {"schema": 1, "studies": [study.name for study in studies], "rows": len(rows)}
     if output:
         write_file(output, text)
-        result(f"Wrote {len(rows)} rows to {output}", document | {"file": str(output)}, as_json)
+        result(f"Wrote {counted(len(rows), 'row')} to {output}", document | {"file": str(output)}, as_json)
     elif as_json:
-        result(f"{len(rows)} rows", document | {"csv": text}, as_json)
+        result(counted(len(rows), "row"), document | {"csv": text}, as_json)
     else:
         sys.stdout.write(text)
 
@@ -101,7 +101,8 @@ def import_(
     gc.freeze()  # the rows live to the end, and the collector would walk them again after every batch
     added = import_sweep(recorded, machine, store, _progress_of(len(recorded.rows)))
     document = {"schema": 1, "studies": list(added), "trials": sum(added.values())}
-    result(f"Added {sum(added.values())} trials to {len(added)} studies.", document, as_json)
+    text = f"Added {counted(sum(added.values()), 'trial')} to {counted(len(added), 'study', 'studies')}."
+    result(text, document, as_json)
 
 
 def export(

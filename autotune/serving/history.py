@@ -14,6 +14,7 @@ from autotune.store.serving import Cell, ServingResult
 from autotune.store.store import Store
 from autotune.store.study import SERVING
 from autotune.tuner.pooling import measured_of
+from autotune.units import counted
 
 _AVOIDED = "It is avoided until `autotune failures --clear`."
 _REQUESTS_FOR_A_TRIAL = 100
@@ -82,7 +83,7 @@ class ServerHistory:
         if _are_alike(pair):
             self._recorded |= {(cell.level, key_of(cell.setting)) for cell in cells}
             controller.recall(cells)
-            self._say(f"Starting from {len(cells)} measurements of an earlier run.")
+            self._say(f"Starting from {counted(len(cells), 'measurement')} of an earlier run.")
         else:
             self._say("The server behaves differently than in its earlier run, so it is measured afresh.")
 

@@ -32,6 +32,7 @@ from autotune.tuner.power_budget import WITHOUT_A_CAP
 from autotune.tuner.recorder import Recorder
 from autotune.tuner.regions import RegionSearch
 from autotune.tuner.session import Session
+from autotune.units import counted
 
 _USUAL_SHARE = 0.9  # of its most trials, what the surrogate takes
 _NOISY = 0.04
@@ -252,8 +253,8 @@ class Tuning:
     def _announce(self, trials: int) -> None:
         runner, space = self.session.runner, self.space
         seconds = min(self._windows_for(trials), max(0, runner.windows_left())) * runner.window_s
-        reused = f" {len(self.history.reused)} settings are known from the store." if self.history.reused else ""
-        what = f"{len(space.stages)} stages" if space.stages else f"{space.size} settings"
+        reused = f" The store knows {counted(len(self.history.reused), 'setting')}." if self.history.reused else ""
+        what = counted(len(space.stages), "stage") if space.stages else counted(space.size, "setting")
         what = f"{what} of {', '.join(space.knobs)}" if space.knobs else "each GPU's share of the budget"
         text = f"Searching {what}; {roughly(seconds)} to go.{reused}"
         self.session.say(

@@ -18,7 +18,7 @@ from autotune.progress import Update, roughly
 from autotune.store.recommendation import Recommendation
 from autotune.store.records import Identity
 from autotune.store.results import Candidate
-from autotune.units import quantity
+from autotune.units import counted, quantity
 from tests.conftest import cli
 from tests.fakes.virtual import World, tune_in
 
@@ -148,3 +148,8 @@ def test_nothing_absurd_is_said(store):
     noisy = Candidate(setting={"gpu_cap_w": 200}, change=Change(edp=wide, time=wide, energy=wide))
     text = Recommendation.untuned("job", "edp").model_copy(update={"rejected": noisy}).brief
     assert "lost in the noise" in text and "%" not in text
+
+
+def test_one_of_a_thing_is_singular():
+    assert [counted(number, "study", "studies") for number in (0, 1, 2)] == ["0 studies", "1 study", "2 studies"]
+    assert counted(2, "new trial") == "2 new trials"
