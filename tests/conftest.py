@@ -33,6 +33,10 @@ QUOTED_JOB_OUTPUT = re.compile(r"Its output ends with:\n(  .*\n)+All of it is in
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 gc.set_threshold(50_000)
+# Under nohup or in a shell's background these are ignored, and the processes that tests signal would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
 
 @pytest.fixture(scope="session")

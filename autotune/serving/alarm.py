@@ -11,7 +11,7 @@ _RECENT_S = 200.0
 _FEWEST_ALLOWED = 10.0  # late requests, over which the allowance is spread where traffic is thin
 _BURN_BEFORE = 0.3  # that is assumed of the time before the first request
 _SPENT, _CALM_S, _BURN_WHEN_SPENT = 0.9, 10.0, 0.15
-_BAD_SPELL, _LEAST_USABLE = 25.0, 0.2  # late requests; a queue makes them come in clusters
+_BAD_SPELL, _LEAST_USABLE = 25.0, 0.2  # late samples; a queue makes them come in clusters
 _MOST_BURN, _THRIFT = 1.5, 1.2  # a limit whose allowance has been spared can afford more for a while
 _LONGEST_BACKLOG_S, _SHORTEST_QUEUE = 2.0, 3
 
@@ -26,7 +26,9 @@ class _Allowance:
         self.limit = limit
         self._excess = 0.0
         """Late requests beyond those allowed, in the present spell."""
-        self._allowed = self._used = self._rate = 0.0
+        self._allowed = self._used = 0.0
+        self._rate = 0.0
+        """Samples a second. A gap between tokens is one, so a limit on those has little need of a reserve."""
         self._unseen, self._calm_s = 1.0, 0.0
         self.burn = _BURN_BEFORE
         """How much of its allowance the last minutes have used."""
@@ -38,7 +40,8 @@ class _Allowance:
         seen, share = self.limit.samples_in(tick), self.limit.allowed_share
         allowed, burn = (share * max(1.0, tick.requests), self.limit.burn(seen)) if seen else (0.0, 0.0)
         self._calm_s = 0.0 if burn > (0 if self.limit.level else 1) else self._calm_s + tick.seconds
-        self._rate += (rate - self._rate) * min(1, tick.seconds / _RECENT_S)
+        samples_each = max(1.0, seen.count / max(1.0, tick.requests)) if seen else 1.0
+        self._rate += (rate * samples_each - self._rate) * min(1, tick.seconds / _RECENT_S)
         if self.limit.level:
             self.usable = max(_LEAST_USABLE, 1 / (1 + (_BAD_SPELL / (share * max(rate, self._rate) * SPAN_S)) ** 2))
         kept = math.exp(-tick.seconds / _RECENT_S)

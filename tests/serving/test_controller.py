@@ -23,6 +23,12 @@ def test_a_language_model_keeps_two_limits_at_once():
     assert kept.all() and joules < 0.85 * in_spans(serve(Batcher(lambda _: 3), 1500), controller.limits)[0]
 
 
+def test_few_requests_of_many_tokens_leave_room_under_a_limit_between_tokens():
+    controller = controller_for("itl:p95=50ms")
+    joules, kept = in_spans(serve(Batcher(lambda _: 1), 1800, controller), controller.limits)
+    assert kept.all() and joules < 0.75 * in_spans(serve(Batcher(lambda _: 1), 1800), controller.limits)[0]
+
+
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(("kind", "rate", "limit"), [(Queue, 7, "p95=300ms"), (Batcher, 4, "ttft:p95=500ms")])
 def test_within_five_seconds_of_a_tripled_load_the_start_is_back(kind, rate, limit, seed):
