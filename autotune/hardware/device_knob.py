@@ -71,6 +71,14 @@ class Knob(ABC):
         """Tell whether the last write shows in `read`. Some devices take a request at once, and apply it later."""
         return True
 
+    def settle(self) -> State:
+        """Return what a write that has landed shows, and see that it cannot come to show more by itself."""
+        return self.read()
+
+    def may_hide_a_raise(self, old: State, written: State) -> bool:
+        """Tell whether what shows may be our own value above the old one, which the device has since clamped."""
+        return False
+
     def own_part(self, state: State) -> State:
         """Return the part of a state that shows whether someone else has written this knob."""
         return state

@@ -7,6 +7,7 @@ import os
 from collections import defaultdict
 from contextlib import suppress
 
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
@@ -15,6 +16,7 @@ from autotune.errors import AutotuneError
 from autotune.hardware import discovery
 from autotune.hardware.drivers import cpufreq, nvml, sysfs
 from autotune.hardware.guard import locks, record, restoring
+from autotune.hardware.guard.journal import Entry
 from autotune.hardware.guard.leftovers import leftovers
 from autotune.hardware.guard.locks import Busy
 from autotune.hardware.guard.policy import Policy
@@ -258,7 +260,10 @@ class Host(RuleBasedStateMachine):
         shown, owners = self.kernel.snapshot(), self.twin.snapshot()
         for file, value in shown.items():
             is_exact = not self.written_outside or (file[1] == k.CAP and not self.was_killed_at_work)
-            if value not in ([owners[file]] if is_exact else self.owners_values[file]):
+            earlier = self.owners_values[file]
+            if file[1] == k.CEILING and shown[k.SWITCH, k.NO_TURBO]:
+                earlier = {min(khz, k.BASE_KHZ) for khz in earlier}
+            if value not in ([owners[file]] if is_exact else earlier):
                 yield file
 
     def _unreported(self, lines):
@@ -285,6 +290,8 @@ class Host(RuleBasedStateMachine):
         given_up = [line for line in self.told if "someone else" in line]
         bystander = record.Record(self.top / "2000", 2000)
         on_record = leftovers(bystander, lambda: discovery.discover(Scope()))
+        if self.written_outside:  # a user's entry that its device contradicts is shown only to that user
+            on_record += leftovers(record.Record(self.top / str(USER), USER), lambda: discovery.discover(Scope()))
         assert not self._unreported([*given_up, *(left.text for left in on_record)])
         for jammed in [self.kernel.jammed, set()] if self.kernel.jammed else [set()]:
             self.kernel.jammed, self.told = jammed, []
@@ -300,7 +307,8 @@ class Host(RuleBasedStateMachine):
                 assert all(self.kernel.asked[f] == asked for f, asked in self.twin.asked.items() if f[1] == k.CEILING)
 
 
-def test_the_machine_ends_as_it_began_or_the_output_says_what_does_not(tmp_path, monkeypatch):
+@pytest.fixture
+def new_host(tmp_path, monkeypatch):
     cpus = tmp_path / "sys/devices/system/cpu"
     policies = [cpus / "cpufreq" / name for name in k.POLICIES]
     for folder in (*policies, cpus / k.SWITCH, tmp_path / "shared"):
@@ -325,6 +333,43 @@ def test_the_machine_ends_as_it_began_or_the_output_says_what_does_not(tmp_path,
     monkeypatch.setattr(sysfs, "identity", identities.get)
     monkeypatch.setattr(record, "every_journal", lambda: journals)
     monkeypatch.setattr(locks, "_shared_folder", lambda: tmp_path / "shared")
+    return lambda: Host(tmp_path, switch_to)
+
+
+def test_the_machine_ends_as_it_began_or_the_output_says_what_does_not(new_host):
     sequences = int(os.environ.get("GUARD_SEQUENCES", 300))
     options = settings(max_examples=sequences, stateful_step_count=8, suppress_health_check=list(HealthCheck))
-    run_state_machine_as_test(lambda: Host(tmp_path, switch_to), settings=options)
+    run_state_machine_as_test(new_host, settings=options)
+
+
+@pytest.mark.parametrize("limits", ["at once", "later"])
+@pytest.mark.parametrize(("no_turbo", "turbo", "later"), [(0, {"cpu_boost": "off"}, 0), (1, {}, 0), (0, {}, 1)])
+def test_a_raised_ceiling_is_restored_after_someone_switches_turbo(new_host, no_turbo, turbo, later, limits):
+    host = new_host()
+    host.boot(start=k.Start((500, 500), 1, no_turbo, "powersave", 2000000, 800000, False, limits), elevates=False)
+    host.apply(user="user", setting={**turbo, "cpu_freq_mhz": 3000})
+    assert host.kernel.snapshot()["policy0", k.CEILING] >= k.BASE_KHZ
+    host.write_outside(write=(k.SWITCH, k.NO_TURBO, later))
+    host.restore(user="user")
+    assert host.kernel.snapshot()["policy0", k.CEILING] == 2000000
+
+
+@pytest.mark.parametrize(("old", "written"), [(["x", 1], [9000000, 1]), ([1, 1], [None])])
+def test_a_forged_entry_about_a_ceiling_stops_nobody(new_host, old, written):
+    host = new_host()
+    host.boot(start=k.Start((500, 500), 1, 0, "powersave", 2000000, 800000, False, "at once"), elevates=False)
+    record.Record(host.top / str(USER), USER).journal.put(Entry("policy0", "cpu_freq_mhz", old, written))
+    host.apply(user="root", setting={"cpu_freq_mhz": 1200})
+    assert host.kernel.snapshot()["policy0", k.CEILING] == 1200000
+
+
+@pytest.mark.parametrize("writes", range(8))
+@pytest.mark.parametrize("outside", [("GPU-a", k.CAP, 333_000), ("policy0", k.CEILING, 2100000)])
+def test_a_killed_restore_does_not_lose_the_warning_of_what_is_left_to_others(new_host, outside, writes):
+    host = new_host()
+    host.boot(start=k.Start((500, 500), 0, 0, "powersave", 3300000, 2600000, False, "at once"), elevates=False)
+    host.apply(user="root", setting={"gpu_cap_w": 150, "cpu_freq_mhz": 1200})
+    host.write_outside(write=outside)
+    host.kill_while_restoring(user="root", writes=writes)
+    host.restore(user="root")
+    assert any(f"of {outside[0]} was changed by someone else" in line for line in host.told)

@@ -28,6 +28,7 @@ class Ceiling(sysfs.FileKnob):
 
     def __init__(self, policy: Path, low_khz: int, high_khz: int, start_khz: int) -> None:
         super().__init__(policy, *self.files)
+        self._asked_khz = 0
         table = {tidy(int(khz) / 1e3) for khz in (sysfs.text(policy / "scaling_available_frequencies") or "").split()}
         start = tidy(start_khz / 1e3)
         if table:
@@ -36,8 +37,19 @@ class Ceiling(sysfs.FileKnob):
             self.range = Range.spanning(low_khz / 1e3, high_khz / 1e3, start, step=100)
 
     def _write(self, value: Value) -> None:
-        ceiling_khz = round(float(value) * 1e3)
-        self._restore([ceiling_khz, min(ceiling_khz, int(self.read()[1]))])
+        self._asked_khz = round(float(value) * 1e3)
+        self._restore([self._asked_khz, min(self._asked_khz, int(self.read()[1]))])
+
+    def settle(self) -> State:
+        """Ask for no more than shows. The rest would appear when turbo is turned on, and pass for another's change."""
+        shown = self.read()
+        if int(shown[0]) < self._asked_khz:
+            sysfs.write(self._files[0], shown[0])
+        return shown
+
+    def may_hide_a_raise(self, old: State, written: State) -> bool:
+        """Allow for turbo having been turned off, which clamps a ceiling to the base frequency."""
+        return self.accepts(old) and self.accepts(written) and int(old[0]) < int(self.read()[0]) < int(written[0])
 
     def state_to_save(self, unmoved: State, now: State) -> State:
         """Take the higher ceiling. With turbo off the kernel shows a lower one, which would last if written back."""

@@ -216,7 +216,7 @@ class Leases:
             late = set(await_writes(knobs))
             for knob in knobs:
                 if knob not in late:  # what it shows may be stale, and our own value would then pass for another's
-                    self._entries[knob] = replace(self._entries[knob], written=knob.read())
+                    self._entries[knob] = replace(self._entries[knob], written=knob.settle())
                     self._record.journal.put(self._entries[knob])
 
     def _write_one(self, knob: Knob, value: Value, unmoved: State | None) -> None:
@@ -281,7 +281,7 @@ class Leases:
         warnings = self.prepare_hold()
         await_writes([knob for knob, entry in self._entries.items() if entry.written is None])
         for knob, entry in self._entries.items():
-            written = knob.read() if entry.written is None and knob.has_landed() else entry.written
+            written = knob.settle() if entry.written is None and knob.has_landed() else entry.written
             self._record.journal.put(replace(entry, written=written, held=True))
         self._entries, self._values, self._asked = {}, {}, {}
         self._claimed.clear()  # a further write would journal the held value as the old one

@@ -89,7 +89,7 @@ def state_to_restore(knob: Knob, entry: Entry) -> State | None:
     for position, (now, written, old) in enumerate(parts):
         if now not in (written, old):
             if position == 0:
-                return None
+                return state if knob.may_hide_a_raise(entry.old, entry.written or []) else None
             state[position] = now
     return state
 
@@ -113,8 +113,8 @@ class _Restore:
         self._moved = {MOVES.get(knob.name) for knob in changes}
         self._unconfirmed: dict[Knob, State] = {}
         self._postponed: list[Knob] = []
-        self.yielded: set[str] = set()
-        """The devices on which a knob is left to someone else."""
+        self.yielded: list[Entry] = []
+        """The changes that are left to someone else. Their entries are still in the journal."""
 
     def run(self) -> None:
         for knobs in reversed(by_name(self._changes)):
@@ -149,8 +149,7 @@ class _Restore:
                 f"{knob.name} of {knob.device} was changed by someone else, and is left as they set it: "
                 f"it shows {knob.read()}, and was found at {entry.old}."
             )
-            self._journal.drop(entry)
-            self.yielded.add(knob.device)
+            self.yielded.append(entry)
             return
         self._unconfirmed[knob] = state
         if knob.name not in self._moved:
@@ -181,25 +180,33 @@ def undo(changes: Mapping[Knob, Entry], journal: Journal, undone: Undone) -> Non
     modes: dict[Knob, Entry] = {knob: entry for knob, entry in changes.items() if isinstance(knob, PersistenceMode)}
     settings = _Restore({knob: entry for knob, entry in changes.items() if knob not in modes}, journal, undone)
     settings.run()
+    yielded = settings.yielded
     if modes:
-        _undo_persistence(modes, settings.yielded, journal, undone)
+        yielded = _undo_persistence(modes, {entry.device for entry in yielded}, journal, undone) + yielded
+    for entry in yielded:  # last, so that after a kill the next restore warns of them again
+        journal.drop(entry)
 
 
-def _undo_persistence(modes: Mapping[Knob, Entry], yielded: set[str], journal: Journal, undone: Undone) -> None:
-    """Turn persistence mode off, except on a GPU that would then forget a limit that is to stay or is not back yet."""
+def _undo_persistence(modes: Mapping[Knob, Entry], yielded: set[str], journal: Journal, undone: Undone) -> list[Entry]:
+    """Turn persistence mode off, except on a GPU that would then forget a limit that is to stay or is not back yet.
+
+    Returns the changes that are left to someone else.
+    """
     unrestored = {entry.device for entry in journal.entries() if entry.knob != PersistenceMode.name}
     unrestored |= journal.with_damage(mode.device for mode in modes)
-    free = {}
+    free, left = {}, []
     for mode, entry in modes.items():
         left_on = f"{mode.name} of {mode.device} is left on"
         if mode.device not in yielded | unrestored or not is_in_force(mode, entry):
             free[mode] = entry
         elif mode.device in yielded:
             undone.warnings.append(f"{left_on}, so that the GPU keeps what was changed by someone else.")
-            journal.drop(entry)
+            left.append(entry)
         else:
             undone.warnings.append(f"{left_on} until the GPU's other knobs are restored.")
-    _Restore(free, journal, undone).run()
+    restore = _Restore(free, journal, undone)
+    restore.run()
+    return left + restore.yielded
 
 
 def _lock_all(devices: Iterable[str], locks: Locks, *, shared: bool, wait_s: float) -> dict[str, str]:
