@@ -253,7 +253,7 @@ class Host(RuleBasedStateMachine):
         for name in (k.GOVERNOR, k.PREFERENCE):
             assert all(setting.get(KNOB_OF[name], shown[p, name]) == shown[p, name] for p in k.POLICIES)
         if self._is_elevated(user) and setting.get("cpu_boost") == "on":
-            assert not owners[k.SWITCH, k.NO_TURBO]
+            assert shown[k.SWITCH, k.NO_TURBO] >= owners[k.SWITCH, k.NO_TURBO]
 
     def _wrong_files(self):
         """An outside write that a guard cannot tell from its own may give way to what the owner had before."""
@@ -373,3 +373,14 @@ def test_a_killed_restore_does_not_lose_the_warning_of_what_is_left_to_others(ne
     host.kill_while_restoring(user="root", writes=writes)
     host.restore(user="root")
     assert any(f"of {outside[0]} was changed by someone else" in line for line in host.told)
+
+
+def test_turbo_that_was_on_only_under_another_guard_is_not_turned_on_for_a_user(new_host):
+    host = new_host()
+    host.boot(start=k.Start((500, 500), 1, 1, "powersave", 3300000, 800000, False, "at once"), elevates=True)
+    host.set(user="root", setting={"cpu_boost": "on"})
+    host.set(user="user", setting={})
+    host.end(how="close")
+    host.set(user="user", setting={"cpu_boost": "on"})
+    assert host.kernel.snapshot()[k.SWITCH, k.NO_TURBO]
+    host.teardown()
