@@ -11,7 +11,7 @@ demo: .venv/demo.done
 
 test: $(INSTALLED) $(NEWER)
 	$(BIN)/python -m compileall -q autotune  # or else each of the tests' many processes compiles it anew
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 4 --dist worksteal
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
