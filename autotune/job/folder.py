@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 import tempfile
 import time
 from collections import deque
@@ -29,17 +30,18 @@ def _is_the_jobs(folder: Path) -> bool:
 
 
 def _files_under(top: Path) -> Iterator[tuple[Path, State]]:
-    """Yield the files under a folder, the nearest first."""
+    """Yield the files under a folder, the nearest first. Sockets, such as the probe's, are left out."""
     folders = deque([top])
     while folders:
         with suppress(OSError), os.scandir(folders.popleft()) as entries:
             for entry in entries:
                 with suppress(OSError):
-                    if not entry.is_dir(follow_symlinks=False):
-                        seen = entry.stat(follow_symlinks=False)
-                        yield Path(entry.path), (seen.st_size, seen.st_mtime_ns, seen.st_ino)
-                    elif _is_the_jobs(Path(entry.path)):
-                        folders.append(Path(entry.path))
+                    path, seen = Path(entry.path), entry.stat(follow_symlinks=False)
+                    if stat.S_ISDIR(seen.st_mode):
+                        if _is_the_jobs(path):
+                            folders.append(path)
+                    elif not stat.S_ISSOCK(seen.st_mode):
+                        yield path, (seen.st_size, seen.st_mtime_ns, seen.st_ino)
 
 
 class Snapshot:

@@ -1,6 +1,7 @@
 """The user hears of what a job changes in the working folder, before it is launched over that again."""
 
 import os
+import socket
 import sys
 from pathlib import Path
 
@@ -36,6 +37,14 @@ def test_files_that_were_written_made_or_removed_are_listed_once(project):
     warning, listing = said
     assert "start again" in warning and "--scratch" in warning
     assert listing.endswith(": data/new.txt, model.pt, old.txt.")
+
+
+def test_a_socket_such_as_the_probes_is_not_a_changed_file(project):
+    before = Snapshot(project)
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind("probe")
+        Path("latest.pt").symlink_to("model.pt")
+        assert before.changes_by(Snapshot(project)) == {project / "latest.pt"}
 
 
 def test_of_a_huge_folder_no_old_file_is_taken_for_new(project):
