@@ -186,3 +186,13 @@ def assert_commands_match_the_guard(sysfs, guard_of, setting, found):
         assert script.count(" /sys") == 0
         subprocess.run(["sh", "-ec", script], check=True, capture_output=True)
         assert sysfs.snapshot() == state
+
+
+def test_a_raised_uncore_that_someone_lowers_is_left_to_them(sysfs, guard_of):
+    sysfs.intel_machine()
+    die = sysfs.put(sysfs.cpus / "intel_uncore_frequency/package_00_die_00", max_freq_khz=1600000)
+    guard = guard_of(["cpu_uncore_mhz"])
+    guard.set({"cpu_uncore_mhz": 2400})
+    sysfs.put(die, max_freq_khz=2000000)
+    assert "changed by someone else" in guard.close().warnings[0]
+    assert int((die / "max_freq_khz").read_text()) == 2000000

@@ -354,6 +354,46 @@ def test_a_raised_ceiling_is_restored_after_someone_switches_turbo(new_host, no_
     assert host.kernel.snapshot()["policy0", k.CEILING] == 2000000
 
 
+def raised(new_host, found_khz):
+    host = new_host()
+    host.boot(start=k.Start((500, 500), 1, 0, "powersave", found_khz, 800000, False, "at once"), elevates=False)
+    host.apply(user="root", setting={"cpu_freq_mhz": 3000})
+    return host
+
+
+@pytest.mark.parametrize(("floor_khz", "ceiling_khz"), [(1500000, 2000000), (2200000, k.BASE_KHZ)])
+def test_anothers_floor_stays_under_a_raised_ceiling_that_turbo_hides(new_host, floor_khz, ceiling_khz):
+    host = raised(new_host, 2000000)
+    host.write_outside(write=("policy0", k.FLOOR, floor_khz))
+    host.write_outside(write=(k.SWITCH, k.NO_TURBO, 1))
+    host.restore(user="root")
+    assert [host.kernel.asked["policy0", name] for name in (k.FLOOR, k.CEILING)] == [floor_khz, ceiling_khz]
+    assert any("of policy0 was changed by someone else" in line for line in host.told) == (ceiling_khz != 2000000)
+
+
+def test_a_raised_ceiling_that_is_left_to_others_does_not_return_with_turbo(new_host):
+    host = raised(new_host, 2600000)
+    host.write_outside(write=(k.SWITCH, k.NO_TURBO, 1))
+    host.restore(user="root")
+    host.write_outside(write=(k.SWITCH, k.NO_TURBO, 0))
+    assert host.kernel.snapshot()["policy0", k.CEILING] == k.BASE_KHZ
+    assert any("of policy0 was changed by someone else" in line and "2600000" in line for line in host.told)
+
+
+def test_a_raised_ceiling_that_lands_late_is_restored_after_turbo_is_turned_on(new_host, monkeypatch):
+    host = new_host()
+    host.boot(start=k.Start((500, 500), 1, 1, "powersave", 2000000, 800000, False, "later"), elevates=False)
+    land = host.kernel.sleep
+    with monkeypatch.context() as slow:
+        slow.setattr(host.kernel, "sleep", lambda s: setattr(host.kernel, "_now_s", host.kernel.monotonic() + s))
+        host.set(user="root", setting={"cpu_freq_mhz": 3000})
+    land(0)
+    host._ask("root", op="beat")
+    host.write_outside(write=(k.SWITCH, k.NO_TURBO, 0))
+    host.end(how="close")
+    assert host.kernel.snapshot()["policy0", k.CEILING] == 2000000
+
+
 @pytest.mark.parametrize(("old", "written"), [(["x", 1], [9000000, 1]), ([1, 1], [None])])
 def test_a_forged_entry_about_a_ceiling_stops_nobody(new_host, old, written):
     host = new_host()

@@ -47,10 +47,6 @@ class Ceiling(sysfs.FileKnob):
             sysfs.write(self._files[0], shown[0])
         return shown
 
-    def may_hide_a_raise(self, old: State, written: State) -> bool:
-        """Allow for turbo having been turned off, which clamps a ceiling to the base frequency."""
-        return self.accepts(old) and self.accepts(written) and int(old[0]) < int(self.read()[0]) < int(written[0])
-
     def state_to_save(self, unmoved: State, now: State) -> State:
         """Take the higher ceiling. With turbo off the kernel shows a lower one, which would last if written back."""
         return max(unmoved, now)

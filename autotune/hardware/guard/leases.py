@@ -254,7 +254,7 @@ class Leases:
                 if knob.own_part(knob.read()) != knob.own_part(entry.written):
                     changed.add(knob.name)
             elif knob.has_landed():
-                self._entries[knob] = replace(entry, written=knob.read())
+                self._entries[knob] = replace(entry, written=knob.settle())
                 with suppress(MachineError):  # the old value is on record already
                     self._record.journal.put(self._entries[knob])
         return sorted(changed)

@@ -88,9 +88,10 @@ def state_to_restore(knob: Knob, entry: Entry) -> State | None:
     parts = zip(knob.read(), entry.written or [], knob.yielding_part(entry.old), strict=False)
     for position, (now, written, old) in enumerate(parts):
         if now not in (written, old):
-            if position == 0:
-                return state if knob.may_hide_a_raise(entry.old, entry.written or []) else None
-            state[position] = now
+            if position > 0:
+                state[position] = now
+            elif not knob.may_hide_a_raise(entry.old, entry.written or []):
+                return None
     return state
 
 
@@ -145,6 +146,7 @@ class _Restore:
     def _write(self, knob: Knob) -> None:
         entry = self._changes[knob]
         if (state := state_to_restore(knob, entry)) is None:
+            knob.give_way(entry.old, entry.written or [])
             self._undone.warnings.append(
                 f"{knob.name} of {knob.device} was changed by someone else, and is left as they set it: "
                 f"it shows {knob.read()}, and was found at {entry.old}."
