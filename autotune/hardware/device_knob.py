@@ -79,8 +79,9 @@ class Knob(ABC):
         """Tell whether what shows may be our own value above the old one, which the device has since clamped."""
         return False
 
-    def give_way(self, old: State, written: State) -> None:  # noqa: B027 - most knobs hide nothing
-        """Leave the knob to someone else, and see that no value of ours above the old one can come back by itself."""
+    def can_lower_to(self, old: State) -> bool:
+        """Tell whether a raise that may be hidden can be undone: the old value is lower, and nothing is in its way."""
+        return False
 
     def own_part(self, state: State) -> State:
         """Return the part of a state that shows whether someone else has written this knob."""

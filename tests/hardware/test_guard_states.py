@@ -354,10 +354,10 @@ def test_a_raised_ceiling_is_restored_after_someone_switches_turbo(new_host, no_
     assert host.kernel.snapshot()["policy0", k.CEILING] == 2000000
 
 
-def raised(new_host, found_khz):
+def raised(new_host, found_khz, user="root"):
     host = new_host()
     host.boot(start=k.Start((500, 500), 1, 0, "powersave", found_khz, 800000, False, "at once"), elevates=False)
-    host.apply(user="root", setting={"cpu_freq_mhz": 3000})
+    host.apply(user=user, setting={"cpu_freq_mhz": 3000})
     return host
 
 
@@ -377,7 +377,20 @@ def test_a_raised_ceiling_that_is_left_to_others_does_not_return_with_turbo(new_
     host.restore(user="root")
     host.write_outside(write=(k.SWITCH, k.NO_TURBO, 0))
     assert host.kernel.snapshot()["policy0", k.CEILING] == k.BASE_KHZ
-    assert any("of policy0 was changed by someone else" in line and "2600000" in line for line in host.told)
+    (warning,) = (line for line in host.told if "of policy0 was changed by someone else" in line)
+    assert "2600000" in warning and "as they set it" not in warning
+
+
+@pytest.mark.parametrize("found_khz", [2000000, 2600000])
+def test_a_raised_ceiling_that_turbo_hides_keeps_other_accounts_off_turbo(new_host, found_khz):
+    host = raised(new_host, found_khz, user="user")
+    for policy in k.POLICIES:
+        host.write_outside(write=(policy, k.FLOOR, 2200000))
+    host.write_outside(write=(k.SWITCH, k.NO_TURBO, 1))
+    on_record = leftovers(record.Record(host.top / "0", 0), lambda: discovery.discover(Scope()))
+    assert any("cpu_freq_mhz" in left.text for left in on_record)
+    host.apply(user="root", setting={"cpu_boost": "on"})
+    assert host.kernel.snapshot()[k.SWITCH, k.NO_TURBO]
 
 
 def test_a_raised_ceiling_that_lands_late_is_restored_after_turbo_is_turned_on(new_host, monkeypatch):

@@ -78,6 +78,10 @@ def await_writes(knobs: list[Knob]) -> list[Knob]:
     return knobs
 
 
+def _may_hide_a_raise(knob: Knob, entry: Entry) -> bool:
+    return knob.may_hide_a_raise(entry.old, entry.written or [])
+
+
 def state_to_restore(knob: Knob, entry: Entry) -> State | None:
     """Return the entry's old state, with any part that someone else has written left as they set it.
 
@@ -90,7 +94,7 @@ def state_to_restore(knob: Knob, entry: Entry) -> State | None:
         if now not in (written, old):
             if position > 0:
                 state[position] = now
-            elif not knob.may_hide_a_raise(entry.old, entry.written or []):
+            elif not (_may_hide_a_raise(knob, entry) and knob.can_lower_to(entry.old)):
                 return None
     return state
 
@@ -98,7 +102,9 @@ def state_to_restore(knob: Knob, entry: Entry) -> State | None:
 def is_in_force(knob: Knob, entry: Entry) -> bool:
     """Tell whether a device may still hold an entry's change."""
     with suppress(MachineError):
-        return not knob.readable or state_to_restore(knob, entry) not in (None, knob.read())
+        if not knob.readable:
+            return True
+        return _may_hide_a_raise(knob, entry) or state_to_restore(knob, entry) not in (None, knob.read())
     return True
 
 
@@ -146,12 +152,7 @@ class _Restore:
     def _write(self, knob: Knob) -> None:
         entry = self._changes[knob]
         if (state := state_to_restore(knob, entry)) is None:
-            knob.give_way(entry.old, entry.written or [])
-            self._undone.warnings.append(
-                f"{knob.name} of {knob.device} was changed by someone else, and is left as they set it: "
-                f"it shows {knob.read()}, and was found at {entry.old}."
-            )
-            self.yielded.append(entry)
+            self._yield(knob, entry)
             return
         self._unconfirmed[knob] = state
         if knob.name not in self._moved:
@@ -162,6 +163,18 @@ class _Restore:
             knob.restore(state)
         except MachineError:  # such as a floor above the base frequency, until turbo is back
             self._postponed.append(knob)
+
+    def _yield(self, knob: Knob, entry: Entry) -> None:
+        """Leave a knob to someone else, in such a way that no raised value of ours can come back by itself."""
+        shown, how = knob.read(), "is left as they set it"
+        if _may_hide_a_raise(knob, entry):
+            knob.restore(shown)
+            how = "is set to the value that shows, in case turbo hides a higher one"
+        self._undone.warnings.append(
+            f"{knob.name} of {knob.device} was changed by someone else, and {how}: "
+            f"it shows {shown}, and was found at {entry.old}."
+        )
+        self.yielded.append(entry)
 
     def _confirm(self, knob: Knob) -> None:
         if knob.read() == self._unconfirmed[knob]:

@@ -25,18 +25,13 @@ class CoreCeiling(cpufreq.Ceiling):
         return _command(value, self.alike), _command(self.range.start, self.alike)
 
     def may_hide_a_raise(self, old: State, written: State) -> bool:
-        """Allow for turbo having been turned off, unless someone's floor stands in the old ceiling's way."""
-        ceiling, floor = map(int, self.read())
-        return self._is_below_a_raise(old, written) and floor <= int(old[0]) < ceiling
-
-    def give_way(self, old: State, written: State) -> None:
-        """Ask for the ceiling that shows, so that a raised one of ours cannot come back with turbo."""
-        if self._is_below_a_raise(old, written):
-            self.restore(self.read())
-
-    def _is_below_a_raise(self, old: State, written: State) -> bool:
         """Tell whether we raised the ceiling and a lower one shows, as it does once turbo is turned off."""
         return self.accepts(old) and self.accepts(written) and max(int(old[0]), int(self.read()[0])) < int(written[0])
+
+    def can_lower_to(self, old: State) -> bool:
+        """Tell whether the old ceiling lies between the floor and the ceiling that show."""
+        ceiling, floor = map(int, self.read())
+        return floor <= int(old[0]) < ceiling
 
 
 def discover(scope: Scope, found: Inventory) -> None:
