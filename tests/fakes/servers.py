@@ -4,15 +4,18 @@ import os
 import shutil
 import socket
 import subprocess
-import time
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
+from tests.conftest import wait_until
+
 SBIN = f"{os.environ['PATH']}:/usr/sbin:{':'.join(map(str, Path('/usr/lib/postgresql').glob('*/bin')))}"
 AS_NOBODY = {"user": 65534, "group": 65534} if os.geteuid() == 0 else {}
+PORTS = iter(range(10000 + 1000 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]), 32768))
+"""Each worker's own, and below those that the kernel hands out: nobody takes one before its server has started."""
 
 
 def require(reason, *programs, root=False):
@@ -22,8 +25,10 @@ def require(reason, *programs, root=False):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    for port in PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    pytest.fail("no port is free")
 
 
 class Postgres:
@@ -112,12 +117,14 @@ class Slurm:
     def start(self):
         files = (f"--{kind}-file={self.folder}/{kind}" for kind in ("key", "pid", "seed"))
         self._spawn("munged", "--foreground", "--force", f"--socket={self.folder}/munge", *files)
-        time.sleep(0.5)
+        wait_until((self.folder / "pid").exists)
         self._spawn("slurmctld", "-D")
         for node in ("n1", "n2"):
             self._spawn("slurmd", "-D", "-N", node)
 
     def idle(self):
+        if ended := [daemon.args for daemon in self._daemons if daemon.poll() is not None]:
+            pytest.fail("\n".join([f"{ended} ended", *(log.read_text() for log in self.folder.glob("*.log"))]))
         listing = subprocess.run(
             ["sinfo", "-hN", "-o", "%t"], env=os.environ | self.env, capture_output=True, text=True
         )
