@@ -36,12 +36,12 @@ def _files_under(top: Path) -> Iterator[tuple[Path, State]]:
         with suppress(OSError), os.scandir(folders.popleft()) as entries:
             for entry in entries:
                 with suppress(OSError):
-                    path, seen = Path(entry.path), entry.stat(follow_symlinks=False)
-                    if stat.S_ISDIR(seen.st_mode):
-                        if _is_the_jobs(path):
-                            folders.append(path)
-                    elif not stat.S_ISSOCK(seen.st_mode):
-                        yield path, (seen.st_size, seen.st_mtime_ns, seen.st_ino)
+                    if not entry.is_dir(follow_symlinks=False):
+                        seen = entry.stat(follow_symlinks=False)
+                        if not stat.S_ISSOCK(seen.st_mode):
+                            yield Path(entry.path), (seen.st_size, seen.st_mtime_ns, seen.st_ino)
+                    elif _is_the_jobs(Path(entry.path)):
+                        folders.append(Path(entry.path))
 
 
 class Snapshot:
