@@ -2,7 +2,6 @@
 
 import json
 import signal
-import socket
 import sys
 import threading
 import time
@@ -14,15 +13,11 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.conftest import FAKES, cli, descendant, has_own_traceback, kill, wait_until
+from tests.fakes.servers import free_port
 
 SERVER = FAKES / "model_server.py"
 UNTOUCHED = (500_000, 0, 0)
 get = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        return spare.getsockname()[1]
 
 
 @pytest.fixture

@@ -27,3 +27,4 @@ def slurm(monkeypatch):
         wait_until(server.idle)
         monkeypatch.setenv("SLURM_CONF", server.env["SLURM_CONF"])
         yield server
+        wait_until(server.idle)  # or else a job's daemons outlive the cluster

@@ -113,7 +113,6 @@ def test_slurm_takes_the_printed_options(slurm, tmp_path):
     submit({"gpu_mem_clock_mhz": 877, "gpu_clock_mhz": 1005, "gpu_cap_w": 250, "cpu_freq_mhz": 2000, "cpu_cores": 1})
     seen = wait_until(lambda: (tmp_path / "out").exists() and (tmp_path / "out").read_text())
     assert seen.split() == ["100000-2000000:Performance", "1005,memory=877", "1"]
-    wait_until(slurm.idle)  # or else the job's daemons outlive the cluster
 
 
 def test_a_comment_cannot_raise_a_cap(card):
