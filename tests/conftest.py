@@ -26,6 +26,8 @@ from tests.fakes.gpus import Host
 from tests.fakes.sysfs import Sysfs
 from tests.forked import run_forked
 
+pytest.register_assert_rewrite("tests.hardware.state_machine")
+
 READ_AT_START = ("PYTHONPATH", "PYTHONIOENCODING", "LD_PRELOAD", "SUDO_UID")
 FAKES = Path(__file__).parent / "fakes"
 JOB = str(FAKES / "job.py")
@@ -138,6 +140,13 @@ def cli(*arguments, status=0, **options):
 
 def cli_json(command, *arguments, **options):
     return json.loads(cli(*command.split(), "--json", *arguments, **options).stdout)
+
+
+def apply(guard, **setting):
+    """Make a setting outlast its guard, as `autotune apply` does."""
+    guard.set(setting)
+    guard.hold()
+    guard.close()
 
 
 def wait_until(condition, timeout_s=60):

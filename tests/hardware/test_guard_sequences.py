@@ -1,0 +1,108 @@
+"""Chosen sequences of the guard's state machine, in which another writer or account meets its changes."""
+
+import pytest
+
+from autotune.hardware import discovery
+from autotune.hardware.guard import record
+from autotune.hardware.guard.journal import Entry
+from autotune.hardware.guard.leftovers import leftovers
+from autotune.hardware.inventory import Scope
+from tests.fakes import kernel as k
+from tests.hardware.state_machine import USER
+
+
+@pytest.mark.parametrize("limits", ["at once", "later"])
+@pytest.mark.parametrize(("no_turbo", "turbo", "later"), [(0, {"cpu_boost": "off"}, 0), (1, {}, 0), (0, {}, 1)])
+def test_a_raised_ceiling_is_restored_after_someone_switches_turbo(new_host, no_turbo, turbo, later, limits):
+    host = new_host()
+    host.boot(start=k.Start((500, 500), 1, no_turbo, "powersave", 2000000, 800000, False, limits), elevates=False)
+    host.apply(user="user", setting={**turbo, "cpu_freq_mhz": 3000})
+    assert host.kernel.snapshot()["policy0", k.CEILING] >= k.BASE_KHZ
+    host.write_outside(write=(k.SWITCH, k.NO_TURBO, later))
+    host.restore(user="user")
+    assert host.kernel.snapshot()["policy0", k.CEILING] == 2000000
+
+
+def raised(new_host, found_khz, user="root"):
+    host = new_host()
+    host.boot(start=k.Start((500, 500), 1, 0, "powersave", found_khz, 800000, False, "at once"), elevates=False)
+    host.apply(user=user, setting={"cpu_freq_mhz": 3000})
+    return host
+
+
+@pytest.mark.parametrize(("floor_khz", "ceiling_khz"), [(1500000, 2000000), (2200000, k.BASE_KHZ)])
+def test_anothers_floor_stays_under_a_raised_ceiling_that_turbo_hides(new_host, floor_khz, ceiling_khz):
+    host = raised(new_host, 2000000)
+    host.write_outside(write=("policy0", k.FLOOR, floor_khz))
+    host.write_outside(write=(k.SWITCH, k.NO_TURBO, 1))
+    host.restore(user="root")
+    assert [host.kernel.asked["policy0", name] for name in (k.FLOOR, k.CEILING)] == [floor_khz, ceiling_khz]
+    assert any("of policy0 was changed by someone else" in line for line in host.told) == (ceiling_khz != 2000000)
+
+
+def test_a_raised_ceiling_that_is_left_to_others_does_not_return_with_turbo(new_host):
+    host = raised(new_host, 2600000)
+    host.write_outside(write=(k.SWITCH, k.NO_TURBO, 1))
+    host.restore(user="root")
+    host.write_outside(write=(k.SWITCH, k.NO_TURBO, 0))
+    assert host.kernel.snapshot()["policy0", k.CEILING] == k.BASE_KHZ
+    (warning,) = (line for line in host.told if "of policy0 was changed by someone else" in line)
+    assert "2600000" in warning and "as they set it" not in warning
+
+
+@pytest.mark.parametrize("found_khz", [2000000, 2600000])
+def test_a_raised_ceiling_that_turbo_hides_keeps_other_accounts_off_turbo(new_host, found_khz):
+    host = raised(new_host, found_khz, user="user")
+    for policy in k.POLICIES:
+        host.write_outside(write=(policy, k.FLOOR, 2200000))
+    host.write_outside(write=(k.SWITCH, k.NO_TURBO, 1))
+    on_record = leftovers(record.Record(host.top / "0", 0), lambda: discovery.discover(Scope()))
+    assert any("cpu_freq_mhz" in left.text for left in on_record)
+    host.apply(user="root", setting={"cpu_boost": "on"})
+    assert host.kernel.snapshot()[k.SWITCH, k.NO_TURBO]
+
+
+def test_a_raised_ceiling_that_lands_late_is_restored_after_turbo_is_turned_on(new_host, monkeypatch):
+    host = new_host()
+    host.boot(start=k.Start((500, 500), 1, 1, "powersave", 2000000, 800000, False, "later"), elevates=False)
+    land = host.kernel.sleep
+    with monkeypatch.context() as slow:
+        slow.setattr(host.kernel, "sleep", lambda s: setattr(host.kernel, "_now_s", host.kernel.monotonic() + s))
+        host.set(user="root", setting={"cpu_freq_mhz": 3000})
+    land(0)
+    host._ask("root", op="beat")
+    host.write_outside(write=(k.SWITCH, k.NO_TURBO, 0))
+    host.end(how="close")
+    assert host.kernel.snapshot()["policy0", k.CEILING] == 2000000
+
+
+@pytest.mark.parametrize(("old", "written"), [(["x", 1], [9000000, 1]), ([1, 1], [None])])
+def test_a_forged_entry_about_a_ceiling_stops_nobody(new_host, old, written):
+    host = new_host()
+    host.boot(start=k.Start((500, 500), 1, 0, "powersave", 2000000, 800000, False, "at once"), elevates=False)
+    record.Record(host.top / str(USER), USER).journal.put(Entry("policy0", "cpu_freq_mhz", old, written))
+    host.apply(user="root", setting={"cpu_freq_mhz": 1200})
+    assert host.kernel.snapshot()["policy0", k.CEILING] == 1200000
+
+
+@pytest.mark.parametrize("writes", range(8))
+@pytest.mark.parametrize("outside", [("GPU-a", k.CAP, 333_000), ("policy0", k.CEILING, 2100000)])
+def test_a_killed_restore_does_not_lose_the_warning_of_what_is_left_to_others(new_host, outside, writes):
+    host = new_host()
+    host.boot(start=k.Start((500, 500), 0, 0, "powersave", 3300000, 2600000, False, "at once"), elevates=False)
+    host.apply(user="root", setting={"gpu_cap_w": 150, "cpu_freq_mhz": 1200})
+    host.write_outside(write=outside)
+    host.kill_while_restoring(user="root", writes=writes)
+    host.restore(user="root")
+    assert any(f"of {outside[0]} was changed by someone else" in line for line in host.told)
+
+
+def test_turbo_that_was_on_only_under_another_guard_is_not_turned_on_for_a_user(new_host):
+    host = new_host()
+    host.boot(start=k.Start((500, 500), 1, 1, "powersave", 3300000, 800000, False, "at once"), elevates=True)
+    host.set(user="root", setting={"cpu_boost": "on"})
+    host.set(user="user", setting={})
+    host.end(how="close")
+    host.set(user="user", setting={"cpu_boost": "on"})
+    assert host.kernel.snapshot()[k.SWITCH, k.NO_TURBO]
+    host.teardown()
