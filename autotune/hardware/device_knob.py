@@ -79,9 +79,9 @@ class Knob(ABC):
         """Tell whether what shows may be our own value above the old one, which the device has since clamped."""
         return False
 
-    def can_lower_to(self, old: State) -> bool:
-        """Tell whether a raise that may be hidden can be undone: the old value is lower, and nothing is in its way."""
-        return False
+    def state_without_raise(self, old: State, written: State) -> State | None:
+        """Return the state that undoes a hidden raise, or None if that would undo someone else's change."""
+        return None
 
     def own_part(self, state: State) -> State:
         """Return the part of a state that shows whether someone else has written this knob."""

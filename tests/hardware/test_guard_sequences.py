@@ -40,6 +40,18 @@ def test_anothers_floor_stays_under_a_raised_ceiling_that_turbo_hides(new_host, 
     assert any("of policy0 was changed by someone else" in line for line in host.told) == (ceiling_khz != 2000000)
 
 
+@pytest.mark.parametrize("floor_khz", [2200000, 2600000])
+def test_a_floor_that_our_raise_uncovered_does_not_keep_the_ceiling_up(new_host, floor_khz):
+    host = new_host()
+    host.boot(start=k.Start((500, 500), 1, 0, "powersave", 3300000, floor_khz, False, "later"), elevates=False)
+    host.write_outside(write=("policy0", k.CEILING, 2000000))
+    host.apply(user="root", setting={"cpu_freq_mhz": 3000})
+    host.write_outside(write=(k.SWITCH, k.NO_TURBO, 1))
+    host.restore(user="root")
+    host.write_outside(write=(k.SWITCH, k.NO_TURBO, 0))
+    assert host.kernel.snapshot()["policy0", k.CEILING] == 2000000
+
+
 def test_a_raised_ceiling_that_is_left_to_others_does_not_return_with_turbo(new_host):
     host = raised(new_host, 2600000)
     host.write_outside(write=(k.SWITCH, k.NO_TURBO, 1))

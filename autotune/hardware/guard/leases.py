@@ -247,7 +247,7 @@ class Leases:
         self.undone.restored = list(dict.fromkeys(self.undone.restored))  # each trial would repeat them
 
     def changed_outside(self) -> list[str]:
-        """Name the knobs that no longer show what we wrote."""
+        """Name the knobs that no longer show what we wrote. A write that has landed late is settled first."""
         changed = set()
         for knob, entry in self._entries.items():
             if entry.written is not None:

@@ -85,17 +85,18 @@ def _may_hide_a_raise(knob: Knob, entry: Entry) -> bool:
 def state_to_restore(knob: Knob, entry: Entry) -> State | None:
     """Return the entry's old state, with any part that someone else has written left as they set it.
 
-    Returns None if they have written the first part, which is the knob's value. A guard may have been killed halfway
-    through a restore, so a part that is old again is ours too.
+    Returns None if they have written the first part, which is the knob's value, unless that may be our own raised value
+    as the device has clamped it. A guard may have been killed halfway through a restore, so a part that is old again
+    is ours too.
     """
     state = list(entry.old)
     parts = zip(knob.read(), entry.written or [], knob.yielding_part(entry.old), strict=False)
     for position, (now, written, old) in enumerate(parts):
         if now not in (written, old):
-            if position > 0:
-                state[position] = now
-            elif not (_may_hide_a_raise(knob, entry) and knob.can_lower_to(entry.old)):
-                return None
+            if position == 0:
+                is_hidden = _may_hide_a_raise(knob, entry)
+                return knob.state_without_raise(entry.old, entry.written or []) if is_hidden else None
+            state[position] = now
     return state
 
 
@@ -152,7 +153,7 @@ class _Restore:
     def _write(self, knob: Knob) -> None:
         entry = self._changes[knob]
         if (state := state_to_restore(knob, entry)) is None:
-            self._yield(knob, entry)
+            self._leave_to_others(knob, entry)
             return
         self._unconfirmed[knob] = state
         if knob.name not in self._moved:
@@ -164,12 +165,12 @@ class _Restore:
         except MachineError:  # such as a floor above the base frequency, until turbo is back
             self._postponed.append(knob)
 
-    def _yield(self, knob: Knob, entry: Entry) -> None:
+    def _leave_to_others(self, knob: Knob, entry: Entry) -> None:
         """Leave a knob to someone else, in such a way that no raised value of ours can come back by itself."""
         shown, how = knob.read(), "is left as they set it"
         if _may_hide_a_raise(knob, entry):
             knob.restore(shown)
-            how = "is set to the value that shows, in case turbo hides a higher one"
+            how = "autotune wrote that value again, so that its own higher one cannot return with turbo"
         self._undone.warnings.append(
             f"{knob.name} of {knob.device} was changed by someone else, and {how}: "
             f"it shows {shown}, and was found at {entry.old}."

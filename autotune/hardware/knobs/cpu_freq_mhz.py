@@ -28,10 +28,12 @@ class CoreCeiling(cpufreq.Ceiling):
         """Tell whether we raised the ceiling and a lower one shows, as it does once turbo is turned off."""
         return self.accepts(old) and self.accepts(written) and max(int(old[0]), int(self.read()[0])) < int(written[0])
 
-    def can_lower_to(self, old: State) -> bool:
-        """Tell whether the old ceiling lies between the floor and the ceiling that show."""
+    def state_without_raise(self, old: State, written: State) -> State | None:
+        """Go back to the old ceiling, unless a lower one shows or someone else's floor is above it."""
         ceiling, floor = map(int, self.read())
-        return floor <= int(old[0]) < ceiling
+        if floor == min(int(written[1]), ceiling):  # as we left it, though turbo may clamp it too
+            floor = int(old[1])
+        return [old[0], floor] if floor <= int(old[0]) < ceiling else None
 
 
 def discover(scope: Scope, found: Inventory) -> None:
