@@ -205,7 +205,8 @@ def test_a_crash_between_windows_is_noticed_while_the_other_jobs_wait_for_it(ran
     cluster.worlds[rank].fate = lambda _, step: "crash" if step == 500 else None  # long after its baseline
     cluster.start(tune_and_hold)
     cluster.tasks[rank].exception(timeout=30)
-    assert any("killed by signal 6" in line for line in cluster.said)
+    heard_by_leader = "Tuning has failed: " + "Task 1: " * rank + "The job was killed by signal 6"
+    wait_until(lambda: any(line.startswith(heard_by_leader) for line in cluster.said), 30)
     for world in cluster.worlds:
         world.steps, world.fate = 0, lambda *_: None
         world.start()
