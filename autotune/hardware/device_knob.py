@@ -2,6 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import final
 
 from autotune.errors import MachineError
@@ -31,6 +32,16 @@ class KnobRefusedError(MachineError):
 
     def __str__(self) -> str:
         return self.reason
+
+
+@dataclass(frozen=True)
+class RestorePlan:
+    """How far one change can be undone without undoing someone else's."""
+
+    state: State | None
+    """What to write, if anything."""
+    shortfall: str = ""
+    """Unless the old value comes back: what happens instead, as it follows "was changed by someone else, "."""
 
 
 class Knob(ABC):
@@ -75,13 +86,27 @@ class Knob(ABC):
         """Return what a write that has landed shows, and see that it cannot come to show more by itself."""
         return self.read()
 
-    def may_hide_a_raise(self, old: State, written: State) -> bool:
-        """Tell whether what shows may be our own value above the old one, which the device has since clamped."""
+    def may_hide(self, state: State) -> bool:
+        """Tell whether the device may hold this state, although another knob makes it show a lower one."""
         return False
 
-    def state_without_raise(self, old: State, written: State) -> State | None:
-        """Return the state that undoes a hidden raise, or None if that would undo someone else's change."""
-        return None
+    def plan_restore(self, old: State, written: State) -> RestorePlan:
+        """Plan to go back to the old state, but for the parts that someone else has written since our own write.
+
+        The first part is the knob's value. A guard may have been killed halfway through a restore, so a part that is
+        old again is ours too.
+        """
+        state = list(old)
+        for position, (now, *ours) in enumerate(zip(self.read(), written, self.yielding_part(old), strict=False)):
+            if now not in ours:
+                if position == 0:
+                    return RestorePlan(None, "and is left as they set it")
+                state[position] = now
+        return RestorePlan(state)
+
+    def describe(self, state: State) -> str:
+        """Put a state into words, from which a user can set it again."""
+        return ", ".join(map(str, state))
 
     def own_part(self, state: State) -> State:
         """Return the part of a state that shows whether someone else has written this knob."""

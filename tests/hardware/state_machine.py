@@ -38,6 +38,7 @@ KNOB_OF = {
 OUTSIDE = [  # the numbers are none that a guard writes
     *(("GPU-a", k.CAP, 333_000), ("GPU-b", k.CAP, 177_000), (k.SWITCH, k.NO_TURBO, 0), (k.SWITCH, k.NO_TURBO, 1)),
     *(("policy0", k.CEILING, 2100000), ("policy0", k.FLOOR, 900000), ("policy0", k.PREFERENCE, "balance_performance")),
+    *(("policy0", k.CEILING, 2700000), ("policy0", k.FLOOR, 2200000)),
     *(("policy0", k.GOVERNOR, "performance"), ("policy0", k.GOVERNOR, "powersave")),
 ]
 USER = 1000
@@ -290,6 +291,9 @@ class Host(RuleBasedStateMachine):
             self._restore("user")
             self._restore("root")
             given_up += [line for line in self.told if "someone else" in line]
+            assert not self._unreported([*given_up, *self.told])
+        if self.written_outside and not self.kernel.start.no_turbo:  # turbo may still hide a ceiling of ours
+            self.write_outside((k.SWITCH, k.NO_TURBO, 0))
             assert not self._unreported([*given_up, *self.told])
         if not self.written_outside:
             assert not list(self._wrong_files())

@@ -141,7 +141,7 @@ def test_a_value_that_does_not_read_back_is_not_called_restored(cpu_of, monkeypa
         patch.setattr("autotune.hardware.guard.restoring._READ_BACK_S", 0)
         cpu.leases.release()
     assert not cpu.leases.undone.restored
-    assert "it shows ['power']" in cpu.leases.undone.failures[0]
+    assert "it shows energy_performance_preference=power" in cpu.leases.undone.failures[0]
     assert len(cpu.repair().restored) == 2
 
 

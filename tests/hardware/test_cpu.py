@@ -162,6 +162,16 @@ def test_printed_commands_do_what_the_guard_does_and_undo_it(sysfs, guard_of, sw
     assert_commands_match_the_guard(sysfs, guard_of, setting, None)
 
 
+@pytest.mark.parametrize("is_off", [False, True])
+@pytest.mark.parametrize("switch", ["intel_pstate/no_turbo", "cpufreq/boost", "cpufreq/policy0/boost"])
+def test_a_higher_ceiling_may_be_hidden_only_while_some_switch_has_turbo_off(sysfs, switch, is_off):
+    sysfs.policy(0, scaling_max_freq=2400000)
+    folder, _, name = switch.rpartition("/")
+    sysfs.put(sysfs.cpus / folder, **{name: int(is_off == (name == "no_turbo"))})
+    (ceiling,) = (knob for knob in discover().knobs if knob.name == "cpu_freq_mhz")
+    assert [ceiling.may_hide([khz, 800000]) for khz in (2000000, 2400000, 3000000)] == [False, False, is_off]
+
+
 @pytest.mark.parametrize("second_khz", [2400000, 1200000])
 def test_printed_commands_keep_each_policys_own_ceiling(sysfs, guard_of, second_khz):
     for number, khz in enumerate((2400000, second_khz, 2400000)):

@@ -23,14 +23,80 @@ def test_a_raised_ceiling_is_restored_after_someone_switches_turbo(new_host, no_
     assert host.kernel.snapshot()["policy0", k.CEILING] == 2000000
 
 
-def raised(new_host, found_khz, user="root"):
+def applied(new_host, found_khz, mhz, user="root", limits="at once"):
     host = new_host()
-    host.boot(start=k.Start((500, 500), 1, 0, "powersave", found_khz, 800000, False, "at once"), elevates=False)
-    host.apply(user=user, setting={"cpu_freq_mhz": 3000})
+    host.boot(start=k.Start((500, 500), 1, 0, "powersave", found_khz, 800000, False, limits), elevates=False)
+    host.apply(user=user, setting={"cpu_freq_mhz": mhz})
     return host
 
 
-@pytest.mark.parametrize(("floor_khz", "ceiling_khz"), [(1500000, 2000000), (2200000, k.BASE_KHZ)])
+def raised(new_host, found_khz, user="root", limits="at once"):
+    return applied(new_host, found_khz, 3000, user, limits)
+
+
+def warning_of(host):
+    (warning,) = (line for line in host.told if "of policy0 was changed by someone else" in line)
+    return warning
+
+
+def seen_by_root(host):
+    on_record = leftovers(record.Record(host.top / "0", 0), lambda: discovery.discover(Scope()))
+    return any("cpu_freq_mhz" in left.text for left in on_record)
+
+
+@pytest.mark.parametrize("setting", [{"cpu_freq_mhz": 1200}, {"cpu_boost": "on"}])
+def test_a_lowered_ceiling_that_turbo_hides_keeps_other_accounts_off(new_host, setting):
+    host = applied(new_host, 3300000, 2600, user="user")
+    host.write_outside(write=(k.SWITCH, k.NO_TURBO, 1))
+    assert seen_by_root(host)
+    before = dict(host.kernel.asked)
+    host.apply(user="root", setting=setting)
+    assert host.kernel.asked == before
+    host.write_outside(write=(k.SWITCH, k.NO_TURBO, 0))
+    host.restore(user="user")
+    assert host.kernel.snapshot()["policy0", k.CEILING] == 3300000
+
+
+def test_a_raised_ceiling_that_is_lowered_by_hand_is_left_and_stops_nobody(new_host):
+    host = raised(new_host, 2000000, user="user")
+    for policy in k.POLICIES:
+        host.write_outside(write=(policy, k.CEILING, 2100000))
+    assert not seen_by_root(host)
+    host.apply(user="root", setting={"cpu_freq_mhz": 1200})
+    assert host.kernel.snapshot()["policy0", k.CEILING] == 1200000
+    host.restore(user="root")
+    host.restore(user="user")
+    assert host.kernel.snapshot()["policy0", k.CEILING] == 2100000
+    assert "found at scaling_max_freq=2000000 and scaling_min_freq=800000" in warning_of(host)
+
+
+@pytest.mark.parametrize("limits", ["at once", "later", "strictly"])
+def test_a_raised_ceiling_comes_down_to_anothers_floor(new_host, limits):
+    host = raised(new_host, 2000000, limits=limits)
+    host.write_outside(write=("policy0", k.FLOOR, 2200000))
+    host.restore(user="root")
+    assert [host.kernel.snapshot()["policy0", name] for name in (k.FLOOR, k.CEILING)] == [2200000, 2200000]
+    assert "whose floor keeps it up" in warning_of(host) and not any("COULD NOT" in line for line in host.told)
+
+
+def test_a_ceiling_that_turbo_keeps_from_reading_back_is_written_and_not_called_restored(new_host):
+    host = applied(new_host, 3300000, 1200)
+    host.write_outside(write=(k.SWITCH, k.NO_TURBO, 1))
+    host.restore(user="root")
+    assert "cannot be read back" in warning_of(host) and not any("COULD NOT" in line for line in host.told)
+    host.write_outside(write=(k.SWITCH, k.NO_TURBO, 0))
+    assert host.kernel.snapshot()["policy0", k.CEILING] == 3300000
+
+
+def test_turbo_does_not_excuse_a_ceiling_that_ignores_its_restore(new_host):
+    host = applied(new_host, 3300000, 1200)
+    host.write_outside(write=(k.SWITCH, k.NO_TURBO, 1))
+    host.kernel.jammed.add(("policy0", k.CEILING))
+    host.restore(user="root")
+    assert any("of policy0 COULD NOT BE RESTORED" in line for line in host.told) and seen_by_root(host)
+
+
+@pytest.mark.parametrize(("floor_khz", "ceiling_khz"), [(1500000, 2000000), (2200000, 2200000)])
 def test_anothers_floor_stays_under_a_raised_ceiling_that_turbo_hides(new_host, floor_khz, ceiling_khz):
     host = raised(new_host, 2000000)
     host.write_outside(write=("policy0", k.FLOOR, floor_khz))
@@ -58,8 +124,7 @@ def test_a_raised_ceiling_that_is_left_to_others_does_not_return_with_turbo(new_
     host.restore(user="root")
     host.write_outside(write=(k.SWITCH, k.NO_TURBO, 0))
     assert host.kernel.snapshot()["policy0", k.CEILING] == k.BASE_KHZ
-    (warning,) = (line for line in host.told if "of policy0 was changed by someone else" in line)
-    assert "2600000" in warning and "as they set it" not in warning
+    assert "2600000" in warning_of(host) and "as they set it" not in warning_of(host)
 
 
 @pytest.mark.parametrize("found_khz", [2000000, 2600000])
@@ -68,8 +133,7 @@ def test_a_raised_ceiling_that_turbo_hides_keeps_other_accounts_off_turbo(new_ho
     for policy in k.POLICIES:
         host.write_outside(write=(policy, k.FLOOR, 2200000))
     host.write_outside(write=(k.SWITCH, k.NO_TURBO, 1))
-    on_record = leftovers(record.Record(host.top / "0", 0), lambda: discovery.discover(Scope()))
-    assert any("cpu_freq_mhz" in left.text for left in on_record)
+    assert seen_by_root(host)
     host.apply(user="root", setting={"cpu_boost": "on"})
     assert host.kernel.snapshot()[k.SWITCH, k.NO_TURBO]
 

@@ -261,7 +261,7 @@ def test_a_repair_tells_the_old_value_of_a_knob_that_it_leaves_to_another(card):
     own_record().journal.put(Entry(card.uuid.decode(), "gpu_cap_w", [500_000], [300_000]))
     card.limit_mw, said = 250_000, []
     with Machine(said.append):
-        assert "found at [500000]" in said[0] and card.limit_mw == 250_000
+        assert "found at 500 W" in said[0] and card.limit_mw == 250_000
 
 
 @pytest.mark.parametrize("trouble", ["COULD NOT BE RESTORED", "changed by someone else"])
@@ -323,7 +323,7 @@ def test_a_guard_whose_tuner_is_gone_prints_what_it_leaves_to_another(card, capf
     card.limit_mw = 333_000
     guard._pipe._process.stdout.close()
     guard.close()
-    assert "was found at [500000]" in capfd.readouterr().err
+    assert "was found at 500 W" in capfd.readouterr().err
 
 
 def test_measure_stops_at_a_failed_repair_only_of_its_own_device(host, card):

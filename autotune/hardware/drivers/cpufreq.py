@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from autotune.hardware import shell
-from autotune.hardware.device_knob import State
+from autotune.hardware.device_knob import RestorePlan, State
 from autotune.hardware.drivers import sysfs
 from autotune.hardware.inventory import Scope
 from autotune.hardware.values import Range, Value, tidy
@@ -18,6 +18,7 @@ NO_POLICY = (
     "acpi-cpufreq. A virtual machine cannot have it.",
 )
 """The reason and the remedy for a knob that needs a policy."""
+_OR_CLAMPED = "or else the kernel clamps it, as for heat or while turbo is off."
 
 
 class Ceiling(sysfs.FileKnob):
@@ -51,6 +52,27 @@ class Ceiling(sysfs.FileKnob):
         """Take the higher ceiling. With turbo off the kernel shows a lower one, which would last if written back."""
         return max(unmoved, now)
 
+    def plan_restore(self, old: State, written: State) -> RestorePlan:
+        """Go back as far as others' changes allow, and never leave a raise of ours to return by itself.
+
+        The kernel clamps the ceiling that shows, for heat or while turbo is off. That looks like someone else's lower
+        ceiling, but our own value shows again when the clamp goes, unless it is overwritten.
+        """
+        if not (self.accepts(old) and self.accepts(written)):
+            return super().plan_restore(old, written)
+        found, found_floor, ours, our_floor, shown, floor = map(int, (*old, *written, *self.read()))
+        if shown not in (ours, found) and not (found < shown and self.may_hide(written)):
+            if shown > ours:
+                return super().plan_restore(old, written)
+            if ours <= found:
+                return RestorePlan(None, f"{_OR_CLAMPED} It is left, so autotune's own {ours} may return")
+            return RestorePlan([shown, floor], f"{_OR_CLAMPED} autotune wrote what showed over its own {ours}")
+        if floor in (found_floor, min(our_floor, shown)):
+            return RestorePlan(old)
+        if found < floor <= shown:
+            return RestorePlan([floor, floor], f"whose floor keeps it up. autotune wrote {floor} over its own {ours}")
+        return RestorePlan([found, floor])
+
     def _restore(self, state: State) -> None:
         # Old kernels refuse a floor above the ceiling, even for a moment. With turbo off, the ceiling that shows need
         # not be the one that was asked for, so it is written in any case.
@@ -63,6 +85,12 @@ class Ceiling(sysfs.FileKnob):
 def write_command(file: str, value: Value, names: Sequence[str] = EVERY_POLICY) -> str:
     """Return the shell command that writes a value to one file of some policies; by default, of all."""
     return shell.tee(value, " ".join(f"/sys/{_FOLDER}/{name}/{file}" for name in names))
+
+
+def is_turbo_off(policy: Path) -> bool:
+    """Tell whether any switch keeps a policy's cores at their base frequency."""
+    boosts = (sysfs.number(folder / "boost") for folder in (policy, policy.parent))
+    return 0 in boosts or sysfs.number(policy.parents[1] / "intel_pstate/no_turbo") == 1
 
 
 def policies(scope: Scope) -> list[Path]:

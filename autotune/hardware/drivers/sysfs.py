@@ -91,6 +91,9 @@ class FileKnob(Knob):
     def read(self) -> State:
         return [self._read_file(path) for path in self._files]
 
+    def describe(self, state: State) -> str:
+        return " and ".join(f"{path.name}={part}" for path, part in zip(self._files, state, strict=False))
+
     def has_landed(self) -> bool:
         self._awaited = {path: before for path, before in self._awaited.items() if text(path) == before}
         return not self._awaited

@@ -78,34 +78,12 @@ def await_writes(knobs: list[Knob]) -> list[Knob]:
     return knobs
 
 
-def _may_hide_a_raise(knob: Knob, entry: Entry) -> bool:
-    return knob.may_hide_a_raise(entry.old, entry.written or [])
-
-
-def state_to_restore(knob: Knob, entry: Entry) -> State | None:
-    """Return the entry's old state, with any part that someone else has written left as they set it.
-
-    Returns None if they have written the first part, which is the knob's value, unless that may be our own raised value
-    as the device has clamped it. A guard may have been killed halfway through a restore, so a part that is old again
-    is ours too.
-    """
-    state = list(entry.old)
-    parts = zip(knob.read(), entry.written or [], knob.yielding_part(entry.old), strict=False)
-    for position, (now, written, old) in enumerate(parts):
-        if now not in (written, old):
-            if position == 0:
-                is_hidden = _may_hide_a_raise(knob, entry)
-                return knob.state_without_raise(entry.old, entry.written or []) if is_hidden else None
-            state[position] = now
-    return state
-
-
 def is_in_force(knob: Knob, entry: Entry) -> bool:
     """Tell whether a device may still hold an entry's change."""
     with suppress(MachineError):
-        if not knob.readable:
+        if not knob.readable or knob.may_hide(entry.written or []):
             return True
-        return _may_hide_a_raise(knob, entry) or state_to_restore(knob, entry) not in (None, knob.read())
+        return knob.plan_restore(entry.old, entry.written or []).state not in (None, knob.read())
     return True
 
 
@@ -152,8 +130,12 @@ class _Restore:
 
     def _write(self, knob: Knob) -> None:
         entry = self._changes[knob]
-        if (state := state_to_restore(knob, entry)) is None:
-            self._leave_to_others(knob, entry)
+        plan = knob.plan_restore(entry.old, entry.written or [])
+        if (state := plan.state) is None or plan.shortfall:
+            shown = knob.read()
+            if state is not None:
+                knob.restore(state)
+            self._leave_to_others(knob, plan.shortfall, shown)
             return
         self._unconfirmed[knob] = state
         if knob.name not in self._moved:
@@ -165,15 +147,11 @@ class _Restore:
         except MachineError:  # such as a floor above the base frequency, until turbo is back
             self._postponed.append(knob)
 
-    def _leave_to_others(self, knob: Knob, entry: Entry) -> None:
-        """Leave a knob to someone else, in such a way that no raised value of ours can come back by itself."""
-        shown, how = knob.read(), "is left as they set it"
-        if _may_hide_a_raise(knob, entry):
-            knob.restore(shown)
-            how = "autotune wrote that value again, so that its own higher one cannot return with turbo"
+    def _leave_to_others(self, knob: Knob, shortfall: str, shown: State) -> None:
+        entry = self._changes[knob]
         self._undone.warnings.append(
-            f"{knob.name} of {knob.device} was changed by someone else, and {how}: "
-            f"it shows {shown}, and was found at {entry.old}."
+            f"{knob.name} of {knob.device} was changed by someone else, {shortfall}. "
+            f"It showed {knob.describe(shown)}, and was found at {knob.describe(entry.old)}."
         )
         self.yielded.append(entry)
 
@@ -185,7 +163,13 @@ class _Restore:
             self._undone.restored.append(f"{knob.name} of {knob.device} {outcome}")
 
     def _give_up(self, knob: Knob) -> None:
-        raise MachineError(f"it shows {knob.read()} after {self._unconfirmed[knob]} was written. Find what holds it.")
+        """End the wait for a knob that does not show its old state. That is an error, unless turbo explains it."""
+        state, shown, written = self._unconfirmed.pop(knob), knob.read(), self._changes[knob].written
+        if not (knob.may_hide(state) and written and shown[0] != written[0]):
+            raise MachineError(
+                f"it shows {knob.describe(shown)} after {knob.describe(state)} was written. Find what holds it."
+            )
+        self._leave_to_others(knob, "who turned turbo off. The old value is written, but cannot be read back", shown)
 
 
 def undo(changes: Mapping[Knob, Entry], journal: Journal, undone: Undone) -> None:

@@ -39,6 +39,9 @@ class HsmpCap(Knob):
     def read(self) -> State:
         return [hsmp.call(self._socket, hsmp.GET_CAP)]
 
+    def describe(self, state: State) -> str:
+        return f"{int(state[0]) / 1e3:g} W"
+
     def _write(self, value: Value) -> None:
         self._restore([round(float(value) * 1e3)])
 

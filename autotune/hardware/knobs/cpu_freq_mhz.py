@@ -24,16 +24,10 @@ class CoreCeiling(cpufreq.Ceiling):
         """Return the commands that set and restore it, without raising any policy that is slower or was found lower."""
         return _command(value, self.alike), _command(self.range.start, self.alike)
 
-    def may_hide_a_raise(self, old: State, written: State) -> bool:
-        """Tell whether we raised the ceiling and a lower one shows, as it does once turbo is turned off."""
-        return self.accepts(old) and self.accepts(written) and max(int(old[0]), int(self.read()[0])) < int(written[0])
-
-    def state_without_raise(self, old: State, written: State) -> State | None:
-        """Go back to the old ceiling, unless a lower one shows or someone else's floor is above it."""
-        ceiling, floor = map(int, self.read())
-        if floor == min(int(written[1]), ceiling):  # as we left it, though turbo may clamp it too
-            floor = int(old[1])
-        return [old[0], floor] if floor <= int(old[0]) < ceiling else None
+    def may_hide(self, state: State) -> bool:
+        """Tell whether a lower ceiling shows while turbo is off. Few drivers say what the base frequency is."""
+        is_lower = self.accepts(state) and int(self.read()[0]) < int(state[0])
+        return is_lower and cpufreq.is_turbo_off(self._files[0].parent)
 
 
 def discover(scope: Scope, found: Inventory) -> None:

@@ -31,6 +31,9 @@ class NvidiaPowerLimit(Knob):
             raise MachineError(f"The power limit of {self.device} cannot be read. Check the card with nvidia-smi.")
         return [limit_mw]
 
+    def describe(self, state: State) -> str:
+        return f"{int(state[0]) / 1e3:g} W"
+
     def _write(self, value: Value) -> None:
         self._restore([round(float(value) * 1e3)])
 
