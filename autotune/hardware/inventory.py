@@ -119,6 +119,15 @@ class Inventory:
             only = f"its only value is {knob.range.start}"
             self.add_gap(knob.name, only, "Nothing to do: the hardware offers no choice.")
 
+    def gpus_under(self, device: str) -> set[str]:
+        """Return the UUIDs of the GPUs that a device's knobs act on."""
+        return self.shared_by.get(device, {self.gpu_of[device]} if device in self.gpu_of else set())
+
+    def devices_around(self, devices: set[str]) -> set[str]:
+        """Return these devices, and any other with a knob on their GPUs. An AMD card's cap has a device of its own."""
+        gpus = {gpu for device in devices for gpu in self.gpus_under(device)}
+        return devices | {knob.device for knob in self.knobs if gpus & self.gpus_under(knob.device)}
+
     def _is_metered(self, uuid: str) -> bool:
         domains = (meter.domain for meter in self.meters)
         return any(uuid in (self.gpu_of.get(domain), *self.shared_by.get(domain, ())) for domain in domains)

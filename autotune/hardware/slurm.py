@@ -10,6 +10,7 @@ _PROC = Path("/proc")
 _JOB_BY_NUMBER = re.compile(r"slurm.*/job_(\d+)")
 _JOB_BY_SLUID = re.compile(r"slurmstepd\.scope/(s[0-9A-Z]{13})\b")  # from Slurm 26.05
 _STEP_DAEMON = re.compile(rb"slurmstepd: \[(\d+)\.")
+_CONTINUATION = re.compile(r"\\[ \t]*\n[ \t]*")
 _CONFIGURATIONS = ("/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf")
 _DEFAULT_GOVERNORS = "OnDemand,Performance,UserSpace"
 _CONTROLLER_S = 10.0
@@ -91,7 +92,7 @@ def _configured(option: str, default: str) -> set[str] | None:
     """Return the words that an option of slurm.conf lists, in lower case. None without that file."""
     for path in filter(None, (os.environ.get("SLURM_CONF"), *_CONFIGURATIONS)):
         with suppress(OSError):
-            written = Path(path).read_text(errors="replace")
+            written = _CONTINUATION.sub("", re.sub("#.*", "", Path(path).read_text(errors="replace")))
             listed = re.search(rf"^\s*{option}\s*=\s*([\w,]+)", written, re.MULTILINE | re.IGNORECASE)
             return set((listed[1] if listed else default).lower().split(","))
     return None

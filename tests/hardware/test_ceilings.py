@@ -21,6 +21,7 @@ from autotune.runners.machine import Machine
 from autotune.store.recommendation import Recommendation
 from autotune.tuner.hold import holding, lock_for, typed_recommendation
 from tests.conftest import cli
+from tests.fakes.amd import AmdGpus
 
 
 def discover():
@@ -106,6 +107,19 @@ def test_the_elevated_guard_lifts_a_held_cap_only_within_its_policy(card, leases
     card.foreign_pid = os.getpid() if is_used_by_another else 0
     Server(Record(state_folder(), os.geteuid()), Policy(hold=True, **rules)).answer({"op": "restore", "job": None})
     assert (card.limit_mw, card.persistence) == state
+
+
+@pytest.mark.parametrize("die", [1, 2])
+def test_the_elevated_guard_does_not_cap_a_board_with_another_user_on_either_die(sysfs, leases_of, die):
+    (amd := AmdGpus(sysfs)).add_mi250()
+    sysfs.put(amd.kfd / f"proc/{os.getpid()}/queues/0", gpuid=4127 + die)
+    assert "another user" in leases_of("gpu_cap_w", policy=Policy(uid=os.geteuid() + 1)).refused["gpu_cap_w"]
+
+
+@pytest.mark.parametrize(("name", "refused"), [("GPU-000000000000abc0", 0), ("0000:03:00.0", 0), ("0000:04:00.0", 2)])
+def test_the_policy_names_an_amd_card_by_its_uuid_or_its_address(sysfs, leases_of, name, refused):
+    AmdGpus(sysfs).add(3)
+    assert len(leases_of("gpu_cap_w", "gpu_clock_mhz", policy=Policy(devices=[name])).refused) == refused
 
 
 def test_the_elevated_guard_leaves_a_locked_clock_alone(host, leases_of):

@@ -194,6 +194,21 @@ def test_a_python_whose_library_a_user_can_change_is_not_run_and_replaces_no_ins
     assert install.first_writable(tmp_path / "x") == module
 
 
+def test_a_copy_in_a_virtual_environment_is_judged_by_the_library_that_it_loads(install_in, tmp_path):
+    python, module = tmp_path / "venv/bin/python3", tmp_path / "base/lib/python3.11/os.py"
+    for file in (python, module):
+        file.parent.mkdir(parents=True)
+        file.write_text(f"#!/bin/sh\necho {module.parent}\n")
+        file.chmod(0o755)
+    with pytest.raises(MachineError, match="which is not beside it"):
+        install.install(tmp_path / "x", python, [])
+    (tmp_path / "venv/pyvenv.cfg").write_text(f"home = {tmp_path}/base/bin\n")
+    (tmp_path / "base/bin").mkdir()
+    install.install(tmp_path / "x", python, [])
+    os.chown(module, 65534, 0)
+    assert install.first_writable(tmp_path / "x") == module
+
+
 def test_the_sudoers_line_names_the_guard_alone_whatever_its_folder(install_in, tmp_path):
     require("needs sudo", "cvtsudoers")
     install_in(folder := tmp_path / "my tools, v=2")

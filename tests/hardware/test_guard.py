@@ -13,7 +13,8 @@ from autotune.hardware.guard.locks import Busy
 from autotune.hardware.guard.pipe import GuardPipe
 from autotune.hardware.inventory import Scope
 from autotune.hardware.knobs import KnobRefusedError
-from tests.conftest import cli, gone, kill, wait_until
+from tests.conftest import apply, cli, gone, kill, wait_until
+from tests.fakes.amd import AmdGpus
 
 SETTING = {"gpu_cap_w": 200, "gpu_clock_mhz": 900}
 
@@ -85,6 +86,34 @@ def test_a_knob_that_someone_else_changed_is_left_to_them(card, guard_of):
     assert "gpu_cap_w" in guard.beat()
     assert "someone else" in guard.close().warnings[0]
     assert card.state == (333_000, 0, 0)
+
+
+def test_a_lapse_does_not_hide_that_someone_else_changed_a_knob(card, guard_of):
+    guard = guard_of(lease_s=1.0)
+    guard.set(SETTING)
+    card.limit_mw = 333_000
+    wait_until(lambda: card.state == (333_000, 0, 0))
+    assert guard.beat() == "gpu_cap_w was changed by someone else"
+
+
+def test_a_cap_that_someone_else_has_disabled_is_not_called_restored(sysfs, guard_of):
+    zone = sysfs.zone()
+    guard = guard_of(["cpu_cap_w"])
+    guard.set({"cpu_cap_w": 100})
+    sysfs.put(zone, enabled=0)
+    undone = guard.close()
+    (warning,) = undone.warnings
+    assert not undone.restored and "enabled=0, and was found at" in warning and warning.endswith("enabled=1.")
+
+
+def test_an_amd_cards_cap_and_clock_are_one_device(sysfs, guard_of):
+    AmdGpus(sysfs).add(3)
+    first = guard_of(["gpu_cap_w"])
+    with pytest.raises(Busy, match="in use"):
+        guard_of(["gpu_clock_mhz"])
+    apply(first, gpu_cap_w=400)
+    with pytest.raises(Busy, match="still set"):
+        guard_of(["gpu_clock_mhz"])
 
 
 def test_a_refused_write_takes_the_rest_of_the_setting_back(host, card, guard_of):

@@ -103,7 +103,7 @@ def test_anothers_floor_stays_under_a_raised_ceiling_that_turbo_hides(new_host, 
     host.write_outside(write=(k.SWITCH, k.NO_TURBO, 1))
     host.restore(user="root")
     assert [host.kernel.asked["policy0", name] for name in (k.FLOOR, k.CEILING)] == [floor_khz, ceiling_khz]
-    assert any("of policy0 was changed by someone else" in line for line in host.told) == (ceiling_khz != 2000000)
+    assert f"It shows scaling_max_freq={ceiling_khz} and scaling_min_freq={floor_khz}," in warning_of(host)
 
 
 @pytest.mark.parametrize("floor_khz", [2200000, 2600000])
@@ -152,11 +152,21 @@ def test_a_raised_ceiling_that_lands_late_is_restored_after_turbo_is_turned_on(n
     assert host.kernel.snapshot()["policy0", k.CEILING] == 2000000
 
 
-@pytest.mark.parametrize(("old", "written"), [(["x", 1], [9000000, 1]), ([1, 1], [None])])
-def test_a_forged_entry_about_a_ceiling_stops_nobody(new_host, old, written):
+def test_roots_entry_keeps_a_user_off_even_after_the_value_is_changed_by_hand(new_host):
+    host = applied(new_host, 3300000, 1200)
+    for policy in k.POLICIES:
+        host.write_outside(write=(policy, k.CEILING, 2100000))
+    host.apply(user="user", setting={"cpu_freq_mhz": 1200})
+    assert host.kernel.snapshot()["policy0", k.CEILING] == 2100000
+
+
+@pytest.mark.parametrize("knob", ["cpu_freq_mhz", "cpu_governor", "cpu_epp"])
+@pytest.mark.parametrize(("old", "written"), [(["x", {}], [9000000, 1]), ([1, 1], [None]), ([], ["powersave"])])
+def test_a_users_malformed_entry_stops_nobody(new_host, knob, old, written):
     host = new_host()
     host.boot(start=k.Start((500, 500), 1, 0, "powersave", 2000000, 800000, False, "at once"), elevates=False)
-    record.Record(host.top / str(USER), USER).journal.put(Entry("policy0", "cpu_freq_mhz", old, written))
+    record.Record(host.top / str(USER), USER).journal.put(Entry("policy0", knob, old, written))
+    assert not leftovers(record.Record(host.top / "0", 0), lambda: discovery.discover(Scope()))
     host.apply(user="root", setting={"cpu_freq_mhz": 1200})
     assert host.kernel.snapshot()["policy0", k.CEILING] == 1200000
 

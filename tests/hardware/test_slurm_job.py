@@ -51,6 +51,7 @@ PROLOG = {"SLURM_SCRIPT_CONTEXT": "prolog_slurmd"}
         (PROLOG, "gpu,shard", "echo '   TresPerNode=gres:shard:1'", True),
         (PROLOG, "gpu,shard", "echo '   TresPerNode=gres:gpu:1'; echo '   WorkDir=/shard'", False),
         (PROLOG, "gpu,shard", "exit 1", True),
+        (PROLOG, "gpu,\\  # continued\n  shard", "exit 1", True),
         (PROLOG, "gpu,mps", "exit 1", False),
         (PROLOG | {"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "50"}, "gpu,mps", "exit 1", True),
         ({"SLURM_SHARDS_ON_NODE": "1"}, "gpu,shard", "exit 1", True),

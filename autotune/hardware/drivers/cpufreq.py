@@ -66,7 +66,7 @@ class Ceiling(sysfs.FileKnob):
                 return super().plan_restore(old, written)
             if ours <= found:
                 return RestorePlan(None, f"{_OR_CLAMPED} It is left, so autotune's own {ours} may return")
-            return RestorePlan([shown, floor], f"{_OR_CLAMPED} autotune wrote what showed over its own {ours}")
+            return RestorePlan([shown, floor], f"{_OR_CLAMPED} autotune wrote what shows over its own {ours}")
         if floor in (found_floor, min(our_floor, shown)):
             return RestorePlan(old)
         if found < floor <= shown:

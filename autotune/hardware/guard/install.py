@@ -16,6 +16,7 @@ FOLDER = Path("/usr/local/lib/autotune-guard")
 _SHARED_MODULES = ("errors.py", "paths.py", "units.py")
 """What the guard needs beside `hardware/`."""
 _ENTRY_POINT = "from autotune.hardware.guard.elevated import main"
+_PRINT_PATH = "import ctypes, sys, tomllib; print(*sys.path, sep='\\n')"
 # sudo gives it no arguments and none of the caller's environment; -I ignores what is left, and -S every other package.
 _LAUNCHER = f"""#!{{python}} -ISB
 import sys
@@ -43,10 +44,22 @@ def _open_to_others(path: Path) -> bool:
 
 
 def _parts_of(python: Path) -> Iterator[Path]:
-    """Yield an interpreter, its standard library, and the folders that hold them."""
+    """Yield an interpreter, its standard library, and the folders that hold them.
+
+    A copy in a virtual environment loads the library of the Python that it was made from, even with -I and -S.
+    """
     yield from (python, *python.parents)
-    yield from python.parent.parent.glob("lib*/libpython3*")
-    for library in python.parent.parent.glob("lib*/python3*"):
+    yield from _libraries_in(python.parent.parent)
+    for file in filter(os.path.isfile, (folder / "pyvenv.cfg" for folder in python.parents[:2])):
+        yield file
+        for home in map(Path, re.findall(r"(?im)^\s*home\s*=\s*(.*\S)", file.read_text(errors="replace"))):
+            yield from filter(os.path.lexists, (home, *home.parents, home.resolve(), *home.resolve().parents))
+            yield from _libraries_in(home.parent)
+
+
+def _libraries_in(prefix: Path) -> Iterator[Path]:
+    yield from prefix.glob("lib*/libpython3*")
+    for library in prefix.glob("lib*/python3*"):
         yield from (library.parent, library)  # it may be the zip file, which comes first on the path
         for folder, inner, files in os.walk(library):
             inner[:] = [name for name in inner if not name.endswith("-packages")]  # -S leaves those out
@@ -113,8 +126,12 @@ def _require_python(python: Path) -> None:
         raise MachineError(f"{python} is no program, or has a space in its path. {remedy}")
     if unsafe := next(filter(_open_to_others, _parts_of(python)), None):
         raise MachineError(f"{unsafe} can be changed by a user other than root. {remedy}")
-    if subprocess.run([python, "-ISc", "import ctypes, tomllib"], capture_output=True).returncode:
+    asked = subprocess.run([python, "-ISc", _PRINT_PATH], capture_output=True, text=True)
+    if asked.returncode:
         raise MachineError(f"{python} is no Python from 3.11. {remedy}")
+    loaded = set(filter(os.path.exists, map(Path, asked.stdout.splitlines())))
+    if unchecked := loaded.difference(_parts_of(python)):
+        raise MachineError(f"{python} loads its library from {min(unchecked)}, which is not beside it. {remedy}")
 
 
 def _write_files(folder: Path, python: Path, users: Sequence[str]) -> None:

@@ -51,6 +51,9 @@ class Leases:
     def _knobs(self, names: Container[str]) -> list[Knob]:
         return [knob for knob in self._found.knobs if knob.name in names]
 
+    def _devices(self, knobs: Iterable[Knob]) -> set[str]:
+        return self._found.devices_around({knob.device for knob in knobs})
+
     def narrow(self, gpus: Container[str]) -> None:
         """Give up every other GPU for good: its knobs go back, and its locks are freed."""
         narrowed = self._found.with_gpus(gpus)
@@ -70,16 +73,15 @@ class Leases:
         try:
             refused = {knob.name: why for knob in self._knobs(wanted) if (why := self._refusal(knob))}
             knobs = self._knobs(wanted - refused.keys())
-            for knob in knobs:
-                self._locks.take(knob.device)
+            for device in sorted(self._devices(knobs)):
+                self._locks.take(device)
             self._require_no_own_entry(knobs)
             refused |= _probed(knobs)
             self._require_no_entry_of_others(self._knobs(wanted - refused.keys()))
             self._claimed |= wanted - refused.keys()
             return refused
         finally:
-            needed = {knob.device for knob in self._knobs(self._claimed)}
-            for device in {knob.device for knob in self._knobs(wanted)} - needed:
+            for device in self._devices(self._knobs(wanted)) - self._devices(self._knobs(self._claimed)):
                 self._locks.release(device)
 
     def _refusal(self, knob: Knob) -> str | None:
@@ -89,7 +91,7 @@ class Leases:
 
     def _is_in_the_way(self, knobs: list[Knob]) -> Callable[[Entry], bool]:
         """Make the test for an entry of another guard's under which we would save a wrong old value."""
-        devices = {knob.device for knob in knobs}
+        devices = self._devices(knobs)
         partners = {self._partners.get(knob.name) for knob in knobs}
         ours = {(knob.device, knob.name) for knob in self._entries}
         return lambda entry: (
@@ -104,7 +106,7 @@ class Leases:
             _require_no_damage(journal, knobs)
 
     def _require_no_entry_of_others(self, knobs: list[Knob]) -> None:
-        """Likewise. Only its owner can clear such an entry, so one that is no longer in force does not count.
+        """Likewise. Only its owner can clear such an entry, so a user's that is no longer in force does not count.
 
         Nor does any where root acts for users because they cannot write: it could only be forged, to block the node.
         """
@@ -117,7 +119,7 @@ class Leases:
             for entry in filter(self._is_in_the_way(knobs), journal.entries()):
                 key = entry.device, entry.knob
                 knob = by_key.get(key) or self._of_all_cpus().get(key)  # turbo moves ceilings outside the scope too
-                if knob and is_in_force(knob, entry):
+                if knob and (not uid or is_in_force(knob, entry)):
                     raise Busy(still_set(entry, uid))
 
     def bounds(self) -> dict[str, tuple[float, float]]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from autotune.errors import InputError, MachineError
+from autotune.hardware.drivers import amdgpu
 from autotune.hardware.guard.ceilings import is_above
 from autotune.hardware.inventory import Inventory
 from autotune.hardware.knobs import SPECS, UNITS, Knob, Value, parse_setting
@@ -49,13 +50,19 @@ class Policy:
 
     def refusal(self, knob: Knob, found: Inventory) -> str | None:
         """Return the reason that the user may not set this knob, or None if they may."""
-        if knob.name not in self.knobs or (
-            self.devices is not None and knob.device.partition("@")[0] not in self.devices
-        ):
+        gpus = found.gpus_under(knob.device)
+        if knob.name not in self.knobs or not self._allows(knob.device, gpus):
             return "the site's policy does not allow it. Ask an administrator."
-        if not all(map(self._is_users_own, found.tenants.get(knob.device, list)())):
+        listings = (listing for device, listing in found.tenants.items() if found.gpu_of.get(device) in gpus)
+        if not all(self._is_users_own(pid) for listing in listings for pid in listing()):
             return f"another user is using {knob.device}. Wait for their job, or choose another GPU."
         return None
+
+    def _allows(self, device: str, gpus: set[str]) -> bool:
+        """Tell whether a device is listed, or all the GPUs that it acts on. AMD's go by UUID or by PCI address."""
+        if self.devices is None or device.partition("@")[0] in self.devices:
+            return True
+        return bool(gpus) and all({gpu, *amdgpu.names([gpu])}.intersection(self.devices) for gpu in gpus)
 
     def _is_users_own(self, pid: int) -> bool:
         try:

@@ -79,8 +79,10 @@ def await_writes(knobs: list[Knob]) -> list[Knob]:
 
 
 def is_in_force(knob: Knob, entry: Entry) -> bool:
-    """Tell whether a device may still hold an entry's change."""
+    """Tell whether a device may still hold an entry's change. The entry may be another user's, and hold anything."""
     with suppress(MachineError):
+        if not knob.accepts(entry.old):
+            return False
         if not knob.readable or knob.may_hide(entry.written or []):
             return True
         return knob.plan_restore(entry.old, entry.written or []).state not in (None, knob.read())
@@ -99,6 +101,7 @@ class _Restore:
         self._moved = {MOVES.get(knob.name) for knob in changes}
         self._unconfirmed: dict[Knob, State] = {}
         self._postponed: list[Knob] = []
+        self._shortfalls: dict[Knob, str] = {}
         self.yielded: list[Entry] = []
         """The changes that are left to someone else. Their entries are still in the journal."""
 
@@ -114,6 +117,8 @@ class _Restore:
             if not self._unconfirmed:
                 break
         self._each(list(self._unconfirmed), self._give_up)
+        await_writes(list(self._shortfalls))
+        self._each(self._shortfalls, self._leave_to_others)
 
     def _each(self, knobs: Iterable[Knob], act: Callable[[Knob], None]) -> None:
         for knob in knobs:
@@ -132,10 +137,9 @@ class _Restore:
         entry = self._changes[knob]
         plan = knob.plan_restore(entry.old, entry.written or [])
         if (state := plan.state) is None or plan.shortfall:
-            shown = knob.read()
             if state is not None:
                 knob.restore(state)
-            self._leave_to_others(knob, plan.shortfall, shown)
+            self._shortfalls[knob] = plan.shortfall
             return
         self._unconfirmed[knob] = state
         if knob.name not in self._moved:
@@ -147,20 +151,24 @@ class _Restore:
         except MachineError:  # such as a floor above the base frequency, until turbo is back
             self._postponed.append(knob)
 
-    def _leave_to_others(self, knob: Knob, shortfall: str, shown: State) -> None:
+    def _leave_to_others(self, knob: Knob) -> None:
         entry = self._changes[knob]
         self._undone.warnings.append(
-            f"{knob.name} of {knob.device} was changed by someone else, {shortfall}. "
-            f"It showed {knob.describe(shown)}, and was found at {knob.describe(entry.old)}."
+            f"{knob.name} of {knob.device} was changed by someone else, {self._shortfalls[knob]}. "
+            f"It shows {knob.describe(knob.read())}, and was found at {knob.describe(entry.old)}."
         )
         self.yielded.append(entry)
 
     def _confirm(self, knob: Knob) -> None:
-        if knob.read() == self._unconfirmed[knob]:
-            del self._unconfirmed[knob]
-            self._journal.drop(self._changes[knob])
-            outcome = "restored" if knob.readable else "reset (a lock cannot be read back)"
-            self._undone.restored.append(f"{knob.name} of {knob.device} {outcome}")
+        if (shown := knob.read()) != self._unconfirmed[knob]:
+            return
+        del self._unconfirmed[knob]
+        if shown != self._changes[knob].old:
+            self._shortfalls[knob] = "in a part that is left as they set it. The rest is put back"
+            return
+        self._journal.drop(self._changes[knob])
+        outcome = "restored" if knob.readable else "reset (a lock cannot be read back)"
+        self._undone.restored.append(f"{knob.name} of {knob.device} {outcome}")
 
     def _give_up(self, knob: Knob) -> None:
         """End the wait for a knob that does not show its old state. That is an error, unless turbo explains it."""
@@ -169,7 +177,7 @@ class _Restore:
             raise MachineError(
                 f"it shows {knob.describe(shown)} after {knob.describe(state)} was written. Find what holds it."
             )
-        self._leave_to_others(knob, "who turned turbo off. The old value is written, but cannot be read back", shown)
+        self._shortfalls[knob] = "who turned turbo off. The old value is written, but cannot be read back"
 
 
 def undo(changes: Mapping[Knob, Entry], journal: Journal, undone: Undone) -> None:

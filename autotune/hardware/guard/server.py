@@ -44,6 +44,7 @@ class Server:
         self._may_hold = not policy or policy.hold
         self._leases: Leases | None = None
         self._lapsed = False
+        self._changed_before_lapse: list[str] = []
         self.lease_s = _LONGEST_LEASE_S
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
@@ -76,7 +77,8 @@ class Server:
                 leases.set(parse_setting(setting), {gpu: parse_setting(own) for gpu, own in by_gpu.items()})
                 return {}
             case {"op": "beat"}, Leases() as leases:
-                return {"lapsed": self._lapsed, "changed": leases.changed_outside()}
+                changed = self._changed_before_lapse if self._lapsed else leases.changed_outside()
+                return {"lapsed": self._lapsed, "changed": changed}
             case {"op": "prepare_hold" | "hold" as op}, Leases() as leases:
                 if not self._may_hold:
                     raise KnobRefusedError(
@@ -97,13 +99,17 @@ class Server:
     def lapse(self) -> None:
         """Put every knob back, because the tuner has stopped renewing its lease."""
         if self._leases and self._leases.active:
-            self._lapsed = True
+            self._lapsed, self._changed_before_lapse = True, []
+            with suppress(MachineError):  # or the tuner would resume by writing over their change
+                self._changed_before_lapse = self._leases.changed_outside()
             self._leases.release()
 
     def close(self) -> Undone:
         """Put every knob back, and report all that this guard restored."""
-        self.lapse()
-        return self._leases.undone if self._leases else Undone()
+        if not self._leases:
+            return Undone()
+        self._leases.release()
+        return self._leases.undone
 
 
 def _requests(server: Server) -> Iterator[bytes]:
