@@ -39,7 +39,7 @@ class RestorePlan:
     """How far one change can be undone without undoing someone else's."""
 
     state: State | None
-    """What to write, if anything."""
+    """What to write, if anything: a whole state, or its leading part."""
     shortfall: str = ""
     """Unless the old value comes back: what happens instead, as it follows "was changed by someone else, "."""
 

@@ -114,6 +114,9 @@ def test_an_amd_cards_cap_and_clock_are_one_device(sysfs, guard_of):
     apply(first, gpu_cap_w=400)
     with pytest.raises(Busy, match="still set"):
         guard_of(["gpu_clock_mhz"])
+    edit_journal(old=None)
+    with pytest.raises(Busy, match="damaged"):
+        guard_of(["gpu_clock_mhz"])
 
 
 def test_a_refused_write_takes_the_rest_of_the_setting_back(host, card, guard_of):

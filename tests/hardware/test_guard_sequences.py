@@ -79,6 +79,25 @@ def test_a_raised_ceiling_comes_down_to_anothers_floor(new_host, limits):
     assert "whose floor keeps it up" in warning_of(host) and not any("COULD NOT" in line for line in host.told)
 
 
+@pytest.mark.parametrize("limits", ["at once", "later"])
+def test_anothers_floor_that_our_ceiling_hides_is_kept(new_host, limits):
+    host = applied(new_host, 3300000, 1200, limits=limits)
+    host.write_outside(write=("policy0", k.FLOOR, 2200000))
+    host.restore(user="root")
+    assert "It shows scaling_max_freq=3300000 and scaling_min_freq=2200000," in warning_of(host)
+    assert not any("COULD NOT" in line for line in host.told)
+
+
+def test_a_restore_that_turbo_leaves_in_doubt_names_turbo_and_succeeds_once_it_is_on(new_host):
+    host = applied(new_host, 3300000, 2400)
+    host.write_outside(write=(k.SWITCH, k.NO_TURBO, 1))
+    host.restore(user="root")
+    assert any("COULD NOT BE RESTORED" in line and "Turn turbo on." in line for line in host.told)
+    host.write_outside(write=(k.SWITCH, k.NO_TURBO, 0))
+    host.restore(user="root")
+    assert host.kernel.snapshot()["policy0", k.CEILING] == 3300000 and not seen_by_root(host)
+
+
 def test_a_ceiling_that_turbo_keeps_from_reading_back_is_written_and_not_called_restored(new_host):
     host = applied(new_host, 3300000, 1200)
     host.write_outside(write=(k.SWITCH, k.NO_TURBO, 1))

@@ -71,15 +71,16 @@ class Ceiling(sysfs.FileKnob):
             return RestorePlan(old)
         if found < floor <= shown:
             return RestorePlan([floor, floor], f"whose floor keeps it up. autotune wrote {floor} over its own {ours}")
-        return RestorePlan([found, floor])
+        return RestorePlan([found] if floor == shown < found else [found, floor])  # our ceiling may hide a higher floor
 
     def _restore(self, state: State) -> None:
         # Old kernels refuse a floor above the ceiling, even for a moment. With turbo off, the ceiling that shows need
         # not be the one that was asked for, so it is written in any case.
+        files = self._files[: len(state)]
         if int(state[0]) >= int(self.read()[0]):
-            self._put(self._files, state, always=self._files[0])
+            self._put(files, state, always=files[0])
         else:
-            self._put(self._files[::-1], state[::-1])
+            self._put(files[::-1], state[::-1])
 
 
 def write_command(file: str, value: Value, names: Sequence[str] = EVERY_POLICY) -> str:

@@ -103,7 +103,7 @@ class Leases:
         for journal in self._record.own():
             for entry in filter(self._is_in_the_way(knobs), journal.entries()):
                 raise Busy(still_set(entry, self._record.uid))
-            _require_no_damage(journal, knobs)
+            _require_no_damage(journal, self._devices(knobs))
 
     def _require_no_entry_of_others(self, knobs: list[Knob]) -> None:
         """Likewise. Only its owner can clear such an entry, so a user's that is no longer in force does not count.
@@ -115,7 +115,7 @@ class Leases:
         by_key = knobs_by_key(self._found)
         for uid, journal in self._record.of_others():
             if not uid:  # a user's damaged file could be forged
-                _require_no_damage(journal, knobs)
+                _require_no_damage(journal, self._devices(knobs))
             for entry in filter(self._is_in_the_way(knobs), journal.entries()):
                 key = entry.device, entry.knob
                 knob = by_key.get(key) or self._of_all_cpus().get(key)  # turbo moves ceilings outside the scope too
@@ -300,10 +300,10 @@ class Leases:
         return bool(self._entries)
 
 
-def _require_no_damage(journal: Journal, knobs: list[Knob]) -> None:
+def _require_no_damage(journal: Journal, devices: set[str]) -> None:
     """Raise Busy if a journal has a file about one of these devices that cannot be read."""
     for path in journal.damaged():
-        if any(f".{file_name(knob.device)}." in path.name for knob in knobs):
+        if any(f".{file_name(device)}." in path.name for device in devices):
             raise Busy(damage_report(path))
 
 

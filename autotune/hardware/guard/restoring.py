@@ -145,7 +145,8 @@ class _Restore:
         if knob.name not in self._moved:
             knob.restore(state)
             return
-        self._keep(replace(entry, old=state, written=None))  # it may show neither value for a while, and we may die
+        whole = [*state, *entry.old[len(state) :]]
+        self._keep(replace(entry, old=whole, written=None))  # it may show neither value for a while, and we may die
         try:
             knob.restore(state)
         except MachineError:  # such as a floor above the base frequency, until turbo is back
@@ -160,7 +161,8 @@ class _Restore:
         self.yielded.append(entry)
 
     def _confirm(self, knob: Knob) -> None:
-        if (shown := knob.read()) != self._unconfirmed[knob]:
+        state, shown = self._unconfirmed[knob], knob.read()
+        if shown[: len(state)] != state:
             return
         del self._unconfirmed[knob]
         if shown != self._changes[knob].old:
@@ -172,12 +174,13 @@ class _Restore:
 
     def _give_up(self, knob: Knob) -> None:
         """End the wait for a knob that does not show its old state. That is an error, unless turbo explains it."""
-        state, shown, written = self._unconfirmed.pop(knob), knob.read(), self._changes[knob].written
-        if not (knob.may_hide(state) and written and shown[0] != written[0]):
-            raise MachineError(
-                f"it shows {knob.describe(shown)} after {knob.describe(state)} was written. Find what holds it."
-            )
-        self._shortfalls[knob] = "who turned turbo off. The old value is written, but cannot be read back"
+        state, shown, entry = self._unconfirmed.pop(knob), knob.read(), self._changes[knob]
+        is_hidden = knob.may_hide(entry.old)
+        if is_hidden and entry.written and shown[0] != entry.written[0]:
+            self._shortfalls[knob] = "who turned turbo off. The old value is written, but cannot be read back"
+            return
+        remedy = "Turbo is off, which may hide it. Turn turbo on." if is_hidden else "Find what holds it."
+        raise MachineError(f"it shows {knob.describe(shown)} after {knob.describe(state)} was written. {remedy}")
 
 
 def undo(changes: Mapping[Knob, Entry], journal: Journal, undone: Undone) -> None:
