@@ -88,10 +88,10 @@ class Foreground:
         return status
 
     def on_request_to_end(self, act: Callable[[], None]) -> None:
-        """After `wait`, call `act` at Ctrl-C, SIGTERM or SIGHUP, and at once if one of them has ended the command."""
+        """After `wait`, call `act` at Ctrl-C, SIGTERM or SIGHUP, and at once if we or the command have had one."""
         for number in self._endings:
             signal.signal(number, lambda *_: act())
-        if as_a_shell_reports(self._process.returncode) - 128 in self._endings:
+        if self.was_asked_to_end or as_a_shell_reports(self._process.returncode) - 128 in self._endings:
             act()
 
     def limit_our_exit(self, grace_s: float) -> None:

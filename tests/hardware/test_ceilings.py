@@ -20,7 +20,7 @@ from autotune.hardware.knobs import KnobRefusedError
 from autotune.runners.machine import Machine
 from autotune.store.recommendation import Recommendation
 from autotune.tuner.hold import holding, lock_for, typed_recommendation
-from tests.conftest import cli
+from tests.conftest import apply, cli
 from tests.fakes.amd import AmdGpus
 
 
@@ -107,6 +107,15 @@ def test_the_elevated_guard_lifts_a_held_cap_only_within_its_policy(card, leases
     card.foreign_pid = os.getpid() if is_used_by_another else 0
     Server(Record(state_folder(), os.geteuid()), Policy(hold=True, **rules)).answer({"op": "restore", "job": None})
     assert (card.limit_mw, card.persistence) == state
+
+
+def test_a_user_who_may_not_lift_an_amd_cards_held_clock_cannot_lift_its_cap(sysfs, guard_of):
+    levels = (amd := AmdGpus(sysfs)).add(3) / "pp_dpm_sclk"
+    table = levels.read_text()
+    apply(guard_of(), gpu_cap_w=400, gpu_clock_mhz=900)
+    levels.write_text(table)  # the kernel goes on listing them
+    server = Server(Record(state_folder(), os.geteuid()), Policy(hold=True, knobs=["gpu_cap_w"]))
+    assert not server.answer({"op": "restore", "job": None})["restored"] and amd.caps_w() == [400]
 
 
 @pytest.mark.parametrize("die", [1, 2])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import tempfile
 from pathlib import Path
@@ -93,6 +94,18 @@ def test_one_user_tunes_a_second_is_refused_and_a_kill_restores(user, card):
     assert card.state == (200_000, 0, 0)
     first.process.kill()
     wait_until(lambda: card.state == UNTOUCHED)
+
+
+def test_a_forked_child_does_not_keep_its_dead_tuners_guard_alive(user, card):
+    first, second = user("nobody"), user("daemon")
+    first("guard.claim(['gpu_cap_w']), guard.set({'gpu_cap_w': 200})")
+    child = int(first("__import__('os').fork() or __import__('signal').pause()"))
+    try:
+        first.process.kill()
+        wait_until(lambda: second("guard.claim(['gpu_cap_w'])") == "{}")
+        assert card.state == UNTOUCHED
+    finally:
+        os.kill(child, signal.SIGKILL)
 
 
 def test_requests_outside_the_policy_are_refused(user, card, sysfs):
@@ -205,6 +218,10 @@ def test_a_copy_in_a_virtual_environment_is_judged_by_the_library_that_it_loads(
     (tmp_path / "venv/pyvenv.cfg").write_text(f"home = {tmp_path}/base/bin\n")
     (tmp_path / "base/bin").mkdir()
     install.install(tmp_path / "x", python, [])
+    for searched in (module.parent, module.parents[1], python.parents[1]):
+        searched.chmod(0o1777)
+        assert install.first_writable(tmp_path / "x") == searched
+        searched.chmod(0o755)
     os.chown(module, 65534, 0)
     assert install.first_writable(tmp_path / "x") == module
 

@@ -156,6 +156,15 @@ def test_ctrl_c_while_the_guard_closes_names_the_knobs(machine, monkeypatch, cap
     assert "gpu_cap_w may still be set" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("command", "said"), [("trap 'exit 0' INT; kill -INT 0; sleep 9", "hurried\n"), ("true", "")])
+def test_ctrl_c_that_the_command_handles_still_shortens_the_wait_for_the_guard(spawn, command, said):
+    script = (
+        "import sys; from autotune.job.foreground import Foreground; job = Foreground(['sh', '-c', sys.argv[1]]); "
+        "assert job.wait() == 0; job.on_request_to_end(lambda: print('hurried'))"
+    )
+    assert spawn("-c", script, command, start_new_session=True).communicate() == (said, "")
+
+
 def test_a_guard_survives_a_batch_systems_signals_at_its_start():
     guard = client.Guard()
     for number in (signal.SIGUSR1, signal.SIGUSR2):

@@ -21,7 +21,7 @@ from autotune.hardware.guard.journal import Journal
 from autotune.hardware.guard.leftovers import Leftover, leftovers
 from autotune.hardware.guard.locks import Busy
 from autotune.hardware.guard.pipe import GuardPipe
-from autotune.hardware.guard.record import Record, state_folder
+from autotune.hardware.guard.record import Record, restore_command, state_folder
 from autotune.hardware.guard.restoring import Undone, print_unheard
 from autotune.hardware.inventory import Scope, slurm_job
 from autotune.hardware.knobs import KnobRefusedError, Setting, read_only, require_writable
@@ -80,6 +80,7 @@ class Guard:
                 f"The guard cannot be started ({error}). Install sudo, or unset AUTOTUNE_ELEVATE."
             ) from None
         self._pipe_lock = threading.Lock()
+        self._uid = os.geteuid()  # under sudo, this process gives up root later
         self._unanswered = 0
         self._maybe_set: Setting = {}
         self._final_report: Undone | None = None
@@ -225,9 +226,8 @@ class Guard:
     def _loss(self) -> str:
         if self._pipe.is_silent:
             return "The guard has stopped answering. A driver may hang: check the devices, then try again."
-        remedy = (
-            "Check the sudoers line that `autotune doctor` shows" if self._is_elevated else "Run `autotune restore`"
-        )
+        restore = f"Run `{restore_command(self._uid)}`"
+        remedy = "Check the sudoers line that `autotune doctor` shows" if self._is_elevated else restore
         return f"The guard has ended unexpectedly. {remedy}, then try again."
 
 

@@ -6,7 +6,7 @@ import re
 import shutil
 import stat
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from autotune import paths
@@ -37,28 +37,39 @@ def chosen() -> Path | None:
     return Path(asked) if asked.startswith("/") else FOLDER
 
 
-def _open_to_others(path: Path) -> bool:
+def _open_to_others(path: Path, *, may_be_shared: bool = False) -> bool:
+    """Tell whether a user other than root can change a path. In a shared folder, such as /tmp, they can only add."""
     status = path.lstat()
-    shared_safely = stat.S_ISDIR(status.st_mode) and status.st_mode & stat.S_ISVTX
-    return bool(status.st_uid or (status.st_mode & 0o022 and not shared_safely and not path.is_symlink()))
+    is_shared = may_be_shared and stat.S_ISDIR(status.st_mode) and status.st_mode & stat.S_ISVTX
+    return bool(status.st_uid or (status.st_mode & 0o022 and not is_shared and not path.is_symlink()))
+
+
+def _first_open(paths: Iterable[Path]) -> Path | None:
+    """Find one of these paths, or of the folders above them, through which a user could change what root loads."""
+    passed: set[Path] = set()
+    for path in paths:
+        above = [] if path.parent in passed else path.parents
+        passed.update(above)
+        for each in filter(os.path.lexists, (path, *above)):
+            if _open_to_others(each, may_be_shared=each != path):
+                return each
+    return None
 
 
 def _parts_of(python: Path) -> Iterator[Path]:
-    """Yield an interpreter, its standard library, and the folders that hold them.
+    """Yield an interpreter, its standard library, and the folders in which it looks for them.
 
     A copy in a virtual environment loads the library of the Python that it was made from, even with -I and -S.
     """
-    yield from (python, *python.parents)
-    yield from _libraries_in(python.parent.parent)
+    yield from (python, python.parent, *_libraries_in(python.parent.parent))
     for file in filter(os.path.isfile, (folder / "pyvenv.cfg" for folder in python.parents[:2])):
         yield file
         for home in map(Path, re.findall(r"(?im)^\s*home\s*=\s*(.*\S)", file.read_text(errors="replace"))):
-            yield from filter(os.path.lexists, (home, *home.parents, home.resolve(), *home.resolve().parents))
-            yield from _libraries_in(home.parent)
+            yield from (home, home.resolve(), *_libraries_in(home.parent))
 
 
 def _libraries_in(prefix: Path) -> Iterator[Path]:
-    yield from prefix.glob("lib*/libpython3*")
+    yield from (prefix, *prefix.glob("lib*/libpython3*"))
     for library in prefix.glob("lib*/python3*"):
         yield from (library.parent, library)  # it may be the zip file, which comes first on the path
         for folder, inner, files in os.walk(library):
@@ -66,16 +77,14 @@ def _libraries_in(prefix: Path) -> Iterator[Path]:
             for path in (Path(folder, name) for name in ("", *inner, *files)):
                 yield path
                 if path.is_symlink() and path.exists():
-                    yield from (path.resolve(), *path.resolve().parents)
+                    yield path.resolve()
 
 
 def first_writable(folder: Path) -> Path | None:
     """Find any of the guard's code, its policy or its Python that someone other than root could change."""
     python = Path((folder / "guard").read_text().split()[0].removeprefix("#!")).resolve()
     own = [folder, *folder.rglob("*")]
-    inside = (path for path in own if path.lstat().st_mode & 0o022 or path.is_symlink())
-    around = (path for path in (*own, *folder.parents, *_parts_of(python)) if _open_to_others(path))
-    return next(inside, None) or next(around, None)
+    return next(filter(Path.is_symlink, own), None) or _first_open(own) or _first_open(_parts_of(python))
 
 
 def sudoers_line(folder: Path) -> str:
@@ -112,11 +121,8 @@ def _require_fit(folder: Path) -> None:
         raise MachineError(f"A sudoers line cannot safely name a path with {odd[0]!r}. Choose another --folder.")
     if stranger := _first_stranger(folder):
         raise MachineError(f"{stranger} is no part of an installed guard. Move it, or choose another --folder.")
-    unsafe = [path for path in (folder, *folder.parents) if path.exists() and _open_to_others(path)]
-    if folder.exists() and folder.stat().st_mode & 0o022:
-        unsafe.append(folder)
-    if unsafe:
-        raise MachineError(f"{unsafe[0]} can be changed by a user other than root. Choose another --folder.")
+    if unsafe := _first_open([folder]):
+        raise MachineError(f"{unsafe} can be changed by a user other than root. Choose another --folder.")
 
 
 def _require_python(python: Path) -> None:
@@ -124,7 +130,7 @@ def _require_python(python: Path) -> None:
     remedy = "Name a Python from 3.11 that only root can change with --python."
     if not os.path.isfile(python) or not os.access(python, os.X_OK) or re.search(r"\s", str(python)):
         raise MachineError(f"{python} is no program, or has a space in its path. {remedy}")
-    if unsafe := next(filter(_open_to_others, _parts_of(python)), None):
+    if unsafe := _first_open(_parts_of(python)):
         raise MachineError(f"{unsafe} can be changed by a user other than root. {remedy}")
     asked = subprocess.run([python, "-ISc", _PRINT_PATH], capture_output=True, text=True)
     if asked.returncode:

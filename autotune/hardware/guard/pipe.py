@@ -9,14 +9,26 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any
 
 _WAKE_EVERY_S = 0.5
 _EXIT_S = 2.0
 _HURRIED_PATIENCE_S = 5.0  # after Ctrl-C, and at the deadline
 _is_hurried = False
+_pipe_ends: "weakref.WeakSet[IO[bytes]]" = weakref.WeakSet()
+
+
+def _close_inherited_ends() -> None:
+    """Let no forked child keep a guard from seeing its tuner's death. Under sudo, the pipe is the only sign of that."""
+    for end in _pipe_ends:
+        end.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited_ends)
 
 
 def hurry() -> None:
@@ -52,6 +64,7 @@ class GuardPipe:
             )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        _pipe_ends.update(end for end in (self._process.stdin, self._process.stdout) if end)
         self.pid, self._may_kill = self._process.pid, may_kill
         self._received = b""
         self.is_silent = False

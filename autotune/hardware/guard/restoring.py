@@ -307,4 +307,5 @@ class Repair:
             if is_setting and self.policy and (why := self.policy.refusal(knob, found)):
                 refused[knob.device] = f"{knob.name} of {knob.device} is not restored: {why}"
         undone.warnings += refused.values()
-        return {knob: entry for knob, entry in changes.items() if knob.device not in refused}
+        kept = found.devices_around(set(refused))
+        return {knob: entry for knob, entry in changes.items() if knob.device not in kept}
