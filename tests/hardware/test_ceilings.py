@@ -8,7 +8,7 @@ from autotune.errors import InputError
 from autotune.hardware import discovery
 from autotune.hardware.drivers import nvml
 from autotune.hardware.drivers import sysfs as files
-from autotune.hardware.guard import client, install, locks
+from autotune.hardware.guard import client, locks
 from autotune.hardware.guard.leases import Leases
 from autotune.hardware.guard.locks import Busy
 from autotune.hardware.guard.policy import Policy
@@ -110,12 +110,13 @@ def test_the_elevated_guard_lifts_a_held_cap_only_within_its_policy(card, leases
 
 
 def test_a_user_who_may_not_lift_an_amd_cards_held_clock_cannot_lift_its_cap(sysfs, guard_of):
-    levels = (amd := AmdGpus(sysfs)).add(3) / "pp_dpm_sclk"
+    levels = (amd := AmdGpus(sysfs)).add(3) / "pp_od_clk_voltage"
     table = levels.read_text()
     apply(guard_of(), gpu_cap_w=400, gpu_clock_mhz=900)
     levels.write_text(table)  # the kernel goes on listing them
     server = Server(Record(state_folder(), os.geteuid()), Policy(hold=True, knobs=["gpu_cap_w"]))
-    assert not server.answer({"op": "restore", "job": None})["restored"] and amd.caps_w() == [400]
+    (warning,) = server.answer({"op": "restore", "job": None})["warnings"]
+    assert "gpu_clock_mhz" in warning and amd.caps_w() == [400]
 
 
 @pytest.mark.parametrize("die", [1, 2])
@@ -273,15 +274,6 @@ def test_a_held_write_that_showed_late_is_still_told_from_a_later_limit(sysfs, t
     ceiling.write_text("1500000\n")
     assert "someone else" in Repair(asked=True, held=True).run(record, discover, held).warnings[0]
     assert ceiling.read_text() == "1500000\n"
-
-
-def test_all_that_the_guards_python_loads_is_checked(tmp_path):
-    loaded = [tmp_path / name for name in ("lib/python311.zip", "lib/libpython3.11.so.1.0", "elsewhere/json.py")]
-    for path in (*loaded, tmp_path / "lib/python3.11/os.py"):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch()
-    (tmp_path / "lib/python3.11/json.py").symlink_to(loaded[-1])
-    assert set(loaded) <= set(install._parts_of(tmp_path / "bin/python3"))
 
 
 @pytest.mark.parametrize("own_preference", [{}, {"cpu_epp": "performance"}])

@@ -226,6 +226,29 @@ def test_a_copy_in_a_virtual_environment_is_judged_by_the_library_that_it_loads(
     assert install.first_writable(tmp_path / "x") == module
 
 
+@pytest.mark.parametrize(
+    ("link", "target", "theirs"),
+    [
+        ("lib/python311.zip", "elsewhere/a.so", "elsewhere/a.so"),
+        ("lib/libpython3.11.so.1.0", "elsewhere/a.so", "elsewhere/a.so"),
+        ("lib/python3.11/json.py", "elsewhere/a.so", "elsewhere"),
+        ("lib/python3.11/json.py", "between/link", "between"),
+        ("lib/python3.11/lib-dynload", "elsewhere", "elsewhere/a.so"),
+        ("lib64", "elsewhere", "elsewhere"),
+    ],
+)
+def test_no_link_hides_a_part_of_python_that_a_user_can_change(install_in, tmp_path, link, target, theirs):
+    for name in ("bin/python3", "lib/python3.11/os.py", "elsewhere/a.so", "elsewhere/python3.11/os.py", "x/guard"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"#!{tmp_path}/bin/python3")
+    (tmp_path / "between").mkdir()
+    for name, to in {"between/link": "elsewhere/a.so", "elsewhere/loop": "elsewhere", link: target}.items():
+        (tmp_path / name).symlink_to(tmp_path / to)
+    assert install.first_writable(tmp_path / "x") is None
+    os.chown(tmp_path / theirs, 65534, 0)
+    assert install.first_writable(tmp_path / "x").resolve() == tmp_path / theirs
+
+
 def test_the_sudoers_line_names_the_guard_alone_whatever_its_folder(install_in, tmp_path):
     require("needs sudo", "cvtsudoers")
     install_in(folder := tmp_path / "my tools, v=2")

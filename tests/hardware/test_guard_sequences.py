@@ -88,6 +88,27 @@ def test_anothers_floor_that_our_ceiling_hides_is_kept(new_host, limits):
     assert not any("COULD NOT" in line for line in host.told)
 
 
+def test_a_ceiling_that_does_not_come_down_to_anothers_floor_is_an_error(new_host):
+    host = raised(new_host, 2000000)
+    host.write_outside(write=("policy0", k.FLOOR, 2200000))
+    host.kernel.jammed.add(("policy0", k.CEILING))
+    host.restore(user="root")
+    (line,) = host.told
+    assert "of policy0 COULD NOT BE RESTORED" in line and seen_by_root(host)
+
+
+@pytest.mark.parametrize("writes", range(8))
+def test_a_killed_restore_keeps_anothers_floor_and_its_warning(new_host, writes):
+    host = new_host()
+    host.boot(start=k.Start((500, 500), 1, 0, "powersave", 3300000, 800000, False, "at once"), elevates=False)
+    host.apply(user="root", setting={"cpu_freq_mhz": 1200, "cpu_boost": "off"})
+    host.write_outside(write=("policy0", k.FLOOR, 2200000))
+    host.kill_while_restoring(user="root", writes=writes)
+    host.restore(user="root")
+    assert [host.kernel.snapshot()["policy0", name] for name in (k.FLOOR, k.CEILING)] == [2200000, 3300000]
+    assert "found at scaling_max_freq=3300000" in warning_of(host)
+
+
 def test_a_restore_that_turbo_leaves_in_doubt_names_turbo_and_succeeds_once_it_is_on(new_host):
     host = applied(new_host, 3300000, 2400)
     host.write_outside(write=(k.SWITCH, k.NO_TURBO, 1))

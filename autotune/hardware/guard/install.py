@@ -45,15 +45,19 @@ def _open_to_others(path: Path, *, may_be_shared: bool = False) -> bool:
 
 
 def _first_open(paths: Iterable[Path]) -> Path | None:
-    """Find one of these paths, or of the folders above them, through which a user could change what root loads."""
-    passed: set[Path] = set()
-    for path in paths:
-        above = [] if path.parent in passed else path.parents
-        passed.update(above)
-        for each in filter(os.path.lexists, (path, *above)):
-            if _open_to_others(each, may_be_shared=each != path):
-                return each
-    return None
+    """Find one of these paths, or a folder or link on the way to one, through which a user could change it."""
+    seen: set[tuple[Path, bool]] = set()
+
+    def find(path: Path, may_be_shared: bool) -> Path | None:
+        if (path, may_be_shared) in seen:
+            return None
+        seen.add((path, may_be_shared))
+        if os.path.lexists(path) and _open_to_others(path, may_be_shared=may_be_shared):
+            return path
+        behind_link = find(path.parent / path.readlink(), may_be_shared) if path.is_symlink() else None
+        return behind_link or find(path.parent, True)
+
+    return next(filter(None, (find(path, False) for path in paths)), None)
 
 
 def _parts_of(python: Path) -> Iterator[Path]:
@@ -61,23 +65,25 @@ def _parts_of(python: Path) -> Iterator[Path]:
 
     A copy in a virtual environment loads the library of the Python that it was made from, even with -I and -S.
     """
-    yield from (python, python.parent, *_libraries_in(python.parent.parent))
+    yield from (python, python.parent)
+    yield from _libraries_in(python.parent.parent)
     for file in filter(os.path.isfile, (folder / "pyvenv.cfg" for folder in python.parents[:2])):
         yield file
         for home in map(Path, re.findall(r"(?im)^\s*home\s*=\s*(.*\S)", file.read_text(errors="replace"))):
-            yield from (home, home.resolve(), *_libraries_in(home.parent))
+            yield home
+            yield from _libraries_in(home.parent)
 
 
 def _libraries_in(prefix: Path) -> Iterator[Path]:
     yield from (prefix, *prefix.glob("lib*/libpython3*"))
+    walked: set[Path] = set()
     for library in prefix.glob("lib*/python3*"):
         yield from (library.parent, library)  # it may be the zip file, which comes first on the path
-        for folder, inner, files in os.walk(library):
-            inner[:] = [name for name in inner if not name.endswith("-packages")]  # -S leaves those out
-            for path in (Path(folder, name) for name in ("", *inner, *files)):
-                yield path
-                if path.is_symlink() and path.exists():
-                    yield path.resolve()
+        for folder, inner, files in os.walk(library, followlinks=True):
+            is_new = (real := Path(folder).resolve()) not in walked
+            walked.add(real)
+            inner[:] = [name for name in inner if is_new and not name.endswith("-packages")]  # -S leaves those out
+            yield from (Path(folder, name) for name in (*inner, *files))
 
 
 def first_writable(folder: Path) -> Path | None:

@@ -117,8 +117,7 @@ class _Restore:
             if not self._unconfirmed:
                 break
         self._each(list(self._unconfirmed), self._give_up)
-        await_writes(list(self._shortfalls))
-        self._each(self._shortfalls, self._leave_to_others)
+        self._each(list(self._shortfalls), self._leave_to_others)
 
     def _each(self, knobs: Iterable[Knob], act: Callable[[Knob], None]) -> None:
         for knob in knobs:
@@ -126,6 +125,7 @@ class _Restore:
                 act(knob)
             except Exception as error:  # whatever it is, the other knobs must still come back
                 self._unconfirmed.pop(knob, None)
+                self._shortfalls.pop(knob, None)
                 self._keep(self._changes[knob])
                 self._undone.failures.append(_failure(self._changes[knob], error))
 
@@ -136,17 +136,16 @@ class _Restore:
     def _write(self, knob: Knob) -> None:
         entry = self._changes[knob]
         plan = knob.plan_restore(entry.old, entry.written or [])
-        if (state := plan.state) is None or plan.shortfall:
-            if state is not None:
-                knob.restore(state)
+        if plan.shortfall:
             self._shortfalls[knob] = plan.shortfall
+        if (state := plan.state) is None:
             return
         self._unconfirmed[knob] = state
         if knob.name not in self._moved:
             knob.restore(state)
             return
-        whole = [*state, *entry.old[len(state) :]]
-        self._keep(replace(entry, old=whole, written=None))  # it may show neither value for a while, and we may die
+        if state == entry.old:  # it may show neither value for a while, and we may die
+            self._keep(replace(entry, written=None))
         try:
             knob.restore(state)
         except MachineError:  # such as a floor above the base frequency, until turbo is back
@@ -166,7 +165,7 @@ class _Restore:
             return
         del self._unconfirmed[knob]
         if shown != self._changes[knob].old:
-            self._shortfalls[knob] = "in a part that is left as they set it. The rest is put back"
+            self._shortfalls.setdefault(knob, "in a part that is left as they set it. The rest is put back")
             return
         self._journal.drop(self._changes[knob])
         outcome = "restored" if knob.readable else "reset (a lock cannot be read back)"
@@ -175,9 +174,9 @@ class _Restore:
     def _give_up(self, knob: Knob) -> None:
         """End the wait for a knob that does not show its old state. That is an error, unless turbo explains it."""
         state, shown, entry = self._unconfirmed.pop(knob), knob.read(), self._changes[knob]
-        is_hidden = knob.may_hide(entry.old)
+        is_hidden = state[:1] == entry.old[:1] and knob.may_hide(entry.old)
         if is_hidden and entry.written and shown[0] != entry.written[0]:
-            self._shortfalls[knob] = "who turned turbo off. The old value is written, but cannot be read back"
+            self._shortfalls[knob] = "or is clamped. The old value is written, but cannot be read back with turbo off"
             return
         remedy = "Turbo is off, which may hide it. Turn turbo on." if is_hidden else "Find what holds it."
         raise MachineError(f"it shows {knob.describe(shown)} after {knob.describe(state)} was written. {remedy}")
