@@ -222,6 +222,11 @@ def test_a_copy_in_a_virtual_environment_is_judged_by_the_library_that_it_loads(
         searched.chmod(0o1777)
         assert install.first_writable(tmp_path / "x") == searched
         searched.chmod(0o755)
+    (tmp_path / "common").mkdir()
+    (tmp_path / "common").chmod(0o1777)
+    (dangling := module.parents[1] / "python311.zip").symlink_to(tmp_path / "common/not/there")
+    assert install.first_writable(tmp_path / "x") == tmp_path / "common"
+    dangling.unlink()
     os.chown(module, 65534, 0)
     assert install.first_writable(tmp_path / "x") == module
 
@@ -244,6 +249,7 @@ def test_no_link_hides_a_part_of_python_that_a_user_can_change(install_in, tmp_p
     (tmp_path / "between").mkdir()
     for name, to in {"between/link": "elsewhere/a.so", "elsewhere/loop": "elsewhere", link: target}.items():
         (tmp_path / name).symlink_to(tmp_path / to)
+    (tmp_path / "lib/python3.11/self").symlink_to("../python3.11/self")
     assert install.first_writable(tmp_path / "x") is None
     os.chown(tmp_path / theirs, 65534, 0)
     assert install.first_writable(tmp_path / "x").resolve() == tmp_path / theirs

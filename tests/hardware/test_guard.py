@@ -119,6 +119,22 @@ def test_an_amd_cards_cap_and_clock_are_one_device(sysfs, guard_of):
         guard_of(["gpu_clock_mhz"])
 
 
+def test_a_forked_child_that_closes_the_guard_leaves_it_to_its_parent(card, spawn):
+    script = """
+import os
+from autotune.hardware.guard.client import Guard
+from autotune.hardware.inventory import Scope
+guard = Guard()
+guard.open(Scope()), guard.claim(["gpu_cap_w"]), guard.set({"gpu_cap_w": 200})
+if not os.fork():
+    print(guard.close().warnings)
+else:
+    os.wait()
+    print(guard.beat(), len(guard.close().restored))
+"""
+    assert spawn("-c", script).communicate() == ("[]\nNone 1\n", "")
+
+
 def test_a_refused_write_takes_the_rest_of_the_setting_back(host, card, guard_of):
     guard = guard_of()
     host.fail(SetPowerManagementLimit=4)

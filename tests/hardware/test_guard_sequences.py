@@ -113,10 +113,35 @@ def test_a_restore_that_turbo_leaves_in_doubt_names_turbo_and_succeeds_once_it_i
     host = applied(new_host, 3300000, 2400)
     host.write_outside(write=(k.SWITCH, k.NO_TURBO, 1))
     host.restore(user="root")
-    assert any("COULD NOT BE RESTORED" in line and "Turn turbo on." in line for line in host.told)
+    assert any("COULD NOT BE RESTORED" in line and "Turbo is off" in line for line in host.told)
     host.write_outside(write=(k.SWITCH, k.NO_TURBO, 0))
     host.restore(user="root")
     assert host.kernel.snapshot()["policy0", k.CEILING] == 3300000 and not seen_by_root(host)
+
+
+def test_a_floor_that_the_kernel_refuses_with_turbo_off_stays_on_record_until_it_is_back(new_host):
+    host = new_host()
+    host.boot(start=k.Start((500, 500), 1, 0, "powersave", 3300000, 2600000, False, "strictly"), elevates=False)
+    found = host.kernel.snapshot()
+    host.apply(user="root", setting={"cpu_freq_mhz": 1200})
+    for no_turbo in (1, 1, 0):
+        host.write_outside(write=(k.SWITCH, k.NO_TURBO, no_turbo))
+        host.restore(user="root")
+    assert host.kernel.snapshot() == found
+    assert len(host.told) == 4 and all("Turbo is off" in line for line in host.told)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_damaged_entry_of_turbo_or_a_ceiling_keeps_guards_off_the_other(new_host, order):
+    host = new_host()
+    host.boot(start=k.Start((500, 500), 1, 0, "powersave", 3300000, 800000, False, "at once"), elevates=False)
+    first, second = [{"cpu_boost": "off"}, {"cpu_freq_mhz": 1200}][::order]
+    host.apply(user="root", setting=first)
+    for path in (host.top / "0/journal").glob("*.json"):
+        path.write_text("{")
+    before = dict(host.kernel.asked)
+    host.apply(user="root", setting=second)
+    assert host.kernel.asked == before
 
 
 def test_a_ceiling_that_turbo_keeps_from_reading_back_is_written_and_not_called_restored(new_host):

@@ -80,6 +80,7 @@ class Guard:
                 f"The guard cannot be started ({error}). Install sudo, or unset AUTOTUNE_ELEVATE."
             ) from None
         self._pipe_lock = threading.Lock()
+        self._pid = os.getpid()
         self._uid = os.geteuid()  # under sudo, this process gives up root later
         self._unanswered = 0
         self._maybe_set: Setting = {}
@@ -173,6 +174,8 @@ class Guard:
 
     def close(self) -> Undone:
         """End the guard, and wait until everything is back. If it was killed, a new one repairs from the journal."""
+        if os.getpid() != self._pid:  # a forked child that unwinds its parent's `with` block
+            return Undone()
         has_ended = self._end()
         if self._final_report:
             return self._final_report

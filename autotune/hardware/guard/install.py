@@ -52,10 +52,12 @@ def _first_open(paths: Iterable[Path]) -> Path | None:
         if (path, may_be_shared) in seen:
             return None
         seen.add((path, may_be_shared))
-        if os.path.lexists(path) and _open_to_others(path, may_be_shared=may_be_shared):
+        if not os.path.lexists(path):
+            return find(path.parent, False)  # whoever can add to that folder can supply it
+        if _open_to_others(path, may_be_shared=may_be_shared):
             return path
-        behind_link = find(path.parent / path.readlink(), may_be_shared) if path.is_symlink() else None
-        return behind_link or find(path.parent, True)
+        target = Path(os.path.realpath(path.parent), path.readlink()) if path.is_symlink() else path
+        return find(target, may_be_shared) or find(path.parent, True)
 
     return next(filter(None, (find(path, False) for path in paths)), None)
 
@@ -127,7 +129,8 @@ def _require_fit(folder: Path) -> None:
         raise MachineError(f"A sudoers line cannot safely name a path with {odd[0]!r}. Choose another --folder.")
     if stranger := _first_stranger(folder):
         raise MachineError(f"{stranger} is no part of an installed guard. Move it, or choose another --folder.")
-    if unsafe := _first_open([folder]):
+    present = filter(Path.exists, (folder, *folder.parents))
+    if unsafe := next((path for path in present if _open_to_others(path, may_be_shared=path != folder)), None):
         raise MachineError(f"{unsafe} can be changed by a user other than root. Choose another --folder.")
 
 

@@ -98,12 +98,19 @@ class Leases:
             (entry.device in devices or entry.knob in partners) and (entry.device, entry.knob) not in ours
         )
 
+    def _require_no_damage(self, journal: Journal, knobs: list[Knob]) -> None:
+        """Raise Busy if a journal has a file that cannot be read, and by its name would be in the way."""
+        for path in journal.damaged():
+            partners = (self._partners[knob.name] for knob in knobs if knob.name in self._partners)
+            if any(f".{file_name(name)}." in path.name for name in (*self._devices(knobs), *partners)):
+                raise Busy(damage_report(path))
+
     def _require_no_own_entry(self, knobs: list[Knob]) -> None:
         """Raise Busy if this account's journals have an entry in the way, or one that cannot be read."""
         for journal in self._record.own():
             for entry in filter(self._is_in_the_way(knobs), journal.entries()):
                 raise Busy(still_set(entry, self._record.uid))
-            _require_no_damage(journal, self._devices(knobs))
+            self._require_no_damage(journal, knobs)
 
     def _require_no_entry_of_others(self, knobs: list[Knob]) -> None:
         """Likewise. Only its owner can clear such an entry, so a user's that is no longer in force does not count.
@@ -115,7 +122,7 @@ class Leases:
         by_key = knobs_by_key(self._found)
         for uid, journal in self._record.of_others():
             if not uid:  # a user's damaged file could be forged
-                _require_no_damage(journal, self._devices(knobs))
+                self._require_no_damage(journal, knobs)
             for entry in filter(self._is_in_the_way(knobs), journal.entries()):
                 key = entry.device, entry.knob
                 knob = by_key.get(key) or self._of_all_cpus().get(key)  # turbo moves ceilings outside the scope too
@@ -298,13 +305,6 @@ class Leases:
     def active(self) -> bool:
         """Whether any knob is changed."""
         return bool(self._entries)
-
-
-def _require_no_damage(journal: Journal, devices: set[str]) -> None:
-    """Raise Busy if a journal has a file about one of these devices that cannot be read."""
-    for path in journal.damaged():
-        if any(f".{file_name(device)}." in path.name for device in devices):
-            raise Busy(damage_report(path))
 
 
 def _locked_by_others(found: Inventory, record: Record) -> dict[Knob, SeenClock]:

@@ -89,7 +89,7 @@ def is_in_force(knob: Knob, entry: Entry) -> bool:
     return True
 
 
-def _failure(entry: Entry, error: Exception) -> str:
+def _failure(entry: Entry, error: Exception | str) -> str:
     return f"{entry.knob} of {entry.device} COULD NOT BE RESTORED: {error} Then run `{restore_command(os.geteuid())}`."
 
 
@@ -124,10 +124,18 @@ class _Restore:
             try:
                 act(knob)
             except Exception as error:  # whatever it is, the other knobs must still come back
-                self._unconfirmed.pop(knob, None)
-                self._shortfalls.pop(knob, None)
-                self._keep(self._changes[knob])
-                self._undone.failures.append(_failure(self._changes[knob], error))
+                self._fail(knob, error)
+
+    def _fail(self, knob: Knob, error: Exception) -> None:
+        """Report a knob that is not back, and keep its entry in a form that the next restore can act on."""
+        entry, state, reason = self._changes[knob], self._unconfirmed.pop(knob, []), str(error)
+        self._shortfalls.pop(knob, None)
+        with suppress(MachineError):
+            if state == entry.old and knob.may_hide(state):
+                entry = replace(entry, written=knob.read())  # or our own write would pass for someone else's
+                reason += " Turbo is off, which may be the cause: turn it on."
+        self._keep(entry)
+        self._undone.failures.append(_failure(entry, reason))
 
     def _keep(self, entry: Entry) -> None:
         with suppress(MachineError):  # a full disk must not stop a restore
@@ -173,13 +181,13 @@ class _Restore:
 
     def _give_up(self, knob: Knob) -> None:
         """End the wait for a knob that does not show its old state. That is an error, unless turbo explains it."""
-        state, shown, entry = self._unconfirmed.pop(knob), knob.read(), self._changes[knob]
+        state, shown, entry = self._unconfirmed[knob], knob.read(), self._changes[knob]
         is_hidden = state[:1] == entry.old[:1] and knob.may_hide(entry.old)
-        if is_hidden and entry.written and shown[0] != entry.written[0]:
-            self._shortfalls[knob] = "or is clamped. The old value is written, but cannot be read back with turbo off"
-            return
-        remedy = "Turbo is off, which may hide it. Turn turbo on." if is_hidden else "Find what holds it."
-        raise MachineError(f"it shows {knob.describe(shown)} after {knob.describe(state)} was written. {remedy}")
+        if not (is_hidden and entry.written and shown[0] != entry.written[0]):
+            raise MachineError(
+                f"it shows {knob.describe(shown)} after {knob.describe(state)} was written. Find what holds it."
+            )
+        self._shortfalls[knob] = "or is clamped. The old value is written, but cannot be read back with turbo off"
 
 
 def undo(changes: Mapping[Knob, Entry], journal: Journal, undone: Undone) -> None:
