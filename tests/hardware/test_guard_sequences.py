@@ -153,10 +153,50 @@ def test_a_ceiling_that_turbo_keeps_from_reading_back_is_written_and_not_called_
     assert host.kernel.snapshot()["policy0", k.CEILING] == 3300000
 
 
-def test_turbo_does_not_excuse_a_ceiling_that_ignores_its_restore(new_host):
-    host = applied(new_host, 3300000, 1200)
+def refuse_ceilings(patch, kernel):
+    take = kernel._take
+
+    def refusing(device, name, value):
+        if name == k.CEILING:
+            raise OSError("refused")
+        take(device, name, value)
+
+    patch.setattr(kernel, "_take", refusing)
+
+
+def test_a_refused_restore_is_not_confirmed_by_the_clamp_of_our_own_turbo_switch(new_host, monkeypatch):
+    host = new_host()
+    host.boot(start=k.Start((500, 500), 1, 0, "powersave", k.BASE_KHZ, 800000, False, "at once"), elevates=False)
+    host.apply(user="root", setting={"cpu_boost": "off", "cpu_freq_mhz": 3000})
+    with monkeypatch.context() as patch:
+        refuse_ceilings(patch, host.kernel)
+        host.restore(user="root")
+    assert any("of policy0 COULD NOT BE RESTORED" in line for line in host.told)
+    host.restore(user="root")
+    assert host.kernel.snapshot()["policy0", k.CEILING] == k.BASE_KHZ
+
+
+def test_a_write_that_was_never_seen_stays_ours_after_a_failed_restore(new_host, monkeypatch):
+    host = new_host()
+    host.boot(start=k.Start((500, 500), 1, 0, "powersave", 3300000, 800000, False, "at once"), elevates=False)
+    host.kill_while_setting(user="root", setting={"cpu_freq_mhz": 2600}, writes=1)
+    assert host.kernel.snapshot()["policy0", k.CEILING] == 2600000
     host.write_outside(write=(k.SWITCH, k.NO_TURBO, 1))
-    host.kernel.jammed.add(("policy0", k.CEILING))
+    with monkeypatch.context() as patch:
+        refuse_ceilings(patch, host.kernel)
+        host.restore(user="root")
+    host.write_outside(write=(k.SWITCH, k.NO_TURBO, 0))
+    host.restore(user="root")
+    assert host.kernel.snapshot()["policy0", k.CEILING] == 3300000
+
+
+@pytest.mark.parametrize("file", [k.CEILING, k.FLOOR])
+def test_turbo_does_not_excuse_a_limit_that_ignores_its_restore(new_host, file):
+    host = new_host()
+    host.boot(start=k.Start((500, 500), 1, 0, "powersave", 3300000, 2000000, False, "at once"), elevates=False)
+    host.apply(user="root", setting={"cpu_freq_mhz": 1200})
+    host.write_outside(write=(k.SWITCH, k.NO_TURBO, 1))
+    host.kernel.jammed.add(("policy0", file))
     host.restore(user="root")
     assert any("of policy0 COULD NOT BE RESTORED" in line for line in host.told) and seen_by_root(host)
 

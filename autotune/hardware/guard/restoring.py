@@ -100,7 +100,7 @@ class _Restore:
         self._changes, self._journal, self._undone = changes, journal, undone
         self._moved = {MOVES.get(knob.name) for knob in changes}
         self._unconfirmed: dict[Knob, State] = {}
-        self._postponed: list[Knob] = []
+        self._postponed: set[Knob] = set()
         self._shortfalls: dict[Knob, str] = {}
         self.yielded: list[Entry] = []
         """The changes that are left to someone else. Their entries are still in the journal."""
@@ -109,8 +109,9 @@ class _Restore:
         for knobs in reversed(by_name(self._changes)):
             self._each(knobs, self._write)
             await_writes([knob for knob in knobs if knob in self._unconfirmed])
-            self._each(list(self._unconfirmed), self._confirm)  # a ceiling may show only once turbo is back
-        postponed = [knob for knob in self._postponed if knob in self._unconfirmed]
+            written = [knob for knob in self._unconfirmed if knob not in self._postponed]
+            self._each(written, self._confirm)  # a ceiling may show only once turbo is back
+        postponed = [knob for knob in self._unconfirmed if knob in self._postponed]
         self._each(postponed, lambda knob: knob.restore(self._unconfirmed[knob]))
         for _ in _polls(_READ_BACK_S):
             self._each(list(self._unconfirmed), self._confirm)
@@ -132,7 +133,7 @@ class _Restore:
         self._shortfalls.pop(knob, None)
         with suppress(MachineError):
             if state == entry.old and knob.may_hide(state):
-                entry = replace(entry, written=knob.read())  # or our own write would pass for someone else's
+                entry = replace(entry, written=entry.written and knob.read())  # or ours would pass for another's
                 reason += " Turbo is off, which may be the cause: turn it on."
         self._keep(entry)
         self._undone.failures.append(_failure(entry, reason))
@@ -157,7 +158,7 @@ class _Restore:
         try:
             knob.restore(state)
         except MachineError:  # such as a floor above the base frequency, until turbo is back
-            self._postponed.append(knob)
+            self._postponed.add(knob)
 
     def _leave_to_others(self, knob: Knob) -> None:
         entry = self._changes[knob]
@@ -183,7 +184,8 @@ class _Restore:
         """End the wait for a knob that does not show its old state. That is an error, unless turbo explains it."""
         state, shown, entry = self._unconfirmed[knob], knob.read(), self._changes[knob]
         is_hidden = state[:1] == entry.old[:1] and knob.may_hide(entry.old)
-        if not (is_hidden and entry.written and shown[0] != entry.written[0]):
+        parts = zip(shown, entry.written or shown, state, strict=False)
+        if not is_hidden or any(now == ours != wanted for now, ours, wanted in parts):  # no sign that the write took
             raise MachineError(
                 f"it shows {knob.describe(shown)} after {knob.describe(state)} was written. Find what holds it."
             )
