@@ -86,8 +86,8 @@ class Knob(ABC):
         """Return what a write that has landed shows, and see that it cannot come to show more by itself."""
         return self.read()
 
-    def may_hide(self, state: State) -> bool:
-        """Tell whether the device may hold this state, although another knob makes it show a lower one."""
+    def may_hide(self, state: State | None) -> bool:
+        """Tell whether the device may hold this state, or with None any, while another knob clamps what it shows."""
         return False
 
     def plan_restore(self, old: State, written: State) -> RestorePlan:

@@ -176,6 +176,28 @@ def test_a_refused_restore_is_not_confirmed_by_the_clamp_of_our_own_turbo_switch
     assert host.kernel.snapshot()["policy0", k.CEILING] == k.BASE_KHZ
 
 
+@pytest.mark.parametrize("writes", range(8))
+def test_a_restore_that_is_killed_with_turbo_off_still_brings_the_floor_back(new_host, writes):
+    host = new_host()
+    host.boot(start=k.Start((500, 500), 1, 0, "powersave", 3300000, 2000000, False, "at once"), elevates=False)
+    found = host.kernel.snapshot()
+    host.apply(user="root", setting={"cpu_freq_mhz": 1200})
+    host.write_outside(write=(k.SWITCH, k.NO_TURBO, 1))
+    host.kill_while_restoring(user="root", writes=writes)
+    for no_turbo in (1, 0):
+        host.write_outside(write=(k.SWITCH, k.NO_TURBO, no_turbo))
+        host.restore(user="root")
+    assert host.kernel.snapshot() == found and not seen_by_root(host)
+
+
+def test_a_raise_that_was_never_seen_counts_as_set_while_turbo_is_off(new_host):
+    host = new_host()
+    host.boot(start=k.Start((500, 500), 1, 0, "powersave", k.BASE_KHZ, 800000, False, "at once"), elevates=False)
+    host.kill_while_setting(user="user", setting={"cpu_freq_mhz": 3000}, writes=1)
+    host.write_outside(write=(k.SWITCH, k.NO_TURBO, 1))
+    assert seen_by_root(host)
+
+
 def test_a_write_that_was_never_seen_stays_ours_after_a_failed_restore(new_host, monkeypatch):
     host = new_host()
     host.boot(start=k.Start((500, 500), 1, 0, "powersave", 3300000, 800000, False, "at once"), elevates=False)

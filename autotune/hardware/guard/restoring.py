@@ -83,7 +83,7 @@ def is_in_force(knob: Knob, entry: Entry) -> bool:
     with suppress(MachineError):
         if not knob.accepts(entry.old):
             return False
-        if not knob.readable or knob.may_hide(entry.written or []):
+        if not knob.readable or knob.may_hide(entry.written):
             return True
         return knob.plan_restore(entry.old, entry.written or []).state not in (None, knob.read())
     return True
@@ -132,9 +132,10 @@ class _Restore:
         entry, state, reason = self._changes[knob], self._unconfirmed.pop(knob, []), str(error)
         self._shortfalls.pop(knob, None)
         with suppress(MachineError):
-            if state == entry.old and knob.may_hide(state):
-                entry = replace(entry, written=entry.written and knob.read())  # or ours would pass for another's
+            if state[:1] == entry.old[:1] and knob.may_hide(entry.old):
                 reason += " Turbo is off, which may be the cause: turn it on."
+                if state == entry.old and entry.written:  # or what we have written so far would pass for another's
+                    entry = replace(entry, written=knob.read())
         self._keep(entry)
         self._undone.failures.append(_failure(entry, reason))
 
@@ -150,15 +151,14 @@ class _Restore:
         if (state := plan.state) is None:
             return
         self._unconfirmed[knob] = state
-        if knob.name not in self._moved:
-            knob.restore(state)
-            return
-        if state == entry.old:  # it may show neither value for a while, and we may die
-            self._keep(replace(entry, written=None))
+        if state == entry.old and (knob.name in self._moved or knob.may_hide(state)):
+            self._keep(replace(entry, written=None))  # it may show neither value for a while, and we may die
         try:
             knob.restore(state)
-        except MachineError:  # such as a floor above the base frequency, until turbo is back
-            self._postponed.add(knob)
+        except MachineError:
+            if knob.name not in self._moved:
+                raise
+            self._postponed.add(knob)  # such as a floor above the base frequency, until turbo is back
 
     def _leave_to_others(self, knob: Knob) -> None:
         entry = self._changes[knob]

@@ -24,9 +24,9 @@ class CoreCeiling(cpufreq.Ceiling):
         """Return the commands that set and restore it, without raising any policy that is slower or was found lower."""
         return _command(value, self.alike), _command(self.range.start, self.alike)
 
-    def may_hide(self, state: State) -> bool:
+    def may_hide(self, state: State | None) -> bool:
         """Tell whether a lower ceiling shows while turbo is off. Few drivers say what the base frequency is."""
-        is_lower = self.accepts(state) and int(self.read()[0]) < int(state[0])
+        is_lower = state is None or (self.accepts(state) and int(self.read()[0]) < int(state[0]))
         return is_lower and cpufreq.is_turbo_off(self._files[0].parent)
 
 
