@@ -9,6 +9,7 @@ from autotune.hardware import discovery
 from autotune.hardware.drivers import nvml
 from autotune.hardware.drivers import sysfs as files
 from autotune.hardware.guard import client, locks
+from autotune.hardware.guard.journal import Entry
 from autotune.hardware.guard.leases import Leases
 from autotune.hardware.guard.locks import Busy
 from autotune.hardware.guard.policy import Policy
@@ -107,6 +108,15 @@ def test_the_elevated_guard_lifts_a_held_cap_only_within_its_policy(card, leases
     card.foreign_pid = os.getpid() if is_used_by_another else 0
     Server(Record(state_folder(), os.geteuid()), Policy(hold=True, **rules)).answer({"op": "restore", "job": None})
     assert (card.limit_mw, card.persistence) == state
+
+
+@pytest.mark.parametrize(("devices", "persistence"), [(None, 0), (["GPU-another"], 1)])
+def test_persistence_mode_that_is_held_alone_is_lifted_only_within_the_policy(card, devices, persistence):
+    card.persistence = 1
+    record = Record(state_folder(), os.geteuid())
+    record.journal.put(Entry(card.uuid.decode(), "gpu_persistence_mode", [0], [1], held=True))
+    Server(record, Policy(hold=True, devices=devices)).answer({"op": "restore", "job": None})
+    assert card.persistence == persistence
 
 
 def test_a_user_who_may_not_lift_an_amd_cards_held_clock_cannot_lift_its_cap(sysfs, guard_of):

@@ -279,6 +279,31 @@ def test_a_raised_ceiling_that_lands_late_is_restored_after_turbo_is_turned_on(n
     assert host.kernel.snapshot()["policy0", k.CEILING] == 2000000
 
 
+def test_another_accounts_lock_does_not_pass_for_the_guard_of_a_users_change(new_host):
+    def are_guarded():
+        on_record = leftovers(record.Record(host.top / "0", 0), lambda: discovery.discover(Scope()))
+        return {left.is_guarded for left in on_record}
+
+    host = new_host()
+    host.boot(start=k.Start((500, 500), 1, 0, "powersave", 3300000, 800000, False, "at once"), elevates=False)
+    host.set(user="user", setting={"gpu_cap_w": 250})
+    assert are_guarded() == {True}
+    host.end(how="kill")
+    locks = record.Record(host.top / "0", 0).locks("root's guard")
+    for gpu in k.GPUS:
+        locks.take(gpu)
+    assert are_guarded() == {False}
+    locks.release_all()
+
+
+def test_roots_entry_about_an_offline_cpu_keeps_a_user_off_turbo(new_host):
+    host = new_host()
+    host.boot(start=k.Start((500, 500), 1, 0, "powersave", 3300000, 800000, False, "at once"), elevates=False)
+    record.Record(host.top / "0", 0).journal.put(Entry("policy7", "cpu_freq_mhz", [3300000, 800000], held=True))
+    host.apply(user="user", setting={"cpu_boost": "off"})
+    assert not host.kernel.snapshot()[k.SWITCH, k.NO_TURBO]
+
+
 def test_roots_entry_keeps_a_user_off_even_after_the_value_is_changed_by_hand(new_host):
     host = applied(new_host, 3300000, 1200)
     for policy in k.POLICIES:

@@ -126,7 +126,7 @@ class Leases:
             for entry in filter(self._is_in_the_way(knobs), journal.entries()):
                 key = entry.device, entry.knob
                 knob = by_key.get(key) or self._of_all_cpus().get(key)  # turbo moves ceilings outside the scope too
-                if knob and (not uid or is_in_force(knob, entry)):
+                if not uid or (knob and is_in_force(knob, entry)):
                     raise Busy(still_set(entry, uid))
 
     def bounds(self) -> dict[str, tuple[float, float]]:

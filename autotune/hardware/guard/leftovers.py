@@ -57,7 +57,7 @@ def _borne_out(entries: list[Entry], knobs: Callable[[], KnobsByKey], deadline_s
 def _grouped(entries: Iterable[Entry], uid: int) -> Iterable[Leftover]:
     groups: dict[tuple[str, bool, bool], list[Entry]] = defaultdict(list)
     for entry in sorted(entries, key=lambda entry: (entry.knob, entry.device)):
-        groups[entry.knob, entry.held, not entry.held and bool(in_use(entry.device))].append(entry)
+        groups[entry.knob, entry.held, not entry.held and bool(in_use(entry.device, uid))].append(entry)
     for (knob, is_held, is_guarded), (first, *others) in groups.items():
         text = f"{knob} is set now: {in_use(first.device)}" if is_guarded else still_set(first, uid, len(others))
         yield Leftover(text, uid, is_held, is_guarded)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import stat
 from contextlib import suppress
 from pathlib import Path
@@ -57,12 +58,13 @@ def _lock(folder: Path, device: str, holder: str, mode: int) -> int:
     return file
 
 
-def in_use(device: str) -> str | None:
-    """Say who has locked a device, if anyone has."""
+def in_use(device: str, uid: int | None = None) -> str | None:
+    """Say who has locked a device, if anyone has, unless that is a guard of an account other than `uid`."""
     try:
         os.close(_lock(_shared_folder(), device, "autotune", 0o666))
     except Busy as busy:
-        return str(busy)
+        account = re.search(r" as uid (\d+)\. ", str(busy))  # a guard of release 0.1.0 does not say
+        return None if account and uid not in (None, int(account[1])) else str(busy)
     except OSError:
         pass
     return None

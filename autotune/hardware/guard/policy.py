@@ -9,6 +9,7 @@ from pathlib import Path
 from autotune.errors import InputError, MachineError
 from autotune.hardware.drivers import amdgpu
 from autotune.hardware.guard.ceilings import is_above
+from autotune.hardware.guard.persistence import PersistenceMode
 from autotune.hardware.inventory import Inventory
 from autotune.hardware.knobs import SPECS, UNITS, Knob, Value, parse_setting
 from autotune.units import one_of
@@ -51,7 +52,7 @@ class Policy:
     def refusal(self, knob: Knob, found: Inventory) -> str | None:
         """Return the reason that the user may not set this knob, or None if they may."""
         gpus = found.gpus_under(knob.device)
-        if knob.name not in self.knobs or not self._allows(knob.device, gpus):
+        if knob.name not in (*self.knobs, PersistenceMode.name) or not self._allows(knob.device, gpus):
             return "the site's policy does not allow it. Ask an administrator."
         listings = (listing for device, listing in found.tenants.items() if found.gpu_of.get(device) in gpus)
         if not all(self._is_users_own(pid) for listing in listings for pid in listing()):

@@ -113,7 +113,7 @@ class Record:
 
     def locks(self, holder: str) -> Locks:
         """Make a set of device locks for a guard of this account."""
-        return Locks(holder, self._state / "locks")
+        return Locks(f"{holder} as uid {self.uid}", self._state / "locks")
 
     def own(self) -> list[Journal]:
         """List this account's journals, with the one that has the latest changes first."""

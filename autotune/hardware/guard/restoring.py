@@ -311,9 +311,8 @@ class Repair:
     def _permitted(self, changes: dict[Knob, Entry], found: Inventory, undone: Undone) -> dict[Knob, Entry]:
         """Leave out each device that holds a setting which the policy would not let this user make."""
         refused = {}
-        for knob, entry in changes.items():
-            is_setting = entry.held and not isinstance(knob, PersistenceMode)
-            if is_setting and self.policy and (why := self.policy.refusal(knob, found)):
+        for knob in itertools.chain(*by_name(changes)):
+            if changes[knob].held and self.policy and (why := self.policy.refusal(knob, found)):
                 refused[knob.device] = f"{knob.name} of {knob.device} is not restored: {why}"
         undone.warnings += refused.values()
         kept = found.devices_around(set(refused))
