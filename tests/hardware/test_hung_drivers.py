@@ -1,6 +1,8 @@
 """Calls to a driver that never return, in the tuner's own process and in the guard."""
 
+import itertools
 import os
+import select
 import signal
 import threading
 import time
@@ -163,6 +165,17 @@ def test_ctrl_c_that_the_command_handles_still_shortens_the_wait_for_the_guard(s
         "assert job.wait() == 0; job.on_request_to_end(lambda: print('hurried'))"
     )
     assert spawn("-c", script, command, start_new_session=True).communicate() == (said, "")
+
+
+def test_slow_answers_share_one_short_wait_after_the_deadline(monkeypatch):
+    slow = pipe.GuardPipe(["cat"], may_kill=True)
+    monkeypatch.setattr(pipe, "_WAKE_EVERY_S", 1.0)
+    waits = itertools.cycle([[], [], [], [True]])  # each answer takes three seconds
+    with monkeypatch.context() as patch:
+        patch.setattr(select, "poll", lambda: SimpleNamespace(register=lambda *_: None, poll=lambda _: next(waits)))
+        answers = [slow.send({"op": "beat"}) or slow.receive(20, deadline_s=0) for _ in range(2)]
+    slow.close()
+    assert answers == [{"op": "beat"}, None]
 
 
 def test_a_guard_survives_a_batch_systems_signals_at_its_start():

@@ -67,6 +67,8 @@ class GuardPipe:
         _pipe_ends.update(end for end in (self._process.stdin, self._process.stdout) if end)
         self.pid, self._may_kill = self._process.pid, may_kill
         self._received = b""
+        self._hurried_s = 0.0
+        """How long all answers together have been waited for since Ctrl-C or the deadline."""
         self.is_silent = False
         """Whether it once failed to answer in time. It is not waited for again."""
 
@@ -93,9 +95,11 @@ class GuardPipe:
                 return None
             if not poll.poll(1e3 * _WAKE_EVERY_S):
                 waited_s += _WAKE_EVERY_S
+                is_in_a_hurry = time.monotonic() >= deadline_s or _is_interrupted()
+                self._hurried_s += _WAKE_EVERY_S * is_in_a_hurry
                 if waited_s >= patience_s:
                     self.is_silent = True
-                elif waited_s >= _HURRIED_PATIENCE_S and (time.monotonic() >= deadline_s or _is_interrupted()):
+                elif is_in_a_hurry and max(waited_s, self._hurried_s) >= _HURRIED_PATIENCE_S:
                     self.is_silent = True
                     self._may_kill = False  # it may only be slow, and restores by itself once the pipe is closed
                 with suppress(OSError):

@@ -59,7 +59,7 @@ class Server:
                 self._leases = Leases(discover, self._record, self._locks(holder), job, self._policy, all_cpus)
                 return asdict(undone)
             case {"op": "restore", "job": str() | None as job}, None:
-                # Only root's own epilog can say that a job has ended, and so take a knob from a living guard.
+                # Naming a job says that it has ended, which takes knobs from a living guard. Not for sudo's users.
                 has_ended = bool(job and not self._policy)
                 repair = Repair(asked=True, held=self._may_hold, job=job, has_job_ended=has_ended, policy=self._policy)
                 return asdict(self._repair(repair, "autotune restore"))
