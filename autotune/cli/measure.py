@@ -27,7 +27,7 @@ def _repair_leftovers(deadline_s: float) -> list[str]:
 
 def _report_failed_repairs(failures: list[str], found: "Inventory") -> None:
     """Raise if a failure names a device of the job, which would be measured under a killed run's setting."""
-    devices = {*found.gpus, *(knob.device for knob in found.knobs)}
+    devices = {*found.gpus, *found.gpu_of, *(knob.device for knob in found.knobs)}
     if any(device in line for line in failures for device in devices):
         raise MachineError("\n".join(failures))
     for line in failures:

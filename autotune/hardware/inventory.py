@@ -68,6 +68,8 @@ class Inventory:
     """The knobs, meters and GPUs that discovery has found, and why others are missing."""
 
     knobs: list[Knob] = field(default_factory=list)
+    only_restorable: list[Knob] = field(default_factory=list)
+    """Knobs that cannot be tuned now. An earlier guard may have changed them while they could."""
     meters: list[Meter] = field(default_factory=list)
     second_meters: list[Meter] = field(default_factory=list)
     """Other ways to read the same domains, for a cross-check. They are never added to the first."""
@@ -116,6 +118,7 @@ class Inventory:
         elif len(knob.range.values) > 1:
             self.knobs.append(knob)
         else:
+            self.only_restorable.append(knob)
             only = f"its only value is {knob.range.start}"
             self.add_gap(knob.name, only, "Nothing to do: the hardware offers no choice.")
 

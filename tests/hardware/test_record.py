@@ -15,6 +15,7 @@ import pytest
 
 from autotune import paths
 from autotune.cli.measure import _report_failed_repairs
+from autotune.errors import MachineError
 from autotune.hardware import discovery
 from autotune.hardware.drivers.sysfs import identity
 from autotune.hardware.guard import client, locks, record
@@ -27,6 +28,7 @@ from autotune.hardware.inventory import Inventory, Scope
 from autotune.runners.machine import Machine
 from autotune.tuner.hold import typed_recommendation
 from tests.conftest import apply, cli, descendant, kill
+from tests.fakes.amd import AmdGpus
 from tests.fakes.gpus import Host
 from tests.fakes.servers import require
 
@@ -333,6 +335,25 @@ def test_measure_stops_at_a_failed_repair_only_of_its_own_device(host, card):
     error = cli("measure", "--", "true", status=1).stderr
     assert "COULD NOT BE RESTORED" in error
     _report_failed_repairs([error], Inventory(gpus={"GPU-another": "A100"}))
+
+
+def test_a_knob_that_a_visible_gpu_no_longer_offers_fails_the_repair(sysfs, guard_of):
+    device = AmdGpus(sysfs).add(3)
+    guard = guard_of(["gpu_cap_w"])
+    guard.set({"gpu_cap_w": 400})
+    kill(guard)
+    next(device.glob("hwmon/*/power1_cap_max")).unlink()
+    failures = client.repair_leftovers().failures
+    with pytest.raises(MachineError, match="does not offer this knob now"):
+        _report_failed_repairs(failures, discovery.discover(Scope()))
+
+
+def test_a_cap_that_can_no_longer_be_tuned_is_still_restored(sysfs, guard_of):
+    limit = sysfs.zone() / "constraint_0_power_limit_uw"
+    found = limit.read_text()
+    apply(guard_of(["cpu_cap_w"]), cpu_cap_w=100)
+    sysfs.put(limit.parent, constraint_0_time_window_us=600_000_000)
+    assert client.restore().restored and limit.read_text() == found
 
 
 def test_a_value_above_another_tuners_cap_names_that_tuner(card, guard_of):

@@ -116,6 +116,8 @@ def _add_cap(name: str, zone: Path, found: Inventory) -> None:
     )
     enforced = limit_w and sysfs.number(zone / "enabled") and limit_w < 3 * (rated_w or 500)
     start_w = limit_w if enforced else rated_w
+    if limit_w and (not start_w or window_s > _LONGEST_WINDOW_S):
+        found.only_restorable.append(Cap(name, zone, constraint, limit_w, limit_w, window_s))
     if not start_w:
         found.add_gap(name, "neither the limit nor the rated power can be read", "Run `sudo autotune ...`.")
     elif window_s > _LONGEST_WINDOW_S:

@@ -52,7 +52,9 @@ def print_unheard(answer: Mapping[str, Any]) -> None:
 
 def knobs_by_key(found: Inventory) -> KnobsByKey:
     """Return all that an entry may name on a machine, by device and name."""
-    return {(knob.device, knob.name): knob for knob in (*found.knobs, *persistence_modes(found))}
+    return {
+        (knob.device, knob.name): knob for knob in (*found.only_restorable, *found.knobs, *persistence_modes(found))
+    }
 
 
 def by_name(knobs: Iterable[Knob]) -> list[list[Knob]]:
@@ -267,7 +269,7 @@ class Repair:
             if entries := self._wanted(journal):
                 found = discover()
                 free = self._locked(entries, journal, locks, undone)
-                changes = self._checked(free, journal, knobs_by_key(found), undone)
+                changes = self._checked(free, journal, found, undone)
                 undo(self._permitted(changes, found, undone), journal, undone)
                 locks.release_all()
         return undone
@@ -289,12 +291,16 @@ class Repair:
         free = devices - busy.keys()
         return [entry for entry in self._wanted(journal) if entry.device in free]  # a guard may have finished since
 
-    def _checked(self, entries: list[Entry], journal: Journal, knobs: KnobsByKey, undone: Undone) -> dict[Knob, Entry]:
-        changes = {}
+    def _checked(self, entries: list[Entry], journal: Journal, found: Inventory, undone: Undone) -> dict[Knob, Entry]:
+        changes, knobs = {}, knobs_by_key(found)
         for entry in entries:
             what = f"{entry.knob} of {entry.device}"
             try:
-                if not (knob := knobs.get((entry.device, entry.knob))):
+                knob = knobs.get((entry.device, entry.knob))
+                if not knob and entry.device in found.gpu_of:
+                    remedy = f"Check it, or delete {journal.path(entry)} if the knob is gone for good."
+                    raise MachineError(f"the GPU does not offer this knob now. {remedy}")
+                if not knob:
                     (undone.failures if self.asked else undone.warnings).append(
                         f"{what} is in the journal, but the device is not visible. Restore it where it is. "
                         f"If it is gone for good, delete {journal.path(entry)}."
