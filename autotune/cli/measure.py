@@ -27,7 +27,8 @@ def _repair_leftovers(deadline_s: float) -> list[str]:
 
 def _report_failed_repairs(failures: list[str], found: "Inventory") -> None:
     """Raise if a failure names a device of the job, which would be measured under a killed run's setting."""
-    devices = {*found.gpus, *found.gpu_of, *(knob.device for knob in found.knobs)}
+    of_gpus = (name for name in found.gpu_of if not name.startswith("gpu-"))  # a meter's domain is no device
+    devices = {*found.gpus, *of_gpus, *(knob.device for knob in (*found.knobs, *found.only_restorable))}
     if any(device in line for line in failures for device in devices):
         raise MachineError("\n".join(failures))
     for line in failures:

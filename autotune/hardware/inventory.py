@@ -68,8 +68,6 @@ class Inventory:
     """The knobs, meters and GPUs that discovery has found, and why others are missing."""
 
     knobs: list[Knob] = field(default_factory=list)
-    only_restorable: list[Knob] = field(default_factory=list)
-    """Knobs that cannot be tuned now. An earlier guard may have changed them while they could."""
     meters: list[Meter] = field(default_factory=list)
     second_meters: list[Meter] = field(default_factory=list)
     """Other ways to read the same domains, for a cross-check. They are never added to the first."""
@@ -93,6 +91,8 @@ class Inventory:
     """The drivers' own objects for the GPUs whose knobs are to be discovered."""
     gpu_obstacle: tuple[str, str] = UNSUPPORTED_BY_CARD
     """The reason and the remedy to give for a GPU knob that is missing."""
+    only_restorable: list[Knob] = field(default_factory=list)
+    """Knobs that cannot be tuned now. An earlier guard may have changed them while they could."""
 
     def tunable(self, kind: type[Device]) -> list[Device]:
         """Return the tunable GPUs of one driver, given that driver's class for a GPU."""

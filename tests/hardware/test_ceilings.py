@@ -72,6 +72,14 @@ def test_a_limit_that_is_lowered_during_a_search_holds(card, leases_of):
     assert card.limit_mw == 200_000
 
 
+def test_a_lowered_limit_holds_even_if_its_knob_can_then_no_longer_be_tuned(sysfs, leases_of):
+    zone = sysfs.zone()
+    leases = leases_of("cpu_cap_w")
+    sysfs.put(zone, constraint_0_power_limit_uw=80_000_000, constraint_0_time_window_us=28_000_000)
+    leases.set({"cpu_cap_w": 120})
+    assert (zone / "constraint_0_power_limit_uw").read_text() == "80000000\n"
+
+
 def test_a_limit_below_the_lowest_value_on_offer_is_not_raised_to_that(sysfs, leases_of):
     zones = [sysfs.zone(str(n), f"package-{n}") for n in range(2)]
     sysfs.put(zones[1], constraint_0_power_limit_uw=40_000_000)

@@ -342,10 +342,14 @@ def test_a_knob_that_a_visible_gpu_no_longer_offers_fails_the_repair(sysfs, guar
     guard = guard_of(["gpu_cap_w"])
     guard.set({"gpu_cap_w": 400})
     kill(guard)
-    next(device.glob("hwmon/*/power1_cap_max")).unlink()
+    (cap := next(device.glob("hwmon/*/power1_cap"))).write_text("")
     failures = client.repair_leftovers().failures
     with pytest.raises(MachineError, match="does not offer this knob now"):
         _report_failed_repairs(failures, discovery.discover(Scope()))
+    _report_failed_repairs(["Delete gpu-01.GPU-another.gpu_cap_w.json."], discovery.discover(Scope()))
+    cap.write_text("400000000\n")
+    cap.with_name("power1_cap_max").unlink()
+    assert client.repair_leftovers().restored and cap.read_text() == "750000000\n"
 
 
 def test_a_cap_that_can_no_longer_be_tuned_is_still_restored(sysfs, guard_of):
@@ -353,6 +357,8 @@ def test_a_cap_that_can_no_longer_be_tuned_is_still_restored(sysfs, guard_of):
     found = limit.read_text()
     apply(guard_of(["cpu_cap_w"]), cpu_cap_w=100)
     sysfs.put(limit.parent, constraint_0_time_window_us=600_000_000)
+    with pytest.raises(MachineError):
+        _report_failed_repairs([identity(limit.parent)], discovery.discover(Scope()))
     assert client.restore().restored and limit.read_text() == found
 
 

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 from autotune.hardware.drivers import sysfs
+from autotune.hardware.inventory import Inventory
 from autotune.hardware.meters import PowerMeter
 from autotune.hardware.values import Range, Value
 
@@ -21,13 +22,16 @@ class Cap(sysfs.FileKnob):
         self._restore([round(float(value) * 1e6)])
 
 
-def cap_of(name: str, folder: Path, kind: type[Cap] = Cap) -> Cap | None:
-    """Build the knob for a folder's limit, if it has one.
+def add_cap(name: str, folder: Path, found: Inventory, kind: type[Cap] = Cap) -> None:
+    """Add the knob for a folder's limit, if it has one.
 
     Without a stated minimum, the lowest is 40% of the highest: below some such point, caps stop acting.
     """
     low_w, high_w, start_w = ((sysfs.number(folder / f"power1_cap{end}") or 0) / 1e6 for end in ("_min", "_max", ""))
-    return kind(name, folder, low_w or math.ceil(0.4 * high_w), high_w, start_w) if high_w and start_w else None
+    if high_w and start_w:
+        found.add_knob(kind(name, folder, low_w or math.ceil(0.4 * high_w), high_w, start_w))
+    elif start_w:
+        found.only_restorable.append(kind(name, folder, start_w, start_w, start_w))
 
 
 def sensor_of(folder: Path) -> Path | None:

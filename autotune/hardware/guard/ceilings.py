@@ -35,7 +35,8 @@ class Ceilings:
         """Look again at knobs that hold no value of ours."""
         if changed := [knob for knob in untouched if _state_of(knob) != self._states[knob]]:
             self._states |= {knob: _state_of(knob) for knob in changed}
-            starts = {(knob.device, knob.name): knob.range.start for knob in self._discover().knobs}
+            now = self._discover()
+            starts = {(knob.device, knob.name): knob.range.start for knob in (*now.only_restorable, *now.knobs)}
             self.found |= {knob: starts.get((knob.device, knob.name), self.found[knob]) for knob in changed}
 
     def share_out(self, knobs: list[Knob], value: Value) -> dict[Knob, Value]:

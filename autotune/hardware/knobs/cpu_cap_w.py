@@ -62,8 +62,8 @@ def discover(scope: Scope, found: Inventory) -> None:
     powercap.add_caps(NAME, "package", scope, found)
     monitors = hsmp.monitors()
     for socket, folder in enumerate(monitors):
-        if sysfs.has_package(scope.cpus, socket) and (cap := hwmon.cap_of(NAME, folder, HsmpMonitorCap)):
-            found.add_knob(cap)
+        if sysfs.has_package(scope.cpus, socket):
+            hwmon.add_cap(NAME, folder, found, HsmpMonitorCap)
     if not monitors and hsmp.device().exists():
         with suppress(MachineError):  # the first socket that does not exist ends the list
             for socket in itertools.count():

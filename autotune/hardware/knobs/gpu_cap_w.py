@@ -51,8 +51,7 @@ def discover(scope: Scope, found: Inventory) -> None:
         if limits_mw and start_mw:
             found.add_knob(NvidiaPowerLimit(gpu, limits_mw[0], limits_mw[1], start_mw))
     for card in found.tunable(amdgpu.Card):
-        if cap := hwmon.cap_of(NAME, card.monitor):
-            found.add_knob(cap)
+        hwmon.add_cap(NAME, card.monitor, found)
     found.add_gap(NAME, *found.gpu_obstacle)
 
 
