@@ -15,21 +15,18 @@ def _repair_leftovers(deadline_s: float) -> list[str]:
     """Undo what a killed run left, and return the failures. Other commands start a guard, which does that for them."""
     from autotune.hardware.discovery import require_linux
     from autotune.hardware.guard.client import repair_leftovers
-    from autotune.hardware.guard.restoring import left_to_others
+    from autotune.hardware.guard.restoring import repair_report
 
     require_linux()
     undone = repair_leftovers(deadline_s)
-    repaired = (f"Repaired after an earlier run: {line}." for line in undone.restored)
-    for line in (*repaired, *left_to_others(undone)):
+    for line in repair_report(undone):
         say(line)
     return undone.failures
 
 
 def _report_failed_repairs(failures: list[str], found: "Inventory") -> None:
     """Raise if a failure names a device of the job, which would be measured under a killed run's setting."""
-    of_gpus = (name for name in found.gpu_of if not name.startswith("gpu-"))  # a meter's domain is no device
-    devices = {*found.gpus, *of_gpus, *(knob.device for knob in (*found.knobs, *found.only_restorable))}
-    if any(device in line for line in failures for device in devices):
+    if any(device in line for device in found.devices() for line in failures):
         raise MachineError("\n".join(failures))
     for line in failures:
         say(line)

@@ -47,6 +47,7 @@ def _discover(scope: Scope) -> Inventory:
     for name, spec in SPECS.items():
         is_in_scope = scope.has_cpus or part_of(name) == "gpu"
         if spec.discover and is_in_scope and (failure := _failure_of(spec.discover, scope, found)):
+            found.only_restorable += [knob for knob in found.knobs if knob.name == name]
             found.knobs = [knob for knob in found.knobs if knob.name != name]  # it would reach only some devices
             found.add_gap(name, f"its driver failed ({failure})", "Look for the cause in `dmesg`.", overrule=True)
     found.notes += found.warnings()

@@ -1,7 +1,7 @@
 """The devices that a job was given, and what discovery finds on them."""
 
 import os
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -122,14 +122,23 @@ class Inventory:
             only = f"its only value is {knob.range.start}"
             self.add_gap(knob.name, only, "Nothing to do: the hardware offers no choice.")
 
+    def restorable(self) -> list[Knob]:
+        """Return every knob that can be put back, whether or not it can be tuned."""
+        return [*self.only_restorable, *self.knobs]
+
+    def devices(self) -> set[str]:
+        """Return every device that has a knob or is part of a GPU, whose knobs may be unreadable for now."""
+        of_gpus = {name for name in self.gpu_of if not name.startswith("gpu-")}  # a meter's domain is no device
+        return {*self.gpus, *of_gpus, *(knob.device for knob in self.restorable())}
+
     def gpus_under(self, device: str) -> set[str]:
         """Return the UUIDs of the GPUs that a device's knobs act on."""
         return self.shared_by.get(device, {self.gpu_of[device]} if device in self.gpu_of else set())
 
-    def devices_around(self, devices: set[str]) -> set[str]:
-        """Return these devices, and any other with a knob on their GPUs. An AMD card's cap has a device of its own."""
+    def devices_around(self, devices: set[str], among: Iterable[str]) -> set[str]:
+        """Return these devices, and those `among` others that act on their GPUs. An AMD card's cap is such a device."""
         gpus = {gpu for device in devices for gpu in self.gpus_under(device)}
-        return devices | {knob.device for knob in self.knobs if gpus & self.gpus_under(knob.device)}
+        return devices | {other for other in among if gpus & self.gpus_under(other)}
 
     def _is_metered(self, uuid: str) -> bool:
         domains = (meter.domain for meter in self.meters)

@@ -16,7 +16,7 @@ from autotune.hardware.drivers import pyrapl
 from autotune.hardware.gpu_use import CountersByGpu, Neighbours, used_by_job
 from autotune.hardware.guard.client import Guard, OutdatedGuardError
 from autotune.hardware.guard.leases import Undone
-from autotune.hardware.guard.restoring import left_to_others
+from autotune.hardware.guard.restoring import repair_report
 from autotune.hardware.inventory import Inventory, Scope
 from autotune.hardware.knobs import Range, Setting, part_of, read_only
 from autotune.hardware.meters import EnergySource, reading_of
@@ -97,9 +97,7 @@ class Machine:
                 self.guard = self._system.start_guard()
                 self.guard.deadline_s = deadline_s
                 repaired = self.guard.open(self.scope)
-                for line in repaired.restored:
-                    say(f"Repaired after an earlier run: {line}.")
-                tell_of(replace(repaired, warnings=left_to_others(repaired)), say)
+                tell_of(replace(repaired, warnings=repair_report(repaired)), say)
             self._describe(driver_calls.opening(lambda: self._discover(meter), deadline_s))
             self.idle_counters = [gauge() for gauge in self.found.gauges]
             self.may_have_idle_gpus = len(self.found.gpus) > 1

@@ -80,6 +80,18 @@ def test_a_lowered_limit_holds_even_if_its_knob_can_then_no_longer_be_tuned(sysf
     assert (zone / "constraint_0_power_limit_uw").read_text() == "80000000\n"
 
 
+def test_a_lowered_knob_whose_range_cannot_be_read_is_refused_until_it_can(sysfs, leases_of):
+    policy = sysfs.policy()
+    leases, top_khz = leases_of("cpu_freq_mhz"), files.number(policy / "cpuinfo_max_freq")
+    sysfs.put(policy, scaling_max_freq=1_500_000, cpuinfo_max_freq="")
+    for _ in range(2):
+        with pytest.raises(KnobRefusedError, match="can no longer be read"):
+            leases.set({"cpu_freq_mhz": 2000})
+    sysfs.put(policy, cpuinfo_max_freq=top_khz)
+    leases.set({"cpu_freq_mhz": 2000})
+    assert files.number(policy / "scaling_max_freq") == 1_500_000
+
+
 def test_a_limit_below_the_lowest_value_on_offer_is_not_raised_to_that(sysfs, leases_of):
     zones = [sysfs.zone(str(n), f"package-{n}") for n in range(2)]
     sysfs.put(zones[1], constraint_0_power_limit_uw=40_000_000)
@@ -135,6 +147,19 @@ def test_a_user_who_may_not_lift_an_amd_cards_held_clock_cannot_lift_its_cap(sys
     server = Server(Record(state_folder(), os.geteuid()), Policy(hold=True, knobs=["gpu_cap_w"]))
     (warning,) = server.answer({"op": "restore", "job": None})["warnings"]
     assert "gpu_clock_mhz" in warning and amd.caps_w() == [400]
+
+
+@pytest.mark.parametrize("fault", ["no range", "no value", "damaged entry"])
+def test_nor_its_clock_while_its_forbidden_cap_cannot_be_found(sysfs, guard_of, fault):
+    device = AmdGpus(sysfs).add(3)
+    table = (levels := device / "pp_od_clk_voltage").read_text()
+    apply(guard_of(), gpu_cap_w=400, gpu_clock_mhz=900)
+    levels.write_text(table)
+    monitor, entry = next(device.glob("hwmon/*")), next(client.journal_folder().glob("*gpu_cap_w.json"))
+    {"no range": monitor / "power1_cap_max", "no value": monitor / "power1_cap"}.get(fault, entry).write_text("")
+    server = Server(Record(state_folder(), os.geteuid()), Policy(hold=True, knobs=["gpu_clock_mhz"]))
+    (warning,) = server.answer({"op": "restore", "job": None})["warnings"]
+    assert "is not restored" in warning and files.text(device / "power_dpm_force_performance_level") == "manual"
 
 
 @pytest.mark.parametrize("die", [1, 2])

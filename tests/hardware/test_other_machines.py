@@ -38,13 +38,15 @@ def test_an_amd_gpu_has_a_meter_by_either_file_and_only_when_given(sysfs, sensor
 def test_epyc_caps_through_the_device_on_older_kernels(tmp_path, monkeypatch):
     (tmp_path / "dev").mkdir()
     (tmp_path / "dev/hsmp").touch()
-    caps_mw = [240_000, 240_000]
+    caps_mw, silent = [240_000, 240_000], set()
 
     def firmware(file, request, message):
         kind, arguments, responses, first = struct.unpack_from("IHHI", message)
         assert (request, len(message), arguments, responses) == (0xC02CF800, 44, kind == 5, kind != 5)
         if (socket := struct.unpack_from("H", message, 40)[0]) > 1:
             raise OSError(errno.ENODEV, "no such socket")
+        if socket in silent:
+            raise OSError(errno.ETIMEDOUT, "no answer")
         caps_mw[socket] = first if kind == 5 else caps_mw[socket]
         return message[:8] + struct.pack("I", 280_000 if kind == 7 else caps_mw[socket]) + message[12:]
 
@@ -56,6 +58,8 @@ def test_epyc_caps_through_the_device_on_older_kernels(tmp_path, monkeypatch):
     assert second.commands(150) == tuple(f"sudo e_smi_tool --setpowerlimit 1 {mw}" for mw in (150_000, 240_000))
     second.restore(old)
     assert caps_mw == [240_000, 240_000]
+    silent.add(0)
+    assert [knob.device for knob in discover().knobs] == [second.device]
 
 
 def test_the_preference_comes_back_after_a_governor_has_altered_it(sysfs):

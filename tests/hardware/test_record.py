@@ -352,6 +352,18 @@ def test_a_knob_that_a_visible_gpu_no_longer_offers_fails_the_repair(sysfs, guar
     assert client.repair_leftovers().restored and cap.read_text() == "750000000\n"
 
 
+@pytest.mark.parametrize(("fault", "warning"), [("range", "is not visible"), ("entry", "is damaged")])
+def test_each_command_warns_of_a_leftover_that_it_cannot_repair(sysfs, guard_of, fault, warning):
+    policy = sysfs.policy()
+    guard, said = guard_of(["cpu_freq_mhz"]), []
+    guard.set({"cpu_freq_mhz": 2000})
+    kill(guard)
+    (policy / "cpuinfo_max_freq" if fault == "range" else next(journal_folder().glob("*.json"))).write_text("")
+    with Machine(said.append):
+        assert warning in said[0]
+    assert warning in cli("measure", "--", "true").stderr
+
+
 def test_a_cap_that_can_no_longer_be_tuned_is_still_restored(sysfs, guard_of):
     limit = sysfs.zone() / "constraint_0_power_limit_uw"
     found = limit.read_text()

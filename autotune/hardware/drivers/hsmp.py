@@ -14,6 +14,7 @@ _MESSAGE = struct.Struct("IHH8IH2x")
 _IOCTL = 0xC02CF800
 _MONITOR = "amd_hsmp_hwmon"
 SET_CAP, GET_CAP, GET_MAX = 5, 6, 7
+MOST_SOCKETS = 8
 
 
 def device() -> Path:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from autotune.errors import MachineError
 from autotune.hardware.effects import ClockSwitch
 from autotune.hardware.inventory import Inventory
-from autotune.hardware.knobs import SPECS, Knob, State, Value
+from autotune.hardware.knobs import SPECS, Knob, KnobRefusedError, State, Value
 
 
 def is_above(name: str, value: Value, other: Value) -> bool:
@@ -32,12 +32,16 @@ class Ceilings:
         self.found = {knob: knob.range.start for knob in self._states}
 
     def refresh(self, untouched: Iterable[Knob]) -> None:
-        """Look again at knobs that hold no value of ours."""
-        if changed := [knob for knob in untouched if _state_of(knob) != self._states[knob]]:
-            self._states |= {knob: _state_of(knob) for knob in changed}
-            now = self._discover()
-            starts = {(knob.device, knob.name): knob.range.start for knob in (*now.only_restorable, *now.knobs)}
-            self.found |= {knob: starts.get((knob.device, knob.name), self.found[knob]) for knob in changed}
+        """Look again at knobs that hold no value of ours. Raises KnobRefusedError if a new limit is unknown."""
+        changed = {knob: state for knob in untouched if (state := _state_of(knob)) != self._states[knob]}
+        if not changed:
+            return
+        starts = {(knob.device, knob.name): knob.range.start for knob in self._discover().restorable()}
+        for knob, state in changed.items():
+            if (start := starts.get((knob.device, knob.name))) is None:
+                why = f"{knob.device} has changed, and its limit can no longer be read. Run `autotune doctor`."
+                raise KnobRefusedError(why, knob.name)
+            self._states[knob], self.found[knob] = state, start
 
     def share_out(self, knobs: list[Knob], value: Value) -> dict[Knob, Value]:
         """Return what each device of one knob gets of a value. A device that it would raise is left out.

@@ -52,7 +52,8 @@ class Leases:
         return [knob for knob in self._found.knobs if knob.name in names]
 
     def _devices(self, knobs: Iterable[Knob]) -> set[str]:
-        return self._found.devices_around({knob.device for knob in knobs})
+        tunable = (knob.device for knob in self._found.knobs)
+        return self._found.devices_around({knob.device for knob in knobs}, among=tunable)
 
     def narrow(self, gpus: Container[str]) -> None:
         """Give up every other GPU for good: its knobs go back, and its locks are freed."""
@@ -87,7 +88,7 @@ class Leases:
     def _refusal(self, knob: Knob) -> str | None:
         if clock := self._locked_clocks.get(knob):
             return f"{clock}. Ask an administrator."
-        return self._policy.refusal(knob, self._found) if self._policy else None
+        return self._policy.refusal(knob.name, knob.device, self._found) if self._policy else None
 
     def _is_in_the_way(self, knobs: list[Knob]) -> Callable[[Entry], bool]:
         """Make the test for an entry of another guard's under which we would save a wrong old value."""

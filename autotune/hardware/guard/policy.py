@@ -11,7 +11,7 @@ from autotune.hardware.drivers import amdgpu
 from autotune.hardware.guard.ceilings import is_above
 from autotune.hardware.guard.persistence import PersistenceMode
 from autotune.hardware.inventory import Inventory
-from autotune.hardware.knobs import SPECS, UNITS, Knob, Value, parse_setting
+from autotune.hardware.knobs import SPECS, UNITS, Value, parse_setting
 from autotune.units import one_of
 
 
@@ -49,14 +49,14 @@ class Policy:
             raise MachineError(f"{user} may not use the elevated guard. An administrator can add them to {path}.")
         return policy
 
-    def refusal(self, knob: Knob, found: Inventory) -> str | None:
-        """Return the reason that the user may not set this knob, or None if they may."""
-        gpus = found.gpus_under(knob.device)
-        if knob.name not in (*self.knobs, PersistenceMode.name) or not self._allows(knob.device, gpus):
+    def refusal(self, name: str, device: str, found: Inventory) -> str | None:
+        """Return the reason that the user may not set a knob of a device, or None if they may."""
+        gpus = found.gpus_under(device)
+        if name not in (*self.knobs, PersistenceMode.name) or not self._allows(device, gpus):
             return "the site's policy does not allow it. Ask an administrator."
-        listings = (listing for device, listing in found.tenants.items() if found.gpu_of.get(device) in gpus)
+        listings = (listing for used, listing in found.tenants.items() if found.gpu_of.get(used) in gpus)
         if not all(self._is_users_own(pid) for listing in listings for pid in listing()):
-            return f"another user is using {knob.device}. Wait for their job, or choose another GPU."
+            return f"another user is using {device}. Wait for their job, or choose another GPU."
         return None
 
     def _allows(self, device: str, gpus: set[str]) -> bool:

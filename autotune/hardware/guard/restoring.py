@@ -37,24 +37,26 @@ class Undone:
     failures: list[str] = field(default_factory=list)
 
 
-def left_to_others(undone: Undone) -> list[str]:
-    """Return the warnings that cannot be had again: their entries, with the old values, are dropped."""
-    return [f"Warning: {line}" for line in undone.warnings if "changed by someone else" in line]
+def repair_report(undone: Undone) -> list[str]:
+    """Return what a user is told of the repair at a command's start, apart from its failures."""
+    repaired = [f"Repaired after an earlier run: {line}." for line in undone.restored]
+    return repaired + [f"Warning: {line}" for line in undone.warnings]
 
 
 def print_unheard(answer: Mapping[str, Any]) -> None:
-    """Print what the user must know of a guard's answer that no caller is left to pass on."""
-    undone = Undone(warnings=answer.get("warnings", []), failures=answer.get("failures", []))
+    """Print what the user must know of a guard's answer that no caller is left to pass on.
+
+    A warning of a knob that is left to someone else cannot be had again: its entry, with the old value, is dropped.
+    """
+    left = (f"Warning: {line}" for line in answer.get("warnings", []) if "changed by someone else" in line)
     with suppress(OSError):
         if sys.stderr:
-            sys.stderr.write("".join(f"autotune: {line}\n" for line in (*left_to_others(undone), *undone.failures)))
+            sys.stderr.write("".join(f"autotune: {line}\n" for line in (*left, *answer.get("failures", []))))
 
 
 def knobs_by_key(found: Inventory) -> KnobsByKey:
     """Return all that an entry may name on a machine, by device and name."""
-    return {
-        (knob.device, knob.name): knob for knob in (*found.only_restorable, *found.knobs, *persistence_modes(found))
-    }
+    return {(knob.device, knob.name): knob for knob in (*found.restorable(), *persistence_modes(found))}
 
 
 def by_name(knobs: Iterable[Knob]) -> list[list[Knob]]:
@@ -134,12 +136,17 @@ class _Restore:
         entry, state, reason = self._changes[knob], self._unconfirmed.pop(knob, []), str(error)
         self._shortfalls.pop(knob, None)
         with suppress(MachineError):
-            if state[:1] == entry.old[:1] and knob.may_hide(entry.old):
+            if self._may_be_hidden(knob, state):
                 reason += " Turbo is off, which may be the cause: turn it on."
                 if state == entry.old and entry.written:  # or what we have written so far would pass for another's
                     entry = replace(entry, written=knob.read())
         self._keep(entry)
         self._undone.failures.append(_failure(entry, reason))
+
+    def _may_be_hidden(self, knob: Knob, state: State) -> bool:
+        """Tell whether a state that was written has the old value, and turbo may keep that from showing."""
+        old = self._changes[knob].old
+        return state[:1] == old[:1] and knob.may_hide(old)
 
     def _keep(self, entry: Entry) -> None:
         with suppress(MachineError):  # a full disk must not stop a restore
@@ -185,9 +192,9 @@ class _Restore:
     def _give_up(self, knob: Knob) -> None:
         """End the wait for a knob that does not show its old state. That is an error, unless turbo explains it."""
         state, shown, entry = self._unconfirmed[knob], knob.read(), self._changes[knob]
-        is_hidden = state[:1] == entry.old[:1] and knob.may_hide(entry.old)
         parts = zip(shown, entry.written or shown, state, strict=False)
-        if not is_hidden or any(now == ours != wanted for now, ours, wanted in parts):  # no sign that the write took
+        still_shows_ours = any(now == ours != wanted for now, ours, wanted in parts)
+        if not self._may_be_hidden(knob, state) or still_shows_ours:
             raise MachineError(
                 f"it shows {knob.describe(shown)} after {knob.describe(state)} was written. Find what holds it."
             )
@@ -269,8 +276,8 @@ class Repair:
             if entries := self._wanted(journal):
                 found = discover()
                 free = self._locked(entries, journal, locks, undone)
-                changes = self._checked(free, journal, found, undone)
-                undo(self._permitted(changes, found, undone), journal, undone)
+                permitted = self._permitted(free, journal, found, undone)
+                undo(self._checked(permitted, journal, found, undone), journal, undone)
                 locks.release_all()
         return undone
 
@@ -314,12 +321,17 @@ class Repair:
                 undone.failures.append(_failure(entry, error))
         return changes
 
-    def _permitted(self, changes: dict[Knob, Entry], found: Inventory, undone: Undone) -> dict[Knob, Entry]:
-        """Leave out each device that holds a setting which the policy would not let this user make."""
-        refused = {}
-        for knob in itertools.chain(*by_name(changes)):
-            if changes[knob].held and self.policy and (why := self.policy.refusal(knob, found)):
-                refused[knob.device] = f"{knob.name} of {knob.device} is not restored: {why}"
+    def _permitted(self, entries: list[Entry], journal: Journal, found: Inventory, undone: Undone) -> list[Entry]:
+        """Leave out each device that holds a setting which the policy would not let this user make, or may hold one."""
+        if not self.policy:
+            return entries
+        held = sorted((entry for entry in entries if entry.held), key=lambda entry: WRITE_ORDER.index(entry.knob))
+        devices = {entry.device for entry in held}
+        unknown = found.devices_around(journal.with_damage(found.devices()), among=devices) & devices
+        refused = {device: f"{device} is not restored while a journal entry of it is damaged." for device in unknown}
+        for entry in held:
+            if why := self.policy.refusal(entry.knob, entry.device, found):
+                refused[entry.device] = f"{entry.knob} of {entry.device} is not restored: {why}"
         undone.warnings += refused.values()
-        kept = found.devices_around(set(refused))
-        return {knob: entry for knob, entry in changes.items() if knob.device not in kept}
+        kept = found.devices_around(set(refused), among=(entry.device for entry in entries))
+        return [entry for entry in entries if entry.device not in kept]

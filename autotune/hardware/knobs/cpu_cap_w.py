@@ -1,6 +1,5 @@
 """The power limit of each CPU package: through RAPL on Intel, and through HSMP on AMD EPYC."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from contextlib import suppress
@@ -65,8 +64,8 @@ def discover(scope: Scope, found: Inventory) -> None:
         if sysfs.has_package(scope.cpus, socket):
             hwmon.add_cap(NAME, folder, found, HsmpMonitorCap)
     if not monitors and hsmp.device().exists():
-        with suppress(MachineError):  # the first socket that does not exist ends the list
-            for socket in itertools.count():
+        for socket in range(hsmp.MOST_SOCKETS):
+            with suppress(MachineError):  # the socket does not exist, or does not answer
                 knob = HsmpCap(socket)
                 if sysfs.has_package(scope.cpus, socket):
                     found.add_knob(knob)

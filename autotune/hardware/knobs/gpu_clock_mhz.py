@@ -29,7 +29,10 @@ class AmdClock(sysfs.FileKnob):
 
     def _probe(self) -> None:
         if self.read() != ["auto"]:
-            raise KnobRefusedError(f"its clocks are set by hand already. Write `auto` to {_AMD_MODE}.")
+            raise KnobRefusedError(
+                "its clocks are set already. If `autotune doctor` lists that change, it names the command that undoes "
+                f"it. Otherwise write `auto` to {_AMD_MODE}."
+            )
         super()._probe()
 
 
