@@ -163,8 +163,10 @@ def test_nor_its_clock_while_its_forbidden_cap_cannot_be_found(sysfs, guard_of, 
 
 
 @pytest.mark.parametrize("die", [1, 2])
-def test_the_elevated_guard_does_not_cap_a_board_with_another_user_on_either_die(sysfs, leases_of, die):
-    (amd := AmdGpus(sysfs)).add_mi250()
+@pytest.mark.parametrize("sensor", [420_000_000, ""])
+def test_the_elevated_guard_does_not_cap_a_board_with_another_user_on_either_die(sysfs, leases_of, die, sensor):
+    first, _ = (amd := AmdGpus(sysfs)).add_mi250()
+    sysfs.put(next(first.glob("hwmon/*")), power1_input=sensor)
     sysfs.put(amd.kfd / f"proc/{os.getpid()}/queues/0", gpuid=4127 + die)
     assert "another user" in leases_of("gpu_cap_w", policy=Policy(uid=os.geteuid() + 1)).refused["gpu_cap_w"]
 

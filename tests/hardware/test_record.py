@@ -364,6 +364,35 @@ def test_each_command_warns_of_a_leftover_that_it_cannot_repair(sysfs, guard_of,
     assert warning in cli("measure", "--", "true").stderr
 
 
+def test_another_accounts_change_counts_while_its_knob_cannot_be_found(host, card, tmp_path, monkeypatch):
+    journal, card.limit_mw = Journal(tmp_path / "other"), 300_000
+    journal.put(Entry(card.uuid.decode(), "gpu_cap_w", [500_000], [300_000], held=True))
+    monkeypatch.setattr(record, "every_journal", lambda: [(NOBODY, journal.folder)])
+    host.fail(GetPowerManagementLimitConstraints=999)
+    assert "still set by `autotune apply`" in client.restore().failures[0]
+    with pytest.raises(Busy, match="still set by `autotune apply`"):
+        Leases(lambda: discovery.discover(Scope()), own_record(), own_record().locks("test")).claim(["gpu_clock_mhz"])
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_an_amd_clock_is_not_set_over_a_cap_on_record_that_cannot_be_found(sysfs, guard_of, is_damaged):
+    device = AmdGpus(sysfs).add(3)
+    apply(guard_of(), gpu_cap_w=400)
+    next(device.glob("hwmon/*/power1_cap_max")).write_text("")
+    if is_damaged:
+        next(journal_folder().glob("*.json")).write_text("")
+    with pytest.raises(Busy, match="gpu_cap_w"):
+        guard_of(["gpu_clock_mhz"])
+
+
+def test_nor_a_cpu_ceiling_under_a_turbo_switch_that_cannot_be_found(sysfs, guard_of):
+    sysfs.intel_machine()
+    apply(guard_of(["cpu_boost"]), cpu_boost="off")
+    sysfs.put(sysfs.cpus / "intel_pstate", no_turbo="")
+    with pytest.raises(Busy, match="cpu_boost"):
+        guard_of(["cpu_freq_mhz"])
+
+
 def test_a_cap_that_can_no_longer_be_tuned_is_still_restored(sysfs, guard_of):
     limit = sysfs.zone() / "constraint_0_power_limit_uw"
     found = limit.read_text()

@@ -108,7 +108,8 @@ def _second_dies() -> dict[str, str]:
     return {
         first.address: second.address
         for first, second in pairwise(dies)
-        if hwmon.sensor_of(first.monitor) and not hwmon.sensor_of(second.monitor)
+        if (hwmon.sensor_of(first.monitor) or sysfs.number(first.monitor / "power1_cap"))
+        and not hwmon.sensor_of(second.monitor)
     }
 
 

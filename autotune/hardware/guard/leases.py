@@ -55,6 +55,12 @@ class Leases:
         tunable = (knob.device for knob in self._found.knobs)
         return self._found.devices_around({knob.device for knob in knobs}, among=tunable)
 
+    def _devices_on_record(self, knobs: Iterable[Knob]) -> set[str]:
+        """Return the devices whose entries bear on these knobs: also those parts of their GPUs that offer no knob."""
+        found = self._found
+        whole = (device for device in found.devices() if found.gpus_under(device) <= found.gpus.keys())
+        return found.devices_around({knob.device for knob in knobs}, among=whole)
+
     def narrow(self, gpus: Container[str]) -> None:
         """Give up every other GPU for good: its knobs go back, and its locks are freed."""
         narrowed = self._found.with_gpus(gpus)
@@ -92,7 +98,7 @@ class Leases:
 
     def _is_in_the_way(self, knobs: list[Knob]) -> Callable[[Entry], bool]:
         """Make the test for an entry of another guard's under which we would save a wrong old value."""
-        devices = self._devices(knobs)
+        devices = self._devices_on_record(knobs)
         partners = {self._partners.get(knob.name) for knob in knobs}
         ours = {(knob.device, knob.name) for knob in self._entries}
         return lambda entry: (
@@ -103,7 +109,7 @@ class Leases:
         """Raise Busy if a journal has a file that cannot be read, and by its name would be in the way."""
         for path in journal.damaged():
             partners = (self._partners[knob.name] for knob in knobs if knob.name in self._partners)
-            if any(f".{file_name(name)}." in path.name for name in (*self._devices(knobs), *partners)):
+            if any(f".{file_name(name)}." in path.name for name in (*self._devices_on_record(knobs), *partners)):
                 raise Busy(damage_report(path))
 
     def _require_no_own_entry(self, knobs: list[Knob]) -> None:
@@ -120,14 +126,14 @@ class Leases:
         """
         if self._policy or in_prolog():
             return
-        by_key = knobs_by_key(self._found)
+        by_key, devices = knobs_by_key(self._found), self._found.devices()
         for uid, journal in self._record.of_others():
             if not uid:  # a user's damaged file could be forged
                 self._require_no_damage(journal, knobs)
             for entry in filter(self._is_in_the_way(knobs), journal.entries()):
                 key = entry.device, entry.knob
                 knob = by_key.get(key) or self._of_all_cpus().get(key)  # turbo moves ceilings outside the scope too
-                if not uid or (knob and is_in_force(knob, entry)):
+                if not uid or (is_in_force(knob, entry) if knob else entry.device in devices):
                     raise Busy(still_set(entry, uid))
 
     def bounds(self) -> dict[str, tuple[float, float]]:
@@ -332,6 +338,6 @@ def _partners_across_devices(knobs: list[Knob]) -> dict[str, str]:
     partners: dict[str, str] = {}
     for mover, moved in MOVES.items():
         movers, others = ({knob.device for knob in knobs if knob.name == name} for name in (mover, moved))
-        if movers - others:
+        if movers - others or not movers:  # a switch that cannot be read now may be on record all the same
             partners |= {mover: moved, moved: mover}
     return partners

@@ -10,7 +10,7 @@ from autotune.hardware import driver_calls
 from autotune.hardware.guard.journal import Entry, damage_report
 from autotune.hardware.guard.locks import in_use
 from autotune.hardware.guard.record import Record, still_set
-from autotune.hardware.guard.restoring import KnobsByKey, is_in_force, knobs_by_key
+from autotune.hardware.guard.restoring import is_in_force, knobs_by_key
 from autotune.hardware.inventory import Inventory
 
 
@@ -30,26 +30,26 @@ def leftovers(
     record: Record, discover: Callable[[], Inventory], job: str | None = None, deadline_s: float = math.inf
 ) -> list[Leftover]:
     """List the changes in every account's journals, or only those of one Slurm job."""
-    knobs = functools.cache(lambda: knobs_by_key(discover()))
-    found = []
+    discover, found = functools.cache(discover), []
     for uid, journal in (*((record.uid, own) for own in record.own()), *record.of_others()):
         is_trusted = uid in (0, record.uid)
         if is_trusted:
             found += [Leftover(damage_report(path), uid) for path in journal.damaged()]
-        entries = journal.entries() if is_trusted else _borne_out(journal.entries(), knobs, deadline_s)
+        entries = journal.entries() if is_trusted else _borne_out(journal.entries(), discover, deadline_s)
         found += _grouped((entry for entry in entries if job in (None, entry.job)), uid)
     return found
 
 
-def _borne_out(entries: list[Entry], knobs: Callable[[], KnobsByKey], deadline_s: float) -> list[Entry]:
+def _borne_out(entries: list[Entry], discover: Callable[[], Inventory], deadline_s: float) -> list[Entry]:
     """Keep the entries that their devices do not contradict. Another user may write anything in their own journal."""
 
-    def is_borne_out(entry: Entry) -> bool:
-        knob = knobs().get((entry.device, entry.knob))
-        return knob is not None and is_in_force(knob, entry)
+    def check() -> list[Entry]:
+        knobs, devices = knobs_by_key(discover()), discover().devices()
+        each = ((entry, knobs.get((entry.device, entry.knob))) for entry in entries)
+        return [entry for entry, knob in each if (is_in_force(knob, entry) if knob else entry.device in devices)]
 
     try:
-        return driver_calls.opening(lambda: list(filter(is_borne_out, entries)), deadline_s)
+        return driver_calls.opening(check, deadline_s) if entries else []
     except driver_calls.DriverHungError:
         return entries
 

@@ -25,8 +25,6 @@ _LANDING_S = 0.1  # the kernel applies some requests later; those that it clamps
 _READ_BACK_S = 1.0
 _LOCK_WAIT_S = 2.0
 
-KnobsByKey = Mapping[tuple[str, str], Knob]
-
 
 @dataclass
 class Undone:
@@ -54,7 +52,7 @@ def print_unheard(answer: Mapping[str, Any]) -> None:
             sys.stderr.write("".join(f"autotune: {line}\n" for line in (*left, *answer.get("failures", []))))
 
 
-def knobs_by_key(found: Inventory) -> KnobsByKey:
+def knobs_by_key(found: Inventory) -> dict[tuple[str, str], Knob]:
     """Return all that an entry may name on a machine, by device and name."""
     return {(knob.device, knob.name): knob for knob in (*found.restorable(), *persistence_modes(found))}
 
@@ -309,8 +307,8 @@ class Repair:
                     raise MachineError(f"the GPU does not offer this knob now. {remedy}")
                 if not knob:
                     (undone.failures if self.asked else undone.warnings).append(
-                        f"{what} is in the journal, but the device is not visible. Restore it where it is. "
-                        f"If it is gone for good, delete {journal.path(entry)}."
+                        f"{what} is in the journal, but the device is not visible, or its driver fails. Restore it "
+                        f"where it can be read. If it is gone for good, delete {journal.path(entry)}."
                     )
                 elif knob.accepts(entry.old):
                     changes[knob] = entry
