@@ -374,6 +374,17 @@ def test_another_accounts_change_counts_while_its_knob_cannot_be_found(host, car
         Leases(lambda: discovery.discover(Scope()), own_record(), own_record().locks("test")).claim(["gpu_clock_mhz"])
 
 
+def test_so_does_their_ceiling_on_a_cpu_that_has_gone_offline(sysfs, tmp_path, monkeypatch):
+    sysfs.intel_machine()
+    journal, policy = Journal(tmp_path / "other"), sysfs.cpus / "cpufreq/policy1"
+    journal.put(Entry(identity(policy), "cpu_freq_mhz", [3_300_000, 800_000], [2_000_000, 800_000], held=True))
+    monkeypatch.setattr(record, "every_journal", lambda: [(NOBODY, journal.folder)])
+    sysfs.put(policy, scaling_governor="")
+    assert "cpu_freq_mhz of policy1" in client.restore().failures[0]
+    with pytest.raises(Busy, match="cpu_freq_mhz of policy1"):
+        Leases(lambda: discovery.discover(Scope()), own_record(), own_record().locks("test")).claim(["cpu_boost"])
+
+
 @pytest.mark.parametrize("is_damaged", [False, True])
 def test_an_amd_clock_is_not_set_over_a_cap_on_record_that_cannot_be_found(sysfs, guard_of, is_damaged):
     device = AmdGpus(sysfs).add(3)

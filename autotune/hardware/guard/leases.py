@@ -126,14 +126,14 @@ class Leases:
         """
         if self._policy or in_prolog():
             return
-        by_key, devices = knobs_by_key(self._found), self._found.devices()
+        by_key = knobs_by_key(self._found)
         for uid, journal in self._record.of_others():
             if not uid:  # a user's damaged file could be forged
                 self._require_no_damage(journal, knobs)
             for entry in filter(self._is_in_the_way(knobs), journal.entries()):
                 key = entry.device, entry.knob
                 knob = by_key.get(key) or self._of_all_cpus().get(key)  # turbo moves ceilings outside the scope too
-                if not uid or (is_in_force(knob, entry) if knob else entry.device in devices):
+                if not uid or not knob or is_in_force(knob, entry):
                     raise Busy(still_set(entry, uid))
 
     def bounds(self) -> dict[str, tuple[float, float]]:

@@ -12,6 +12,7 @@ from autotune.hardware.guard.locks import in_use
 from autotune.hardware.guard.record import Record, still_set
 from autotune.hardware.guard.restoring import is_in_force, knobs_by_key
 from autotune.hardware.inventory import Inventory
+from autotune.hardware.knobs import part_of
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,13 @@ def _borne_out(entries: list[Entry], discover: Callable[[], Inventory], deadline
 
     def check() -> list[Entry]:
         knobs, devices = knobs_by_key(discover()), discover().devices()
-        each = ((entry, knobs.get((entry.device, entry.knob))) for entry in entries)
-        return [entry for entry, knob in each if (is_in_force(knob, entry) if knob else entry.device in devices)]
+
+        def is_borne_out(entry: Entry) -> bool:
+            if knob := knobs.get((entry.device, entry.knob)):
+                return is_in_force(knob, entry)
+            return entry.device in devices or part_of(entry.knob) == "cpu"  # a CPU's devices show only by their knobs
+
+        return list(filter(is_borne_out, entries))
 
     try:
         return driver_calls.opening(check, deadline_s) if entries else []
