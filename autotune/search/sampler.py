@@ -15,7 +15,8 @@ from optuna.samplers import BaseSampler, RandomSampler
 from optuna.trial import FrozenTrial, TrialState
 from scipy.special import ndtr, ndtri
 
-from autotune.hardware.knobs import Setting, Value
+from autotune.hardware.effects import CoreClock
+from autotune.hardware.knobs import Setting, Value, knobs_with
 from autotune.measure.reading import Reading
 from autotune.search.evidence import ruled_out
 from autotune.search.goal import Goal
@@ -40,6 +41,7 @@ _STALLED_AFTER, _PROGRESS, _FAINT_GAIN = 4, 0.015, 0.005
 _SMALL_CHANGE = 1e-4
 _OUTCOMES = ndtri((np.arange(31) + 0.5) / 31)
 
+Mask = NDArray[np.bool_]
 Payoff = Callable[[], float]
 """How many windows' worth of work will run under the result. A trial's cost is spread over them."""
 
@@ -67,7 +69,7 @@ class Plan:
     next: Setting | None
     """None when no trial is likely to pay."""
     belief: Belief
-    usable: NDArray[np.bool_]
+    usable: Mask
     """For each setting of the prior, whether it may be recommended."""
 
 
@@ -112,7 +114,7 @@ class SurrogateSampler(BaseSampler):
         return self._planned[1]
 
     def _plan(self, seen: Sequence[Observation], failed: Sequence[Setting]) -> Plan:
-        """Plan by the belief. Before the search ends on its word, ask twice more, as the prior may be wrong."""
+        """Plan by the belief. Before the search ends on its word, ask in other ways, as the prior may be wrong."""
         usable, payoff = self._usable(seen, failed), self._payoff()
         plan = self._plan_by(self.prior.updated(seen, self._start), seen, usable, payoff)
         if plan.next is None and self.prior.has_relatives:
@@ -123,22 +125,41 @@ class SurrogateSampler(BaseSampler):
         return plan
 
     def _one_step_further(self, plan: Plan, seen: Sequence[Observation]) -> Setting | None:
-        """Return the next lower value of a knob on which the best setting is the lowest tried, and clearly gained."""
-        settings, best, means = self.prior.settings, self.prior.column(plan.best) or 0, plan.belief.means()
+        """Return a setting just beyond the best one, where the belief is known to stop short."""
+        best, means = self.prior.column(plan.best) or 0, plan.belief.means()
         cost, excess = self._goal.log_cost(self._baseline, *means), self._goal.log_excess(self._baseline, *means)
-        others = [column for column in self._columns_of([each.setting for each in seen]) if column != best]
-        if not best or cost[[0, *others]].min() - cost[best] < _CLEAR_GAIN:
-            return None
-        is_open = plan.usable & self._may_try(seen) & ~self.prior.alike(best) & (excess <= 0)
-        for name, value in plan.best.items():
+        behind, is_open = cost - cost[best], plan.usable & self._may_try(seen) & (excess <= 0)
+        tried = self._columns_of([each.setting for each in seen])
+        has_gained_clearly = best and behind[[0, *(column for column in tried if column != best)]].min() >= _CLEAR_GAIN
+        if has_gained_clearly and (lower := self._below_all_trials(plan.best, is_open & ~self.prior.alike(best), seen)):
+            return lower
+        is_open[tried] = False
+        return self._slower_host(plan, np.where(is_open, behind, np.inf), tried)
+
+    def _below_all_trials(self, best: Setting, is_open: Mask, seen: Sequence[Observation]) -> Setting | None:
+        """Return the next lower value of a knob on which the best setting is the lowest tried."""
+        for name, value in best.items():
             if isinstance(value, str) or any(float(each.setting.get(name, value)) < value for each in seen):
                 continue
-            lower = [s for s in compress(settings, is_open) if float(s.get(name, value)) < value]
-            if lower := [s for s in lower if s == {**plan.best, name: s[name]}]:
+            lower = [s for s in compress(self.prior.settings, is_open) if float(s.get(name, value)) < value]
+            if lower := [s for s in lower if s == {**best, name: s[name]}]:
                 return max(lower, key=itemgetter(name))
         return None
 
-    def _plan_by(self, belief: Belief, seen: Sequence[Observation], usable: NDArray[np.bool_], payoff: float) -> Plan:
+    def _slower_host(self, plan: Plan, behind: Array, tried: list[int]) -> Setting | None:
+        """Return the setting at the host's next lower clock that is least `behind`, until two were tried there.
+
+        A host is best just before it holds the job back. That edge is sharp, and the belief keeps too far from it.
+        """
+        for name in knobs_with(CoreClock, "cpu") if self.prior.situation.has_host else ():
+            clocks = np.array([setting.get(name, math.inf) for setting in self.prior.settings], dtype=float)
+            is_lower = plan.usable & (clocks < float(plan.best.get(name, math.inf)))
+            is_next = clocks == clocks[is_lower].max(initial=0)
+            if is_next[tried].sum() < _MOST_REPEATS and (behind[is_next] < _CLEAR_GAIN).any():
+                return self.prior.settings[int(np.where(is_next, behind, np.inf).argmin())]
+        return None
+
+    def _plan_by(self, belief: Belief, seen: Sequence[Observation], usable: Mask, payoff: float) -> Plan:
         settings = self.prior.settings
         log_time, log_power = belief.means()
         cost = self._goal.log_cost(self._baseline, log_time, log_power) + self._prices
@@ -170,14 +191,14 @@ class SurrogateSampler(BaseSampler):
         cost = self._goal.log_cost(self._baseline, *ratios) + _PRICE_OF_EXCESS * excess
         return bool(cost[:-_STALLED_AFTER].min() - cost.min() < _PROGRESS)
 
-    def _usable(self, seen: Sequence[Observation], failed: Sequence[Setting]) -> NDArray[np.bool_]:
+    def _usable(self, seen: Sequence[Observation], failed: Sequence[Setting]) -> Mask:
         """Mark the settings that may be recommended."""
         fails = ruled_out(self.prior.settings, failed, [each.setting for each in seen], self._space.start)
-        usable: NDArray[np.bool_] = self._offered & ~np.array(fails)
+        usable: Mask = self._offered & ~np.array(fails)
         usable[self._columns_of(self.barred)] = False
         return usable
 
-    def _may_try(self, seen: Sequence[Observation]) -> NDArray[np.bool_]:
+    def _may_try(self, seen: Sequence[Observation]) -> Mask:
         """Mark the settings that nobody is measuring, and that were not measured often enough already."""
         repeats = np.zeros(len(self.prior.settings))
         for column in self._columns_of([each.setting for each in seen]):
@@ -190,7 +211,7 @@ class SurrogateSampler(BaseSampler):
         """Find settings in the prior's list. The start, and those that it lacks, are left out."""
         return [column for setting in settings if (column := self.prior.column(setting))]
 
-    def _shortlist(self, cost: Array, usable: NDArray[np.bool_]) -> Indices:
+    def _shortlist(self, cost: Array, usable: Mask) -> Indices:
         """Pick the start, the most promising settings, and ever fewer of the rest."""
         ranked = np.flatnonzero(usable)[np.argsort(cost[usable], kind="stable")]
         if len(ranked) > _SHORTLIST:

@@ -31,6 +31,7 @@ from autotune.surrogate.data import Array, Observation
 Indices = NDArray[np.intp]
 _WORD_EFFECT = 0.03  # what a governor may do to time or power, beyond what physics says
 _SIMILAR_SPEEDS, _TREND = 0.12, 12
+_SIMILAR_HOST_SPEEDS = 0.5  # a host that keeps up has no sweet spots, so its clocks need no fine search
 _POWER_SMOOTH, _POWER_ROUGH = 0.8, 0.6  # power strays less than time
 _HOST_TIME, _HOST_POWER = 0.5, 0.02  # a host that keeps up affects the time less
 _NEGLIGIBLE = 1e-3  # a source and blur with less of the posterior is dropped, to save time
@@ -91,7 +92,8 @@ class Geometry:
         if self.host_speeds.size:
             rough += _rough(rows, columns)
         by_word = (self.words[rows] - self.words[0]) @ (self.words[columns] - self.words[0]).T
-        return np.array([_smooth(self.speeds, rows, columns), rough, by_word, _smooth(self.host_speeds, rows, columns)])
+        host = _smooth(self.host_speeds, rows, columns, _SIMILAR_HOST_SPEEDS)
+        return np.array([_smooth(self.speeds, rows, columns, _SIMILAR_SPEEDS), rough, by_word, host])
 
 
 def _rough(these: Indices, those: Indices) -> Array:
@@ -103,16 +105,16 @@ def _rough(these: Indices, those: Indices) -> Array:
     return np.where((a > 0) & (b > 0), np.where(a == b, 2.0, 1.0), 0.0)
 
 
-def _smooth(speeds: Array, rows: Indices, columns: Indices) -> Array:
+def _smooth(speeds: Array, rows: Indices, columns: Indices, similar: float) -> Array:
     """Return the covariance of a smooth function of the log speeds that is zero at the start, plus a linear trend.
 
     k(p, q) = near(p, q) - near(p, 0) - near(0, q) + _TREND p . q
-    near(p, q) = sum over clocks of (1 + d) exp(-d) - 1,   d = sqrt(3) |p - q| / _SIMILAR_SPEEDS
+    near(p, q) = sum over clocks of (1 + d) exp(-d) - 1,   d = sqrt(3) |p - q| / similar
     """
 
     def near(a: Array, b: Array) -> Array:
         """Each clock has an effect of its own (a Matérn kernel), so a trial teaches about every one."""
-        distance = np.sqrt(3) * np.abs(a[:, None] - b[None]) / _SIMILAR_SPEEDS
+        distance = np.sqrt(3) * np.abs(a[:, None] - b[None]) / similar
         return np.asarray(((1 + distance) * np.exp(-distance) - 1).sum(axis=2))
 
     a, b, zero = speeds[rows], speeds[columns], speeds[:1]

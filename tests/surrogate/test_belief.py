@@ -35,9 +35,9 @@ def sources_of(rng):
     ]
 
 
-def smooth_kernel(speeds, p, q):
+def smooth_kernel(speeds, p, q, similar=belief._SIMILAR_SPEEDS):
     def matern(a, b):
-        distances = math.sqrt(3) * abs(speeds[a] - speeds[b]) / belief._SIMILAR_SPEEDS
+        distances = math.sqrt(3) * abs(speeds[a] - speeds[b]) / similar
         return sum((1 + d) * math.exp(-d) for d in distances)
 
     return matern(p, q) - matern(p, 0) - matern(0, q) + matern(0, 0) + belief._TREND * speeds[p] @ speeds[q]
@@ -55,7 +55,10 @@ def blur_covariance(geometry, smooth, rough):
     )
     covariance = np.zeros((2 * COUNT, 2 * COUNT))
     for p, q in itertools.product(range(COUNT), repeat=2):
-        of_worker, of_host = smooth_kernel(geometry.speeds, p, q), smooth_kernel(geometry.host_speeds, p, q)
+        of_worker, of_host = (
+            smooth_kernel(geometry.speeds, p, q),
+            smooth_kernel(geometry.host_speeds, p, q, belief._SIMILAR_HOST_SPEEDS),
+        )
         kernels = [of_worker, own[p] @ own[q], words[p] @ words[q], of_host]
         covariance[p, q] = of_time**2 @ kernels
         covariance[COUNT + p, COUNT + q] = of_power**2 @ kernels

@@ -7,6 +7,7 @@ import optuna
 import pytest
 
 from autotune.experiments.sweep import measure_all
+from autotune.hardware.knobs import Range
 from autotune.hardware.simulated import MODELS, Character
 from autotune.measure.reading import Reading
 from autotune.search.goal import Goal
@@ -17,13 +18,13 @@ from autotune.store.location import default_url
 from autotune.surrogate.knowledge import Knowledge
 from autotune.tuner.tuning import with_baseline
 from tests.fakes.jobs import SERVER, Server, WallMeter, steady, world_of
-from tests.fakes.virtual import SPACE, World, machine_in, session_in, tune_in, typical
+from tests.fakes.virtual import RANGES, SPACE, World, machine_in, session_in, tune_in, typical
 
 
-def tune(store, server, seed=0, **options):
+def tune(store, server, seed=0, ranges=SERVER, **options):
     world = world_of(steady, server.respond, seed)
     world.host_w = server.host_w
-    return tune_in(world, store, machine=machine_in(world, SERVER), seed=seed, **options), world
+    return tune_in(world, store, machine=machine_in(world, ranges), seed=seed, **options), world
 
 
 def test_a_large_space_keeps_every_value_of_the_knobs_that_gain():
@@ -43,6 +44,14 @@ def test_stages_come_near_the_best_in_one_study(store, seed):
     assert all(name.startswith("gpu") for name in tried[0]) and max(Counter(map(key_of, tried)).values()) <= 2
     assert len(optuna.get_all_study_names(default_url())) == 1
     assert {"gpu_clock_mhz", "gpu_cap_w", "cpu_freq_mhz", "cpu_cap_w", "cpu_governor"} <= result.searched.keys()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_host_is_tried_one_clock_below_its_best(store, seed):
+    result, world = tune(
+        store, Server(), seed, ranges=RANGES | {"cpu_freq_mhz": Range((*range(1000, 3401, 200),), 3400)}
+    )
+    assert result.setting["cpu_freq_mhz"] - 200 in {setting.get("cpu_freq_mhz") for setting in world.tried}
 
 
 def test_a_preference_that_saves_power_is_found(store):
