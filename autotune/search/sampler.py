@@ -134,7 +134,7 @@ class SurrogateSampler(BaseSampler):
         if has_gained_clearly and (lower := self._below_all_trials(plan.best, is_open & ~self.prior.alike(best), seen)):
             return lower
         is_open[tried] = False
-        return self._slower_host(plan, np.where(is_open, behind, np.inf), tried)
+        return self._slower_host(plan, np.where(is_open, behind, np.inf), tried + self._columns_of(self.taken))
 
     def _below_all_trials(self, best: Setting, is_open: Mask, seen: Sequence[Observation]) -> Setting | None:
         """Return the next lower value of a knob on which the best setting is the lowest tried."""
