@@ -17,6 +17,7 @@ def new_host(tmp_path, monkeypatch):
     policies = [cpus / "cpufreq" / name for name in k.POLICIES]
     for folder in (*policies, cpus / k.SWITCH, tmp_path / "shared"):
         folder.mkdir(parents=True)
+    (cpus / k.SWITCH / "no_turbo").touch()
     identities = {folder: folder.name for folder in (*policies, cpus / k.SWITCH)}
     journals = [(uid, tmp_path / str(uid) / "journal") for uid in (0, USER)]
 

@@ -385,6 +385,31 @@ def test_so_does_their_ceiling_on_a_cpu_that_has_gone_offline(sysfs, tmp_path, m
         Leases(lambda: discovery.discover(Scope()), own_record(), own_record().locks("test")).claim(["cpu_boost"])
 
 
+def test_their_stale_persistence_mode_is_still_ignored_once_idle_gpus_are_dropped(host, card, tmp_path, monkeypatch):
+    host.add()
+    journal, card.persistence = Journal(tmp_path / "other"), 0
+    journal.put(Entry(card.uuid.decode(), "gpu_persistence_mode", [0], [1], held=True))
+    monkeypatch.setattr(record, "every_journal", lambda: [(NOBODY, journal.folder)])
+    leases = Leases(lambda: discovery.discover(Scope()), own_record(), held := own_record().locks("test"))
+    leases.narrow([card.uuid.decode()])
+    assert leases.claim(["gpu_cap_w"]) == {}
+    held.release_all()
+
+
+def test_a_governor_whose_preference_cannot_be_read_is_not_called_invalid(sysfs, guard_of):
+    policy, before = sysfs.active_policy(), sysfs.snapshot()
+    apply(guard_of(["cpu_governor"]), cpu_governor="performance")
+    sysfs.put(policy, energy_performance_preference="")
+    assert "cannot be read" in client.restore().failures[0]
+    sysfs.put(policy, energy_performance_preference="performance")
+    assert client.restore().restored and sysfs.snapshot() == before
+
+
+def test_a_policys_unreadable_turbo_switch_is_not_replaced_by_the_whole_machines(sysfs):
+    sysfs.put(sysfs.policy(boost="").parent, boost=1)
+    assert "cpu_boost" not in discovery.discover(Scope()).ranges()
+
+
 @pytest.mark.parametrize("is_damaged", [False, True])
 def test_an_amd_clock_is_not_set_over_a_cap_on_record_that_cannot_be_found(sysfs, guard_of, is_damaged):
     device = AmdGpus(sysfs).add(3)

@@ -39,7 +39,7 @@ class Leases:
         self._record, self._locks, self._job, self._policy = record, locks, job, policy
         self._ranges, self._ceilings = found.ranges(), Ceilings(found.knobs, discover)
         self._partners = _partners_across_devices(found.knobs)
-        self._persistence_modes = persistence_modes(found)
+        self._persistence_modes, self._by_key = persistence_modes(found), knobs_by_key(found)
         self._of_all_cpus = functools.cache(lambda: knobs_by_key(discover_all_cpus()))
         self._locked_clocks = _locked_by_others(found, record) if policy else {}
         self._claimed: set[str] = set()
@@ -126,13 +126,12 @@ class Leases:
         """
         if self._policy or in_prolog():
             return
-        by_key = knobs_by_key(self._found)
         for uid, journal in self._record.of_others():
             if not uid:  # a user's damaged file could be forged
                 self._require_no_damage(journal, knobs)
             for entry in filter(self._is_in_the_way(knobs), journal.entries()):
                 key = entry.device, entry.knob
-                knob = by_key.get(key) or self._of_all_cpus().get(key)  # turbo moves ceilings outside the scope too
+                knob = self._by_key.get(key) or self._of_all_cpus().get(key)  # turbo moves ceilings beyond the scope
                 if not uid or not knob or is_in_force(knob, entry):
                     raise Busy(still_set(entry, uid))
 

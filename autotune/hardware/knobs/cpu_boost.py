@@ -59,9 +59,10 @@ def discover(scope: Scope, found: Inventory) -> None:
     cpus = sysfs.root() / "devices/system/cpu"
     of_policies = [policy / "boost" for policy in cpufreq.policies(scope)]
     for switches in (of_policies, [cpus / "intel_pstate/no_turbo"], [cpus / "cpufreq/boost"]):
-        if present := [file for file in switches if sysfs.number(file) is not None]:
-            for file in present:
-                found.add_knob(TurboSwitch(file))
+        if any(file.exists() for file in switches):  # even if unreadable: the next kind would go past their record
+            for file in switches:
+                if sysfs.number(file) is not None:
+                    found.add_knob(TurboSwitch(file))
             break
     found.add_gap(NAME, "the frequency driver has no turbo switch", "Enable turbo in the BIOS, on bare metal.")
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from autotune.errors import MachineError
 from autotune.hardware.device_knob import KnobRefusedError, State
 from autotune.hardware.drivers import cpufreq, sysfs
 from autotune.hardware.effects import Governor
@@ -50,6 +51,8 @@ class PolicyGovernor(sysfs.FileKnob):
         return old[:1] if "performance" in (old[0], self.read()[0]) else old
 
     def accepts(self, state: State) -> bool:
+        if len(state) == 2 > len(self._files):  # the entry is sound, and must not be given up as invalid
+            raise MachineError(f"{cpufreq.PREFERENCE} of {self._files[0].parent.name} cannot be read. See `dmesg`.")
         return len(state) == len(self._files) and all(re.fullmatch(r"\w+", str(part)) for part in state)
 
 
