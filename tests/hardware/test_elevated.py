@@ -146,6 +146,8 @@ def test_elevation_is_opt_in_and_never_on_a_stand_in_for_sysfs(monkeypatch):
     assert install.chosen() is None
     monkeypatch.delenv("AUTOTUNE_SYSFS")
     assert install.chosen() == install.FOLDER
+    monkeypatch.setenv("AUTOTUNE_ELEVATE", "False")
+    assert install.chosen() is None
     monkeypatch.delenv("AUTOTUNE_ELEVATE")
     assert install.chosen() is None
 

@@ -32,7 +32,7 @@ def chosen() -> Path | None:
     It is never used with a stand-in for /sys: root would act on the real one.
     """
     asked = os.environ.get("AUTOTUNE_ELEVATE", "")
-    if asked in ("", "0") or os.environ.get("AUTOTUNE_SYSFS") or os.geteuid() == 0:
+    if asked.lower() in ("", "0", "false", "no") or os.environ.get("AUTOTUNE_SYSFS") or os.geteuid() == 0:
         return None
     return Path(asked) if asked.startswith("/") else FOLDER
 
