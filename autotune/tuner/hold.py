@@ -147,13 +147,13 @@ def lock_for(machine: Machine, recommendation: Recommendation, task: Place = ALO
         recommendation = recommendation.model_copy(update={"devices": {}})
     if recommendation.gpus and set(recommendation.gpus) < machine.found.gpus.keys():
         machine.narrow(recommendation.gpus)
-    notes = _check_hardware(machine, recommendation)
+    notes, raising = _check_hardware(machine, recommendation), _raising_values(machine, recommendation)
     for name, value in _values(recommendation):
         if name not in machine.ranges:
             raise MachineError(f"{name} is not available: {machine.missing.get(name, 'see `autotune doctor`.')}")
-        machine.ranges[name].check(name, value)
+        if (name, value) not in raising:  # a limit may also shorten the range, as turbo that is off does
+            machine.ranges[name].check(name, value)
     refused = machine.claim(dict(_values(recommendation)))
-    raising = _raising_values(machine, recommendation)
     for name, value in _values(recommendation):
         if name in refused and (name, value) not in raising:
             raise MachineError(f"{name} cannot be set: {refused[name]}")

@@ -92,6 +92,23 @@ def test_a_lowered_knob_whose_range_cannot_be_read_is_refused_until_it_can(sysfs
     assert files.number(policy / "scaling_max_freq") == 1_500_000
 
 
+def test_a_recommended_value_is_left_out_where_a_limit_has_shortened_the_range(sysfs, card):
+    sysfs.policy(cpuinfo_max_freq=2_400_000, scaling_max_freq=2_400_000)
+    with Machine((said := []).append) as machine:
+        tuned = {"setting": {"cpu_freq_mhz": 2800, "gpu_cap_w": 300}, "start": {"cpu_freq_mhz": 3300, "gpu_cap_w": 500}}
+        recommendation = Recommendation.untuned("", "").model_copy(update={**tuned, "hardware": machine.hardware})
+        assert lock_for(machine, recommendation).setting == {"gpu_cap_w": 300}
+    assert "cpu_freq_mhz=2800 is left out: it is limited to 2400 here." in said
+
+
+@pytest.mark.parametrize("knob", ["gpu_cap_w", "gpu_clock_mhz"])
+def test_a_refusal_names_the_knob_that_is_held_and_not_its_persistence_mode(card, guard_of, knob):
+    card.persistence = 0
+    apply(guard_of(), **{knob: 300 if knob == "gpu_cap_w" else 900})
+    with pytest.raises(Busy, match=knob):
+        guard_of()
+
+
 def test_a_limit_below_the_lowest_value_on_offer_is_not_raised_to_that(sysfs, leases_of):
     zones = [sysfs.zone(str(n), f"package-{n}") for n in range(2)]
     sysfs.put(zones[1], constraint_0_power_limit_uw=40_000_000)

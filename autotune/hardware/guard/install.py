@@ -13,6 +13,7 @@ from autotune import paths
 from autotune.errors import MachineError
 
 FOLDER = Path("/usr/local/lib/autotune-guard")
+_OFF = ("", "0", "false", "no", "off")
 _SHARED_MODULES = ("errors.py", "paths.py", "units.py")
 """What the guard needs beside `hardware/`."""
 _ENTRY_POINT = "from autotune.hardware.guard.elevated import main"
@@ -31,8 +32,8 @@ def chosen() -> Path | None:
 
     It is never used with a stand-in for /sys: root would act on the real one.
     """
-    asked = os.environ.get("AUTOTUNE_ELEVATE", "")
-    if asked.lower() in ("", "0", "false", "no") or os.environ.get("AUTOTUNE_SYSFS") or os.geteuid() == 0:
+    asked = os.environ.get("AUTOTUNE_ELEVATE", "").strip()
+    if asked.lower() in _OFF or os.environ.get("AUTOTUNE_SYSFS") or os.geteuid() == 0:
         return None
     return Path(asked) if asked.startswith("/") else FOLDER
 

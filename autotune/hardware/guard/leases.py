@@ -96,14 +96,14 @@ class Leases:
             return f"{clock}. Ask an administrator."
         return self._policy.refusal(knob.name, knob.device, self._found) if self._policy else None
 
-    def _is_in_the_way(self, knobs: list[Knob]) -> Callable[[Entry], bool]:
-        """Make the test for an entry of another guard's under which we would save a wrong old value."""
+    def _in_the_way(self, journal: Journal, knobs: list[Knob]) -> list[Entry]:
+        """List other guards' entries under which we would save a wrong old value. Persistence modes come last."""
         devices = self._devices_on_record(knobs)
         partners = {self._partners.get(knob.name) for knob in knobs}
         ours = {(knob.device, knob.name) for knob in self._entries}
-        return lambda entry: (
-            (entry.device in devices or entry.knob in partners) and (entry.device, entry.knob) not in ours
-        )
+        others = (entry for entry in journal.entries() if (entry.device, entry.knob) not in ours)
+        in_the_way = (entry for entry in others if entry.device in devices or entry.knob in partners)
+        return sorted(in_the_way, key=lambda entry: entry.knob not in UNITS)
 
     def _require_no_damage(self, journal: Journal, knobs: list[Knob]) -> None:
         """Raise Busy if a journal has a file that cannot be read, and by its name would be in the way."""
@@ -115,7 +115,7 @@ class Leases:
     def _require_no_own_entry(self, knobs: list[Knob]) -> None:
         """Raise Busy if this account's journals have an entry in the way, or one that cannot be read."""
         for journal in self._record.own():
-            for entry in filter(self._is_in_the_way(knobs), journal.entries()):
+            for entry in self._in_the_way(journal, knobs):
                 raise Busy(still_set(entry, self._record.uid))
             self._require_no_damage(journal, knobs)
 
@@ -129,7 +129,7 @@ class Leases:
         for uid, journal in self._record.of_others():
             if not uid:  # a user's damaged file could be forged
                 self._require_no_damage(journal, knobs)
-            for entry in filter(self._is_in_the_way(knobs), journal.entries()):
+            for entry in self._in_the_way(journal, knobs):
                 key = entry.device, entry.knob
                 knob = self._by_key.get(key) or self._of_all_cpus().get(key)  # turbo moves ceilings beyond the scope
                 if not uid or not knob or is_in_force(knob, entry):
