@@ -151,7 +151,7 @@ def test_turbo_and_the_ceilings_are_not_changed_by_two_guards(sysfs, guard_of, o
     settings = [{"cpu_boost": "off"}, {"cpu_freq_mhz": 1200}][::order]
     first, second = map(guard_of, settings)
     first.set(settings[0])
-    with pytest.raises(Busy, match="another run"):
+    with pytest.raises(Busy, match=f"whose guard is pid {first.pid}"):
         second.set(settings[1])
 
 

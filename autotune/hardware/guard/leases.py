@@ -10,7 +10,7 @@ from autotune.errors import InputError, MachineError
 from autotune.hardware.clock_locks import SeenClock, slow_clocks
 from autotune.hardware.guard.ceilings import Ceilings, is_above
 from autotune.hardware.guard.journal import Entry, Journal, JournalError, damage_report, file_name
-from autotune.hardware.guard.locks import Busy, Locks
+from autotune.hardware.guard.locks import Busy, Locks, in_use
 from autotune.hardware.guard.persistence import persistence_modes
 from autotune.hardware.guard.record import Record, still_set
 from autotune.hardware.guard.restoring import Undone as Undone
@@ -105,6 +105,11 @@ class Leases:
         in_the_way = (entry for entry in others if entry.device in devices or entry.knob in partners)
         return sorted(in_the_way, key=lambda entry: entry.knob not in UNITS)
 
+    def _obstacle(self, entry: Entry, uid: int) -> str:
+        """Say who has made an entry. On a coupled device, which we have not locked, that may be a living tuner."""
+        may_be_guarded = not entry.held and not self._locks.holds(entry.device)
+        return (may_be_guarded and in_use(entry.device, uid)) or still_set(entry, uid)
+
     def _require_no_damage(self, journal: Journal, knobs: list[Knob]) -> None:
         """Raise Busy if a journal has a file that cannot be read, and by its name would be in the way."""
         for path in journal.damaged():
@@ -116,7 +121,7 @@ class Leases:
         """Raise Busy if this account's journals have an entry in the way, or one that cannot be read."""
         for journal in self._record.own():
             for entry in self._in_the_way(journal, knobs):
-                raise Busy(still_set(entry, self._record.uid))
+                raise Busy(self._obstacle(entry, self._record.uid))
             self._require_no_damage(journal, knobs)
 
     def _require_no_entry_of_others(self, knobs: list[Knob]) -> None:
@@ -133,7 +138,7 @@ class Leases:
                 key = entry.device, entry.knob
                 knob = self._by_key.get(key) or self._of_all_cpus().get(key)  # turbo moves ceilings beyond the scope
                 if not uid or not knob or is_in_force(knob, entry):
-                    raise Busy(still_set(entry, uid))
+                    raise Busy(self._obstacle(entry, uid))
 
     def bounds(self) -> dict[str, tuple[float, float]]:
         """Return the lowest and highest value that the policy allows for each numeric knob."""

@@ -99,6 +99,10 @@ class Locks:
                 self.release(device)
                 raise
 
+    def holds(self, device: str) -> bool:
+        """Tell whether we have locked a device."""
+        return device in self._held
+
     def release(self, device: str) -> None:
         """Unlock a device, if we hold it."""
         for file in self._held.pop(device, []):
