@@ -88,7 +88,9 @@ def test_a_governor_whose_preference_cannot_be_read_is_not_called_invalid(sysfs,
 
 def test_a_policys_unreadable_turbo_switch_is_not_replaced_by_the_whole_machines(sysfs):
     sysfs.put(sysfs.policy(boost="").parent, boost=1)
-    assert "cpu_boost" not in discovery.discover(Scope()).ranges()
+    found = discovery.discover(Scope())
+    assert "cpu_boost" not in found.ranges()
+    assert [gap.reason for gap in found.gaps if gap.name == "cpu_boost"] == ["the turbo switch cannot be read"]
 
 
 @pytest.mark.parametrize("is_damaged", [False, True])

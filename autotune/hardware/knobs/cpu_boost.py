@@ -63,7 +63,8 @@ def discover(scope: Scope, found: Inventory) -> None:
             for file in switches:
                 if sysfs.number(file) is not None:
                     found.add_knob(TurboSwitch(file))
-            break
+            found.add_gap(NAME, "the turbo switch cannot be read", "See `dmesg`.")
+            return
     found.add_gap(NAME, "the frequency driver has no turbo switch", "Enable turbo in the BIOS, on bare metal.")
 
 

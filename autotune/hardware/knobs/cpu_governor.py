@@ -51,7 +51,8 @@ class PolicyGovernor(sysfs.FileKnob):
         return old[:1] if "performance" in (old[0], self.read()[0]) else old
 
     def accepts(self, state: State) -> bool:
-        if len(state) == 2 > len(self._files):  # the entry is sound, and must not be given up as invalid
+        was_saved_with_preference, has_preference = len(state) == 2, len(self._files) == 2
+        if was_saved_with_preference and not has_preference:  # the entry is sound, and must not be given up as invalid
             raise MachineError(f"{cpufreq.PREFERENCE} of {self._files[0].parent.name} cannot be read. See `dmesg`.")
         return len(state) == len(self._files) and all(re.fullmatch(r"\w+", str(part)) for part in state)
 
