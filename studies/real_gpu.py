@@ -11,22 +11,27 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from statistics import fmean, median, quantiles
+from statistics import fmean, median, quantiles, stdev
 from typing import Any
 
+from autotune.errors import AutotuneError
 from autotune.hardware import discovery
 from autotune.hardware.drivers import nvml
 from autotune.hardware.inventory import Inventory, Scope
 from autotune.job.listener import ProbeListener, with_probe
+from autotune.job.target import Target
+from autotune.measure.reading import Reading
 from autotune.measure.steps import Steps
+from autotune.robustness.variants import bundled_variant
+from autotune.runners.live import Limits, LiveRunner
+from autotune.runners.machine import Machine
 from studies import probe_cost
 from studies.common import RESULTS, markdown
 
-# Each job times its steps twice: waiting for each, which is the truth, and then running ahead as scripts do.
 TIMING = """
 import json, sys, time
 def timed(count, waits):
@@ -60,10 +65,30 @@ x, synchronise = torch.rand(size, size, device=device), torch.cuda.synchronize i
 """
 TRAINING = "optimizer = torch.optim.SGD(model.parameters(), 0)\ndef step(): model(x).sum().backward(); optimizer.step()"
 INFERENCE = "def step():\n    with torch.no_grad(): model(x)"
+SMALL = "model, x = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU()).to(device), x[:8, :64].clone()\n"
+COMPILED = "model = torch.compile(model, mode='reduce-overhead' if device == 'cuda' else None)\n"
+MIXED_PRECISION = """
+optimizer, scaler = torch.optim.AdamW(model.parameters(), 1e-6, fused=True), torch.amp.GradScaler(device)
+def step():
+    optimizer.zero_grad()
+    with torch.autocast(device): loss = model(x).float().square().mean()
+    scaler.scale(loss).backward(); scaler.step(optimizer); scaler.update()
+"""
+GRAPH = """
+if device == "cuda":
+    step(); graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph): step()
+    step = graph.replay
+"""
 JOBS = {
     "JAX, with donation": ("jax", JAX),
+    "JAX, tiny steps": ("jax", JAX + "w = w[:64, :64]"),
     "PyTorch, training": ("torch", TORCH + TRAINING),
+    "PyTorch, tiny steps": ("torch", TORCH + SMALL + TRAINING),
+    "PyTorch, mixed precision": ("torch", TORCH + MIXED_PRECISION),
+    "PyTorch, compiled to CUDA graphs": ("torch", TORCH + COMPILED + MIXED_PRECISION),
     "PyTorch, inference": ("torch", TORCH + INFERENCE),
+    "PyTorch, a replayed CUDA graph": ("torch", TORCH + INFERENCE + GRAPH),
 }
 CALLS = {
     "TotalEnergyConsumption": (),
@@ -73,41 +98,55 @@ CALLS = {
     "Temperature": (0,),
     "CurrentClocksEventReasons": (),
 }
+COUNTERS = {
+    "Busy": "gpu_busy",
+    "SM": "sm_active",
+    "Tensor": "tensor_active",
+    "DRAM": "dram_active",
+    "Memory busy": "mem_busy",
+    "MHz": "gpu_clock_seen_mhz",
+    "At its cap": "gpu_power_throttled",
+}
 LONGEST_JOB_S = 80
+CHECKOUT = Path(__file__).parents[1]
+STEP_TIMES = (
+    "Each job times its own steps twice: waiting for each, and then running ahead of the GPU as scripts do, with one "
+    "wait at the end. The probe's figures are of the second part, so its mean should match Ahead. A probe that did not "
+    "wait for the GPU would show Dispatch."
+)
+WORKLOADS = (
+    "Each workload checks its results against NumPy as it runs. It is measured in {} windows in a row. A spread is "
+    "their standard deviation, beside the mean error that they state. The counters are of the last window; SM, Tensor "
+    "and DRAM come from GPM."
+)
 
 
-def step_times(found: Inventory, seconds: float) -> str:
-    """Compare the probe's steps with the truth, and read the GPU's counters under each load."""
-    rows = [["Job", "On", "Counted", "True ms", "Probe's median ms", "Probe's mean ms", "Dispatch ms"]]
-    counters: dict[str, dict[str, float]] = {}
+def step_times(seconds: float) -> str:
+    """Compare the probe's steps with the job's own times."""
+    rows = [["Job", "On", "Counted", "Waiting ms", "Ahead ms", "Dispatch ms", "Probe's mean ms", "Probe's median ms"]]
     for name, (framework, source) in JOBS.items():
         if not importlib.util.find_spec(framework):
-            rows.append([name, "not installed", *"-" * 5])
+            rows.append([name, "not installed", *"-" * 6])
             continue
-        report, steps, samples = _watch(source + TIMING, found, seconds)
-        (began_s, _, waited_s), (start_s, dispatched_s, end_s) = report["waiting"], report["ahead"]
-        ends_s = [mark.at_s for mark in steps.since(0)][-report["count"] :]
-        lengths_s = [later - earlier for earlier, later in pairwise(ends_s)]
-        true_s, dispatch_s = (waited_s - began_s) / report["count"], (dispatched_s - start_s) / report["count"]
-        figures = (f"{1e3 * each:.2f}" for each in (true_s, median(lengths_s), fmean(lengths_s), dispatch_s))
-        rows.append([name, report["device"], steps.failed_wait or str(steps.label), *figures])
-        busy = [sample for at_s, sample in samples if began_s < at_s < end_s]
-        counters[name] = {key: fmean(s[key] for s in busy if key in s) for key in {key for s in busy for key in s}}
-    keys = sorted({key for each in counters.values() for key in each})
-    cells = ([key, *(f"{each[key]:.3g}" if key in each else "missing" for each in counters.values())] for key in keys)
-    gpm = "GPM answers." if "sm_active" in keys else "GPM gave nothing."
-    return f"{markdown(rows)}\n\nThe first GPU's counters meanwhile. {gpm}\n\n{markdown([['', *counters], *cells])}"
+        try:
+            report, steps = _watch(source + TIMING, seconds)
+            (began_s, _, waited_s), (start_s, dispatched_s, end_s) = report["waiting"], report["ahead"]
+            ends_s = [mark.at_s for mark in steps.since(0)][-report["count"] :]
+            lengths_s = [later - earlier for earlier, later in pairwise(ends_s)]
+            own_s = (each / report["count"] for each in (waited_s - began_s, end_s - start_s, dispatched_s - start_s))
+            figures = (f"{1e3 * each:.4g}" for each in (*own_s, fmean(lengths_s), median(lengths_s)))
+            rows.append([name, report["device"], steps.failed_wait or str(steps.label), *figures])
+        except ValueError as error:  # no report, or no steps
+            rows.append([name, f"FAILED: {error}", *"-" * 6])
+    return f"{STEP_TIMES}\n\n{markdown(rows)}"
 
 
-def _watch(
-    source: str, found: Inventory, seconds: float
-) -> tuple[dict[str, Any], Steps, list[tuple[float, Mapping[str, float]]]]:
-    listener, steps, samples = ProbeListener(), Steps(), []
+def _watch(source: str, seconds: float) -> tuple[dict[str, Any], Steps]:
+    listener, steps = ProbeListener(), Steps()
     command, env = [sys.executable, "-c", source, str(seconds)], with_probe(os.environ, listener.listen())
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE) as job:
         deadline_s = time.monotonic() + LONGEST_JOB_S
         while job.poll() is None and time.monotonic() < deadline_s:
-            samples.append((time.monotonic(), found.gauges[0]()))
             steps.add(listener.drain())
             time.sleep(0.15)
         job.kill()
@@ -115,7 +154,40 @@ def _watch(
     listener.wait_for_readers()
     steps.add(listener.drain(), final=True)
     listener.close()
-    return report, steps, samples
+    return report, steps
+
+
+def workloads(names: Sequence[str], windows: int) -> str:
+    """Measure each bundled workload several times at one setting, as a tuning would."""
+    rows = [["Workload", "Step ms", "Watts", "Time's spread", "Stated", "Power's spread", "Stated", *COUNTERS]]
+    for name in names:
+        try:
+            readings = _windows(name, windows)
+        except AutotuneError as error:
+            rows.append([name, f"FAILED: {' '.join(str(error).split())}", *"-" * (len(rows[0]) - 2)])
+            continue
+        times_s, powers_w = [each.time_s for each in readings], [each.power_w for each in readings]
+        errors = (
+            *(stdev(times_s) / fmean(times_s), fmean(each.time_error for each in readings)),
+            *(stdev(powers_w) / fmean(powers_w), fmean(each.power_error for each in readings)),
+        )
+        seen = readings[-1].counters
+        counters = (f"{seen[key]:.2f}".removesuffix(".00") if key in seen else "missing" for key in COUNTERS.values())
+        rows.append([name, f"{1e3 * fmean(times_s):.4g}", f"{fmean(powers_w):.0f}", *map("{:.2%}".format, errors)])
+        rows[-1] += counters
+    return f"{WORKLOADS.format(windows)}\n\n{markdown(rows)}"
+
+
+def _windows(workload: str, count: int) -> list[Reading]:
+    with Machine(print) as machine, machine.launch(Target.parse([workload])) as observer:
+        runner = LiveRunner(observer, machine, Limits(deadline_s=time.monotonic() + LONGEST_JOB_S), print)
+        return [runner.baseline(), *(runner.measure({}) for _ in range(count - 1))]
+
+
+def installed_workloads() -> list[str]:
+    """Name the bundled workloads whose framework is installed."""
+    names = sorted(file.stem for file in (CHECKOUT / "workloads").glob("*.py"))
+    return [name for name in names if not bundled_variant(name).missing]
 
 
 def counter_period(found: Inventory, seconds: float) -> str:
@@ -154,13 +226,12 @@ def latency(found: Inventory) -> str:
 
 def again_on_a_fake_card(arguments: list[str]) -> int:
     """Build the tests' stand-in for NVML, with one H100, and run this study over it."""
-    checkout = Path(__file__).parents[1]
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "libnvidia-ml.so.1")
-        subprocess.run(["cc", "-shared", "-fPIC", "-o", library, checkout / "tests/fakes/nvml.c", "-lm"], check=True)
+        subprocess.run(["cc", "-shared", "-fPIC", "-o", library, CHECKOUT / "tests/fakes/nvml.c", "-lm"], check=True)
         env = os.environ | {"LD_LIBRARY_PATH": folder, "FAKE_NVML": f"{folder}/state", "AUTOTUNE_SYSFS": folder}
         card = f"from tests.fakes.gpus import Host; Host.at({env['FAKE_NVML']!r}).add('H100 80GB HBM3')"
-        subprocess.run([sys.executable, "-c", card], cwd=checkout, check=True)
+        subprocess.run([sys.executable, "-c", card], cwd=CHECKOUT, check=True)
         return subprocess.run([sys.executable, "-m", "studies.real_gpu", *arguments], env=env).returncode
 
 
@@ -170,7 +241,8 @@ def main(file: Path, seconds: float) -> None:
     if not (found.gauges and found.driver):
         sys.exit("No NVIDIA GPU was found. `autotune doctor` says why; --fake-nvml runs without one.")
     checks: dict[str, Callable[[], str]] = {
-        "Step times": lambda: step_times(found, seconds),
+        "Step times": lambda: step_times(seconds),
+        "The workloads": lambda: workloads(installed_workloads(), windows=4),
         "The energy counter": lambda: counter_period(found, seconds),
         "NVML's latency": lambda: latency(found),
         "The probe's cost": lambda: f"{probe_cost.METHOD}\n\n{probe_cost.table(turns=round(30 * seconds))}",
