@@ -1,6 +1,6 @@
 """Checks our assumptions on a real card, changing nothing: python -m studies.real_gpu [--fake-nvml] [FILE]
 
-It takes under 8 minutes, and writes one file. With --fake-nvml it runs on the CPU, over the tests' stand-in library.
+It takes about 10 minutes, and writes one file. With --fake-nvml it runs on the CPU, over the tests' stand-in library.
 """
 
 import argparse
@@ -237,26 +237,25 @@ def again_on_a_fake_card(arguments: list[str]) -> int:
 
 def main(file: Path, seconds: float) -> None:
     os.environ["AUTOTUNE_READ_ONLY"] = "1"
-    began_s, found = time.monotonic(), discovery.discover(Scope.of_this_process())
+    found = discovery.discover(Scope.of_this_process())
     if not (found.gauges and found.driver):
         sys.exit("No NVIDIA GPU was found. `autotune doctor` says why; --fake-nvml runs without one.")
     checks: dict[str, Callable[[], str]] = {
-        "Step times": lambda: step_times(seconds),
-        "The workloads": lambda: workloads(installed_workloads(), windows=4),
         "The energy counter": lambda: counter_period(found, seconds),
         "NVML's latency": lambda: latency(found),
+        "Step times": lambda: step_times(seconds),
+        "The workloads": lambda: workloads(installed_workloads(), windows=4),
         "The probe's cost": lambda: f"{probe_cost.METHOD}\n\n{probe_cost.table(turns=round(30 * seconds))}",
     }
-    parts = []
+    card = "**a stand-in for NVML, not a real card**" if "FAKE_NVML" in os.environ else f"driver {found.driver}"
+    about = f"Measured on {', '.join(found.gpus.values())} ({card}), at its own settings."
+    text = f"# On a real GPU\n\nMade by `python -m studies.real_gpu`. {about}\n"
     for title, check in checks.items():
         try:
-            parts.append(f"## {title}\n\n{check()}")
+            text += f"\n## {title}\n\n{check()}\n"
         except Exception as error:  # the other checks must still run
-            parts.append(f"## {title}\n\nFAILED: {error!r}")
-    card = "**a stand-in for NVML, not a real card**" if "FAKE_NVML" in os.environ else f"driver {found.driver}"
-    about = f"Measured on {', '.join(found.gpus.values())} ({card}), in {time.monotonic() - began_s:.0f} s."
-    text = "\n\n".join(["# On a real GPU", f"Made by `python -m studies.real_gpu`. {about}", *parts]) + "\n"
-    file.write_text(text)
+            text += f"\n## {title}\n\nFAILED: {error!r}\n"
+        file.write_text(text)  # a run that is cut short keeps what it has
     print(text)
     sys.exit(1 if "FAILED" in text else 0)
 
