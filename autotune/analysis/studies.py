@@ -49,12 +49,16 @@ def summary_of(study: Study) -> dict[str, Any]:
 
 
 def matching(studies: Iterable[Study], wanted: Mapping[str, str]) -> list[Study]:
-    """Return the studies whose summaries contain each wanted text under its key, in any letter case."""
-    return [
-        study
-        for study in studies
-        if all(text.lower() in str(summary_of(study)[key]).lower() for key, text in wanted.items() if text)
-    ]
+    """Return the studies whose summaries contain each wanted text under its key, in any letter case.
+
+    The `user` is whoever made the study, or its latest result.
+    """
+
+    def matches(study: Study) -> bool:
+        about = summary_of(study) | {"user": f"{study.identity.origin.user}\n{study.origin.user}"}
+        return all(text.lower() in str(about[key]).lower() for key, text in wanted.items() if text)
+
+    return list(filter(matches, studies))
 
 
 def savings_by_user(studies: Iterable[Study]) -> list[Savings]:

@@ -53,13 +53,14 @@ class Terminal:
             return
         if not isinstance(text, Update):
             return self.print(text)
-        self._follow(text)
+        self.show(text)
         if self.is_verbose or not (text.is_detail or (text.phase and self._view)):
             self.print(text)
         elif not self._view and self._status.phase and time.monotonic() > self._printed_s + _LONGEST_SILENCE_S:
             self.print(self._status.line(time.monotonic()))
 
-    def _follow(self, update: Update) -> None:
+    def show(self, update: Update) -> None:
+        """Bring the live view up to date, if there is to be one."""
         status = self._status
         if update.phase:
             status.phase, status.due_s = plain(update.phase), math.nan
@@ -67,7 +68,7 @@ class Terminal:
             status.due_s = time.monotonic() + update.left_s
         if update.best is not None:
             status.best = plain(update.best)
-        if not _is_watched():
+        if self.is_quiet or not _is_watched():
             self.close_view()
         elif status.phase and not self._view:
             from autotune.cli.live import LiveView
@@ -80,6 +81,10 @@ class Terminal:
         with suppress(OSError):  # a terminal that has hung up must not stop the clean-up
             if self._view:
                 self._view.print(plain(text), is_warning=is_warning(text))
+            elif _is_watched():
+                from autotune.cli.live import print_line
+
+                print_line(plain(text), is_warning=is_warning(text))
             elif sys.stderr:  # where it is closed, print would fall back on standard output
                 print(plain(text), file=sys.stderr, flush=True)
 

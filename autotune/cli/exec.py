@@ -9,7 +9,7 @@ from typer import Argument, Context, Exit, Option
 from autotune.cli import options as o
 from autotune.cli import stand_in
 from autotune.cli.console import complain, say, terminal
-from autotune.cli.results import recommendation_of
+from autotune.cli.results import is_file, recommendation_of
 from autotune.cli.tracking import log_result
 from autotune.errors import InputError
 from autotune.units import SAMPLERS, one_of
@@ -108,11 +108,13 @@ def _refuse_options_of_tune(context: Context) -> None:
 def _chosen(which: str | None, command: list[str], machine: "Machine", storage: str | None) -> "Recommendation":
     """Load the recommendation that was named; else the one that fits this command and this machine best."""
     from autotune.job.target import Target
-    from autotune.tuner.lookup import result_for
+    from autotune.tuner.lookup import only_result_named, result_for
 
-    found = None if which else result_for(Target(tuple(command)), machine, o.store_of(storage).studies())
-    if not found:
-        return recommendation_of(which, storage)
+    if which:
+        studies = [] if is_file(which) else o.store_of(storage).studies()
+        return only_result_named(which, machine, studies) or recommendation_of(which, storage)
+    if not (found := result_for(Target(tuple(command)), machine, o.store_of(storage).studies())):
+        return recommendation_of(None, storage)
     recommendation, is_own = found
     if not is_own:
         complain(f"This command has no result of its own here, so that of {recommendation.study} is used.")

@@ -2,6 +2,8 @@
 
 import time
 from contextlib import suppress
+from itertools import takewhile
+from textwrap import TextWrapper
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -11,21 +13,30 @@ from rich.text import Text
 
 from autotune.cli.status import Status
 
+_ROW_INDENT = " " * 13  # where the values of a recommendation's rows begin
+
 
 def _print(console: Console, text: str, style: str = "") -> None:
-    """Wrap prose between words. An indented line is a row or a command, which must stay whole to be copied."""
+    """Wrap prose between words. An indented line may be a command, which must stay whole to be copied."""
     for line in text.split("\n"):
         is_whole = line.startswith(" ") or max(map(len, line.split()), default=0) > console.width
         console.print(Text(line, style), soft_wrap=is_whole)
 
 
 def print_result(text: str) -> None:
-    """Print a result, with its first line in bold."""
+    """Print a result, with its first line in bold. The indented rows right under that are wrapped between words."""
     console = Console()
-    headline, _, rest = text.partition("\n")
+    headline, *lines = text.split("\n")
     _print(console, headline, "bold")
-    if rest:
-        _print(console, rest)
+    rows = list(takewhile(lambda line: line.startswith(" "), lines))
+    wrapper = TextWrapper(console.width, subsequent_indent=_ROW_INDENT, break_long_words=False, break_on_hyphens=False)
+    for line in (*map(wrapper.fill, rows), *lines[len(rows) :]):
+        _print(console, line)
+
+
+def print_line(text: str, *, is_warning: bool, console: Console | None = None) -> None:
+    """Print a line of progress on standard error."""
+    _print(console or Console(stderr=True), text, "yellow" if is_warning else "")
 
 
 class LiveView:
@@ -52,7 +63,7 @@ class LiveView:
 
     def print(self, text: str, *, is_warning: bool) -> None:
         """Print a line above the view."""
-        _print(self._console, text, "yellow" if is_warning else "")
+        print_line(text, is_warning=is_warning, console=self._console)
 
     def close(self) -> None:
         """Remove the view."""

@@ -45,7 +45,7 @@ def _text_of(done: "RunResult", storage: str | None) -> str:
         lines.append("This machine is a model. For a usable setting, tune without --simulate.")
     elif found.verdict == "change":
         which = study if done.saved == default_path(found.study) and not storage else [str(done.saved)]
-        if found.typical_host and found.typical_host.objective.ratio >= 1:
+        if found.caution:
             lines.append("If you pay for the whole node, do not use this yet: run again with --static-power WATTS.")
         lines += ["To use it for the real run:", f"  autotune exec {shlex.join(which)} -- {done.target.typed}"]
         if secrets_in(done.target.argv):

@@ -85,7 +85,7 @@ def _follow(options: "Options", as_json: bool) -> None:
         with o.machine_of() as machine:
             for number in (number for number, handler in handlers.items() if handler != signal.SIG_IGN):
                 signal.signal(number, end)
-            follow(machine, options, say, is_over.is_set, results.append)
+            follow(machine, options, say, is_over.is_set, results.append, show=terminal.show)
     finally:
         if results or is_over.is_set():
             text = results[0] if results else "No requests were seen, so nothing was tuned."

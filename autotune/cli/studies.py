@@ -132,7 +132,8 @@ def show(study: o.StudyName = None, storage: o.Storage = None, as_json: o.Json =
         f"{found.identity.workload} on {', '.join(found.identity.hardware.values())} ({found.identity.energy_source})"
     )
     listing = table([("phase", "host", "s a step", "W", "setting"), *map(_trial_row, trials)])
-    text = f"{about}\n{listing}\n{found.recommendation or found.served or 'No result yet.'}"
+    latest = found.recommendation or found.served or "No result yet."
+    text = f"{about}\n{listing}\n{latest}" if trials else f"{about}\n{latest}"
     details = {"trials": [trial.as_json() for trial in trials], "serving": found.served and found.served.summary()}
     result(text, {"schema": 1, **summary_of(found), **details}, as_json)
 

@@ -273,6 +273,8 @@ class _Sidecar:
         self._say(str(recommendation))
         send("result", recommendation.as_json())
         send("note", headline(recommendation))
+        if recommendation.caution:
+            self._say(recommendation.caution)
         try:
             recommendation.save_as_latest()
             if self._options.output:

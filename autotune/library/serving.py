@@ -15,6 +15,7 @@ from autotune.errors import AutotuneError, MachineError
 from autotune.hardware.sudo import drop_root
 from autotune.job.signals import has_crashed
 from autotune.library.messages import die_with, send
+from autotune.progress import Update
 from autotune.runners.machine import Machine, Say
 from autotune.serving.options import Options
 
@@ -29,6 +30,7 @@ def follow(
     is_over: Callable[[], bool],
     publish: "Callable[[ServingResult], None]",
     server_has_crashed: Callable[[], bool] = lambda: False,
+    show: Callable[[Update], None] = lambda _: None,
 ) -> None:
     """Follow a server until `is_over`. However that ends, the settings go back, and then any result is published."""
     # These take seconds to load, for which a server that we start must not wait.
@@ -49,6 +51,7 @@ def follow(
     with ExitStack() as exits:
         watch = Watch(exits.enter_context(Scraper(options.url, metrics)), metrics, options.limits, clock)
         follower = Follower(machine, watch, options, say, clock)
+        follower.show = show
         try:
             if options.address:
                 exits.enter_context(exporting(follower, *options.address))

@@ -301,7 +301,7 @@ class LiveRunner:
         if fresh and self.limits.folder and not self.limits.to_completion:
             self.set({})
             if not self.limits.folder.prepare_launch():
-                raise BudgetExhaustedError("the job was not to be started again")
+                raise BudgetExhaustedError("you declined a restart (--scratch keeps the job off your files)")
         settle_s, self._lost = self.set(setting), None
         try:
             if fresh:

@@ -10,6 +10,7 @@ from autotune.errors import MachineError
 from autotune.hardware.knobs import KnobRefusedError, Setting, describe
 from autotune.job.target import Target
 from autotune.measure.counters import CounterMeans
+from autotune.progress import Update
 from autotune.runners.lease import Lease, is_given_up
 from autotune.runners.machine import Machine, Say
 from autotune.serving import devices
@@ -58,6 +59,8 @@ class Follower:
         """What has been said, and when."""
         self._state: tuple[str | None, float] = None, 0.0
         self._told: Setting = {}
+        self.show: Callable[[Update], None] = lambda _: None
+        """Gets an update for a live view at every tick."""
 
     @property
     def _now_s(self) -> float:
@@ -106,6 +109,7 @@ class Follower:
         has_requests = False
         while not is_over():
             tick = self._next_tick(poll)
+            self.show(Update("", phase="Waiting for requests"))
             self._tell_of_state(tick.trouble, None if tick.traffic.requests else Reason.SILENT)
             if tick.traffic.requests and not tick.trouble:
                 has_requests, ticks_left = True, ticks_left - 1
@@ -134,6 +138,9 @@ class Follower:
             if controller.setting != self._lease.in_force:
                 self._lease.set(controller.setting)
             self._tell_of_state(tick.trouble, controller.reason)
+            latest = self.tally.latest()
+            status = tick.trouble or (latest.text(self._unit) if latest else None)
+            self.show(Update("", phase=f"Serving, with a limit of {limits}", best=status))
             if controller.lost_throughput > _NOTABLE_LOSS:
                 self._note(_LOST_THROUGHPUT)
             if self._now_s >= save_at_s and (result := self.result()):
@@ -149,7 +156,10 @@ class Follower:
             return tick
         setting = self._lease.in_force
         power_ratio = self._controller.power_ratio if self._controller and setting else 1.0
+        missed = self.tally.spans_missed
         span = self.tally.add(tick.traffic, setting, power_ratio, self._now_s)
+        if self.tally.spans_missed > missed:
+            self._note("Warning: the latency limit was missed over the last five minutes.")
         if span and span.setting != self._told:
             self._told = span.setting
             self._say(f"The last five minutes: {span.text(self._unit)}.")

@@ -1,8 +1,9 @@
 """Adds up a run of any length in flat memory: its totals, its five-minute spans and its timeline."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 
 from autotune.hardware.knobs import Setting
 from autotune.measure.traffic import Traffic
@@ -11,6 +12,7 @@ from autotune.space.space import Key, key_of
 from autotune.store.serving import Point
 
 _FIRST_STRETCH_S, _MOST_STRETCHES = 5.0, 240
+_RECENT_TICKS = 10
 
 
 def point_of(setting: Setting, traffic: Traffic, limits: Sequence[LatencyLimit], **more: float | None) -> Point:
@@ -48,6 +50,7 @@ class Tally:
         self._span: _Stretch | None = None
         self._stretches: list[_Stretch] = []
         self._stretch_s = _FIRST_STRETCH_S
+        self._recent: deque[_Stretch] = deque(maxlen=_RECENT_TICKS)
 
     def add(self, tick: Traffic, setting: Setting, power_ratio: float, now_s: float) -> Point | None:
         """Count a tick, whose power is estimated at `power_ratio` times the start's. Returns the span that it ends."""
@@ -58,6 +61,7 @@ class Tally:
         held_s: Counter[Key] = Counter({key_of(setting): tick.seconds})
         latest = _Stretch(now_s - tick.seconds, tick, held_s)
         self._extend_timeline(latest)
+        self._recent.append(latest)
         self._span = (self._span or _Stretch(latest.at_s)).add(latest)
         return self.close_span() if self._span.traffic.seconds >= SPAN_S else None
 
@@ -79,6 +83,13 @@ class Tally:
                 self._stretches, self._stretch_s = [first.add(second) for first, second in pairs], 2 * self._stretch_s
             self._stretches.append(_Stretch(latest.at_s))
         self._stretches[-1].add(latest)
+
+    def latest(self) -> Point | None:
+        """Return the last few ticks as one point, if there have been any."""
+        if not self._recent:
+            return None
+        recent = reduce(_Stretch.add, self._recent, _Stretch(self._recent[0].at_s))
+        return point_of(recent.setting, recent.traffic, self._limits)
 
     def timeline(self) -> list[Point]:
         """Return the whole run in at most 240 points."""

@@ -68,6 +68,13 @@ def _lost_connection(error: BaseException | None) -> BaseException | None:
     return error
 
 
+def _remedy(error: BaseException) -> str:
+    code = getattr(error, "sqlite_errorname", "")
+    if isinstance(error, PermissionError) or code.startswith("SQLITE_READONLY"):
+        return "Ask its owner to let you write the file and its folder"
+    return "Save what is left with sqlite3's .recover" if code == "SQLITE_CORRUPT" else "Check it"
+
+
 @contextmanager
 def explained(url: str) -> Iterator[None]:
     """Turn whatever a back end raises into an error for the user, without its password."""
@@ -78,12 +85,10 @@ def explained(url: str) -> Iterator[None]:
         error = lost or raised.__cause__ or raised
         error = error.orig or error if isinstance(error, DBAPIError) else error
         cause = redact(str(error).strip().partition("\n")[0])
-        code = getattr(error, "sqlite_errorcode", None)
-        if code == sqlite3.SQLITE_BUSY:
+        if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
             raise silence_of(url) from None
         may_return = lost and not file_of(url) and not any(words in cause for words in _LASTING_REFUSALS)
-        remedy = "Save what is left with sqlite3's .recover" if code == sqlite3.SQLITE_CORRUPT else "Check it"
         kind = StorageUnavailableError if may_return else MachineError
         raise kind(
-            f"The store {redact(url)} cannot be used ({cause}). {remedy}, or name another with --storage."
+            f"The store {redact(url)} cannot be used ({cause}). {_remedy(error)}, or name another with --storage."
         ) from None

@@ -27,6 +27,10 @@ _HOPELESS_INTERVAL = 1.6
 _DETAILS = ("trials", "search", "study", "coverage")
 _LARGEST_FILE = 4 << 20
 _OPEN_QUESTION = "Open question: no gain was proved, and none was ruled out."
+_MAY_LOSE = (
+    "Warning: this setting may lose once the rest of the node is counted. "
+    "If you pay for the whole node, tune again with --static-power WATTS."
+)
 
 
 class Recommendation(Record):
@@ -207,6 +211,11 @@ class Recommendation(Record):
             return f"Change to {describe(self.setting)} (confirmation incomplete)"
         doubt = " (proved, but a better setting may exist)" if self.conclusive is False else ""
         return f"Change to {'a setting for each GPU' if self.devices else describe(self.setting)}{doubt}"
+
+    @property
+    def caution(self) -> str | None:
+        """What to tell whoever uses the setting, if a typical host would turn its gain into a loss."""
+        return _MAY_LOSE if self.typical_host and self.typical_host.objective.ratio >= 1 else None
 
     def _rows(self) -> list[tuple[str, str]]:
         rows = []

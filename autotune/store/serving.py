@@ -82,10 +82,11 @@ class ServingResult(Record):
     @property
     def headline(self) -> str:
         """The result in one line."""
+        missed = f" The limit was missed in {self.spans_missed} of {self.spans} spans." if self.spans_missed else ""
         if not self.saved_j:
-            return "The starting setting was held throughout."
-        direction = "fewer" if self.saved_j >= 0 else "more"
-        return f"About {abs(self.saved_share):.0%} {direction} joules than at the starting setting (estimated)."
+            return f"The starting setting was held throughout.{missed}"
+        saving = f"{abs(self.saved_share):.0%} {'fewer' if self.saved_j >= 0 else 'more'} joules"
+        return f"About {saving} than at the starting setting (estimated).{missed}"
 
     def summary(self) -> dict[str, Any]:
         """Return the result as JSON, without the cells, which only a later run needs."""

@@ -112,8 +112,8 @@ class Store:
             if not fitting or written in self.too_new:
                 raise
         if len(fitting) > 1:
-            names = ", ".join(study.name for study in fitting[-_MOST_NAMED:])
-            raise InputError(f"{written!r} fits {len(fitting)} studies. Name one, such as: {names}.")
+            listing = "".join(f"\n  {study.name}: {study.distinction}" for study in fitting[-_MOST_NAMED:])
+            raise InputError(f"{written!r} fits {len(fitting)} studies. Name one, such as:{listing}")
         return fitting[0]
 
     def latest(self) -> Study:

@@ -104,6 +104,12 @@ class Study:
         """That of the study's latest result, or else its own."""
         return (self.recommendation or self.served or self.identity).origin
 
+    @property
+    def distinction(self) -> str:
+        """What tells it from other studies of its job: the hardware, the date and the user."""
+        hardware = self.identity.hardware.get("gpu") or ", ".join(self.identity.hardware.values())
+        return f"{hardware}, {self.origin.at:%Y-%m-%d}, by {self.origin.user}"
+
     @cached_property
     def recommendation(self) -> Recommendation | None:
         """The study's latest result."""

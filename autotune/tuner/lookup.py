@@ -33,3 +33,10 @@ def result_for(target: Target, machine: Machine, studies: Iterable[Study]) -> tu
         return None
     _, best, is_own = max(ranked, key=lambda entry: entry[0])
     return best, is_own
+
+
+def only_result_named(workload: str, machine: Machine, studies: Iterable[Study]) -> Recommendation | None:
+    """Return the result of the job with this name, if just one of its studies has a result for this hardware."""
+    results = (study.recommendation for study in studies if study.identity.workload == workload)
+    fitting = [result for result in results if result and _is_for_these_devices(result, machine)]
+    return fitting[0] if len(fitting) == 1 else None

@@ -75,6 +75,21 @@ def test_a_terminal_gets_a_live_view_and_whole_commands(monkeypatch, colour):
     assert bool(re.search(r"\x1b\[3\dm", shown)) == colour
 
 
+def test_a_terminal_breaks_no_word_of_a_row_or_of_a_line_before_the_view(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "80")
+    script = (
+        "from autotune.cli.console import result, say; say('early words ' * 9); "
+        "result('Headline\\n  setting    ' + 'gpu_cap_w=225 ' * 9 + '\\nUse:\\n  run' + ' it' * 40, {}, False, "
+        "has_headline=True)"
+    )
+    chunks = []
+    pty.spawn([sys.executable, "-c", script], lambda fd: chunks.append(os.read(fd, 9999)) or chunks[-1])
+    *lines, command = re.sub(r"\x1b\[[\d;?]*\w", "", b"".join(chunks).decode()).splitlines()
+    assert max(map(len, lines)) <= 80 and command == "  run" + " it" * 40
+    assert (" ".join(lines).count("gpu_cap_w=225"), " ".join(lines).count("words")) == (9, 9)
+
+
 def test_help_lists_every_command_by_task_with_its_whole_summary():
     commands = typer.main.get_command(command_line.app).commands
     assert sorted(name for task in EXAMPLES.values() for name in task) == sorted(commands)
@@ -136,6 +151,14 @@ def test_a_study_is_found_by_its_jobs_name_or_a_unique_prefix(store):
     for name, words in (("bert", "fits 2 studies"), ("my", "fits 2"), ("", "no study"), ("x", "no study")):
         with pytest.raises(InputError, match=words):
             store.find(name)
+
+
+def test_a_study_is_still_listed_for_its_maker_once_a_colleague_has_confirmed_it(store):
+    result = tune_in(World(), store)
+    colleague = result.origin.model_copy(update={"user": "colleague"})
+    store.set_recommendation(result.model_copy(update={"origin": colleague}))
+    listed = [result.study in cli("studies", "--user", user).stdout for user in (result.origin.user, "colleague", "?")]
+    assert listed == [True, True, False]
 
 
 def test_nothing_absurd_is_said(store):

@@ -9,6 +9,7 @@ import pytest
 from autotune.hardware import discovery
 from autotune.hardware.inventory import Scope
 from autotune.store.recommendation import Recommendation
+from autotune.store.records import Identity
 from tests.conftest import cli, cli_json, wait_until
 
 UNTOUCHED, HELD = (500_000, 0, 0), (250_000, 1005, 0)
@@ -114,3 +115,31 @@ def test_commands_come_with_their_undo_and_names_stay_comments(save):
         "sudo nvidia-smi -pl 250",
     ]
     assert lines[-2:] == ["#   sudo nvidia-smi -rgc", "#   sudo nvidia-smi -pl 500"]
+
+
+@pytest.mark.parametrize("ratio", [0.95, 1.1])
+@pytest.mark.parametrize(
+    "words",
+    [("exec", "best.json", "--", "true"), ("apply", "best.json"), ("recommend", "best.json", "--format", "shell")],
+)
+def test_whoever_uses_a_setting_is_warned_if_a_typical_host_makes_it_a_loss(save, words, ratio):
+    objective = {"ratio": ratio, "low": 0.9, "high": 1.2}
+    save(typical_host={"static_power_w": 300, "objective": objective, "setting": {}, "predicted": 1})
+    done = cli(*words)
+    assert ("may lose" in done.stdout + done.stderr) == (ratio > 1)
+
+
+def test_exec_takes_a_jobs_name_if_only_one_of_its_studies_is_for_this_hardware(save, store):
+    def add_study(gpu=None, objective="edp"):
+        found = Recommendation.load(save())
+        hardware = {"gpu": gpu} if gpu else found.hardware
+        about = {"fingerprint": "f", "hardware": hardware, "energy_source": "measured", "objective": objective}
+        name = store.open(Identity(workload="train", **about)).name
+        store.set_recommendation(found.model_copy(update={"study": name, "hardware": hardware}))
+
+    add_study()
+    add_study("1 x H100")
+    assert "Holding" in cli("exec", "train", "--", "true").stderr
+    add_study(objective="energy")
+    error = cli("exec", "train", "--", "true", status=2).stderr
+    assert "fits 3 studies" in error and "1 x H100" in error

@@ -68,6 +68,8 @@ class ServedWorld:
         machine, events = machine_in(self, ranges or {"gpu_clock_mhz": CLOCKS}), dict(events or {})
         watch = Watch(self, Metrics(options.selector), options.limits, self)
         self.follower = Follower(machine, watch, options, self.said.append, self)
+        self.shown = []
+        self.follower.show = self.shown.append
 
         def is_over():
             vars(self).update(events.pop(self.now(), {}))

@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from autotune.measure.change import Ratio
 from autotune.report import charts
 from autotune.store.results import Robustness, VariantResult
 from tests.conftest import cli
@@ -66,3 +67,12 @@ def test_the_chart_of_power_has_every_window_of_the_latest_run(store):
     before = len(store.trials(store.latest().name))
     trials = store.trials(tune_in(World(seed=1), store).study)
     assert len(charts.power(trials, "measured").data[0].text) == len(trials) - before
+
+
+def test_the_page_warns_above_its_command_if_a_typical_host_makes_the_gain_a_loss(store, tmp_path):
+    result = tune_in(World(), store)
+    host = result.typical_host.model_copy(update={"objective": Ratio(ratio=1.1, low=1.08, high=1.12)})
+    store.set_recommendation(result.model_copy(update={"typical_host": host}))
+    cli("report")
+    before, _, after = (tmp_path / "report.html").read_text().partition("YOUR_COMMAND")
+    assert "may lose" in before and "would give +10.0%" in after

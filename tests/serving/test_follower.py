@@ -135,3 +135,19 @@ def test_a_timeline_of_any_length_stays_small_and_whole():
     for minute in range(5000):
         tally.add(Traffic(seconds=60, joules=6000, requests=1, work=1), {}, 1.0, 60.0 * (minute + 1))
     assert 120 <= len(tally.timeline()) <= 240 and sum(point.seconds for point in tally.timeline()) == 300_000
+
+
+def test_the_live_view_follows_the_setting_and_shows_no_stale_figures(store):
+    world = steady()
+    world.follow(store, 120, LIMIT, events={100: {"is_down": True}})
+    assert world.shown[0].phase == "Waiting for requests" and LIMIT in world.shown[-1].phase
+    assert "gpu_clock_mhz=" in world.shown[90].best and "p95 about" in world.shown[90].best
+    assert "No metrics" in world.shown[-1].best
+
+
+@pytest.mark.parametrize(("limit", "is_missed"), [("p95=50ms", True), (LIMIT, False)])
+def test_a_missed_limit_is_warned_of_at_once_and_heads_the_result(store, limit, is_missed):
+    world = steady()
+    result = world.follow(store, 320, limit)
+    assert any(line.startswith("Warning: the latency limit was missed") for line in world.said) == is_missed
+    assert ("missed in 2 of 2" in result.headline) == is_missed

@@ -159,6 +159,8 @@ def test_a_store_in_a_read_only_home_is_read(name, monkeypatch):
             with pytest.raises(PermissionError):
                 Path(home, "new").touch()
             assert ids_in(Store(url)) == ids
+            with pytest.raises(MachineError, match="Ask its owner"):
+                Store(url).delete(JOBS[0].study)
         finally:
             os.seteuid(user)
             Path(home).chmod(0o700)
