@@ -118,7 +118,7 @@ def _chosen(which: str | None, command: list[str], machine: "Machine", storage: 
     recommendation, is_own = found
     if not is_own:
         complain(f"This command has no result of its own here, so that of {recommendation.study} is used.")
-        return recommendation.model_copy(update={"devices": {}, "devices_change": None})  # its GPUs' loads differ
+        return recommendation.without_devices()  # its GPUs' loads differ
     return recommendation
 
 

@@ -17,9 +17,9 @@ _ROW_INDENT = " " * 13  # where the values of a recommendation's rows begin
 
 
 def _print(console: Console, text: str, style: str = "") -> None:
-    """Wrap prose between words. An indented line may be a command, which must stay whole to be copied."""
+    """Wrap prose between words. A line that is indented or quotes a command stays whole, to be copied."""
     for line in text.split("\n"):
-        is_whole = line.startswith(" ") or max(map(len, line.split()), default=0) > console.width
+        is_whole = line.startswith(" ") or "`" in line or max(map(len, line.split()), default=0) > console.width
         console.print(Text(line, style), soft_wrap=is_whole)
 
 

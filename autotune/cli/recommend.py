@@ -91,6 +91,7 @@ def recommend(
         lines, undo = sbatch_lines(found.setting, found.start), ["Nothing: Slurm puts these back when the job ends."]
     else:
         lines, undo, remarks = shell_script(found, place_of())
-    heading = [f"# {' '.join(line.split())}" for line in (about, found.caution, *remarks) if line]
+    caution = (found.without_devices() if ONE_FOR_ALL in remarks else found).caution
+    heading = [f"# {' '.join(line.split())}" for line in (about, caution, *remarks) if line]
     text = "\n".join([*heading, *lines, *(["# To undo:"] if undo else []), *(f"#   {line}" for line in undo)])
     result(text, {**found.as_json(), "commands": lines, "undo": undo}, as_json)

@@ -142,6 +142,11 @@ class WorkingFolder:
         """Where the job runs, if not in the working folder itself."""
         return self._scratch.path if self._scratch else None
 
+    @property
+    def is_declined(self) -> bool:
+        """Whether the user has said that the job must not start again."""
+        return self._may_relaunch is False
+
     def prepare_launch(self) -> bool:
         """Get ready for a launch. Returns False if the user wants none over the files that an earlier one changed."""
         if not self._before:
@@ -154,7 +159,7 @@ class WorkingFolder:
             self._may_relaunch = not self._ask or self._ask("Start it again, as often as the search needs?")
         if self._scratch:
             self._scratch.refresh()
-        return self._may_relaunch is not False
+        return not self.is_declined
 
     def tell_of_changes(self) -> None:
         """List the files that have changed since the first launch, if there are any that were not listed before."""

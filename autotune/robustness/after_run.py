@@ -66,8 +66,10 @@ def with_robustness(
 def _choose(
     recommendation: Recommendation, session: Session, target: Target, options: CheckOptions
 ) -> VariantSet | str:
-    """Return the variants to compare, or the reason that a check which nobody asked for would tell nothing."""
+    """Return the variants to compare, or the reason that a check cannot run, or would tell nothing."""
     limits, own = session.runner.limits, variants.frameworks_of(recommendation)
+    if limits.folder and limits.folder.is_declined:
+        return "you declined a restart"
     if not options.is_explicit:
         if recommendation.verdict != "change":
             return _NO_NEW_SETTING[recommendation.standing]

@@ -215,7 +215,14 @@ class Recommendation(Record):
     @property
     def caution(self) -> str | None:
         """What to tell whoever uses the setting, if a typical host would turn its gain into a loss."""
-        return _MAY_LOSE if self.typical_host and self.typical_host.objective.ratio >= 1 else None
+        if not (self.typical_host and self.whole_setting):
+            return None
+        objective = self.typical_host.with_devices if self.devices else self.typical_host.objective
+        return _MAY_LOSE if objective and objective.ratio >= 1 else None
+
+    def without_devices(self) -> "Recommendation":
+        """Return the result with its best single setting on every GPU."""
+        return self.model_copy(update={"devices": {}, "devices_change": None})
 
     def _rows(self) -> list[tuple[str, str]]:
         rows = []

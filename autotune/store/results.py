@@ -28,6 +28,8 @@ class TypicalHost(Record):
     """The best one then, as the trials predict it. Empty for the start."""
     predicted: float
     """The objective's ratio there."""
+    with_devices: Ratio | None = None
+    """The objective under the setting for each GPU, where the result has one."""
 
     def __str__(self) -> str:
         best = f"{describe(self.setting)} (predicted {self.predicted - 1:+.1%})" if self.setting else "the start"

@@ -167,9 +167,10 @@ def lock_for(machine: Machine, recommendation: Recommendation, task: Place = ALO
     devices = {position: lowering(own) for position, own in devices.items()}
     held_by_all = {name: value for name, value in setting.items() if not devices or part_of(name) != "gpu"}
     on_lower = *_notes_on_lower_devices(machine, held_by_all), *_notes_on_lower_gpus(machine, devices)
-    for note in filter(None, (*notes, *notes_on_devices, *raising.values(), *on_lower, recommendation.caution)):
+    held = recommendation.model_copy(update={"setting": setting, "regions": regions, "devices": devices})
+    for note in filter(None, (*notes, *notes_on_devices, *raising.values(), *on_lower, held.caution)):
         machine.say(note)
-    return recommendation.model_copy(update={"setting": setting, "regions": regions, "devices": devices})
+    return held
 
 
 @contextmanager

@@ -86,7 +86,11 @@ def with_further_gain(outcome: Outcome, further: Change, strategy: SearchStrateg
         unproved_gain({}, change, strategy, goal) for change in (outcome.change, outcome.change.then(further))
     )
     notes = [note for note in outcome.notes if note not in alone.notes] if outcome.verdict == "change" else []
-    return replace(outcome, verdict="change", confirmed=True, rejected=None, notes=[*whole.notes, *notes])
+    host = outcome.typical_host or alone.typical_host
+    if host and whole.typical_host:
+        host = host.model_copy(update={"with_devices": whole.typical_host.objective})
+    notes = [*whole.notes, *notes]
+    return replace(outcome, verdict="change", confirmed=True, rejected=None, typical_host=host, notes=notes)
 
 
 def _with_typical_host(change: Change, strategy: SearchStrategy, goal: Goal) -> TypicalHost:

@@ -79,14 +79,14 @@ def test_a_terminal_breaks_no_word_of_a_row_or_of_a_line_before_the_view(monkeyp
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "80")
     script = (
-        "from autotune.cli.console import result, say; say('early words ' * 9); "
+        "from autotune.cli.console import result, say; say('`a' + ' b' * 50 + '`'); say('early words ' * 9); "
         "result('Headline\\n  setting    ' + 'gpu_cap_w=225 ' * 9 + '\\nUse:\\n  run' + ' it' * 40, {}, False, "
         "has_headline=True)"
     )
     chunks = []
     pty.spawn([sys.executable, "-c", script], lambda fd: chunks.append(os.read(fd, 9999)) or chunks[-1])
-    *lines, command = re.sub(r"\x1b\[[\d;?]*\w", "", b"".join(chunks).decode()).splitlines()
-    assert max(map(len, lines)) <= 80 and command == "  run" + " it" * 40
+    quoted, *lines, command = re.sub(r"\x1b\[[\d;?]*\w", "", b"".join(chunks).decode()).splitlines()
+    assert len(quoted) == 103 and max(map(len, lines)) <= 80 and command == "  run" + " it" * 40
     assert (" ".join(lines).count("gpu_cap_w=225"), " ".join(lines).count("words")) == (9, 9)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from autotune.hardware.knobs import describe
+from autotune.job.folder import WorkingFolder
 from autotune.job.target import Target
 from autotune.robustness import check, variants
 from autotune.robustness.after_run import CheckOptions, with_robustness
@@ -116,3 +117,11 @@ def test_a_framework_built_without_the_gpu_has_no_say_on_a_gpus_setting(run):
     found = run.checked().robustness
     assert (found.result, list(found.variants)) == ("robust", ["mlp_torch", "mlp_tf"])
     assert not any(on_cpu.tried)
+
+
+def test_a_user_who_declined_a_restart_gets_no_check(run, tmp_path):
+    folder = WorkingFolder(lambda _: None, lambda _: False)
+    folder.prepare_launch()
+    (tmp_path / "model.pt").touch()
+    assert not folder.prepare_launch()
+    require_skipped(run, "you declined a restart", limits=Limits(folder=folder))

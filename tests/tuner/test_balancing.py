@@ -213,3 +213,12 @@ def test_a_power_budget_goes_to_the_straggler_and_is_never_exceeded(store):
     assert result.as_found == {"gpu_cap_w": 300}
     assert world.step(result.whole_setting)[0] < 0.93 * world.step(result.setting)[0]
     assert all(sum(own["gpu_cap_w"] for own in devices_of(each, 4).values()) <= 720 for each in world.tried)
+
+
+def test_a_typical_host_is_judged_by_the_settings_that_are_held(store):
+    result = tune(Pipeline(UNEVEN), store)
+    host = result.typical_host
+    assert result.whole_change.objective.ratio < host.with_devices.ratio < min(1, host.objective.ratio)
+    losing_alone = host.model_copy(update={"objective": host.objective.scaled(2)})
+    result = result.model_copy(update={"typical_host": losing_alone})
+    assert not result.caution and result.without_devices().caution
