@@ -15,8 +15,7 @@ from optuna.samplers import BaseSampler, RandomSampler
 from optuna.trial import FrozenTrial, TrialState
 from scipy.special import ndtr, ndtri
 
-from autotune.hardware.effects import CoreClock
-from autotune.hardware.knobs import Setting, Value, knobs_with
+from autotune.hardware.knobs import Setting, Value
 from autotune.measure.reading import Reading
 from autotune.search.evidence import ruled_out
 from autotune.search.goal import Goal
@@ -38,6 +37,7 @@ _LATER_TRIALS = 0.3  # the share of the expected improvement that stands for the
 _SECOND_OPINION = 0.5  # a trial that only the physics wants must repay twice
 _CLEAR_GAIN = 0.1
 _STALLED_AFTER, _PROGRESS, _FAINT_GAIN = 4, 0.015, 0.005
+_FEW_WAITS = 0.05  # a GPU that waits more may be held back by its host already
 _SMALL_CHANGE = 1e-4
 _OUTCOMES = ndtri((np.arange(31) + 0.5) / 31)
 
@@ -69,6 +69,7 @@ class Plan:
     next: Setting | None
     """None when no trial is likely to pay."""
     belief: Belief
+    """Not sharpened, so that its intervals hold."""
     usable: Mask
     """For each setting of the prior, whether it may be recommended."""
 
@@ -116,25 +117,28 @@ class SurrogateSampler(BaseSampler):
     def _plan(self, seen: Sequence[Observation], failed: Sequence[Setting]) -> Plan:
         """Plan by the belief. Before the search ends on its word, ask in other ways, as the prior may be wrong."""
         usable, payoff = self._usable(seen, failed), self._payoff()
-        plan = self._plan_by(self.prior.updated(seen, self._start), seen, usable, payoff)
+        belief = self.prior.updated(seen, self._start)
+        plan = self._plan_by(self._sharpened(belief), seen, usable, payoff)
         if plan.next is None and self.prior.has_relatives:
-            by_physics = self.prior.updated(seen, self._start, relatives=False)
+            by_physics = self._sharpened(self.prior.updated(seen, self._start, relatives=False))
             plan = replace(plan, next=self._plan_by(by_physics, seen, usable, _SECOND_OPINION * payoff).next)
         if plan.next is None and payoff * _CLEAR_GAIN > 1:
             plan = replace(plan, next=self._one_step_further(plan, seen))
-        return plan
+        return replace(plan, belief=belief)
+
+    def _sharpened(self, belief: Belief) -> Belief:
+        """Return the belief to plan by, which has a sharp edge where a host keeps up with its GPU at the start."""
+        return belief.sharpened() if self.prior.situation.gpu_waits < _FEW_WAITS else belief
 
     def _one_step_further(self, plan: Plan, seen: Sequence[Observation]) -> Setting | None:
-        """Return a setting just beyond the best one, where the belief is known to stop short."""
+        """Return a setting just below the best one, if that beats the start and all other trials clearly."""
         best, means = self.prior.column(plan.best) or 0, plan.belief.means()
         cost, excess = self._goal.log_cost(self._baseline, *means), self._goal.log_excess(self._baseline, *means)
-        behind, is_open = cost - cost[best], plan.usable & self._may_try(seen) & (excess <= 0)
-        tried = self._columns_of([each.setting for each in seen])
-        has_gained_clearly = best and behind[[0, *(column for column in tried if column != best)]].min() >= _CLEAR_GAIN
-        if has_gained_clearly and (lower := self._below_all_trials(plan.best, is_open & ~self.prior.alike(best), seen)):
-            return lower
-        is_open[tried] = False
-        return self._slower_host(plan, np.where(is_open, behind, np.inf), tried + self._columns_of(self.taken))
+        others = [0, *(column for column in self._columns_of([each.setting for each in seen]) if column != best)]
+        if cost[others].min() - cost[best] < _CLEAR_GAIN:
+            return None
+        is_open = plan.usable & self._may_try(seen) & (excess <= 0) & ~self.prior.alike(best)
+        return self._below_all_trials(plan.best, is_open, seen)
 
     def _below_all_trials(self, best: Setting, is_open: Mask, seen: Sequence[Observation]) -> Setting | None:
         """Return the next lower value of a knob on which the best setting is the lowest tried."""
@@ -144,19 +148,6 @@ class SurrogateSampler(BaseSampler):
             lower = [s for s in compress(self.prior.settings, is_open) if float(s.get(name, value)) < value]
             if lower := [s for s in lower if s == {**best, name: s[name]}]:
                 return max(lower, key=itemgetter(name))
-        return None
-
-    def _slower_host(self, plan: Plan, behind: Array, tried: list[int]) -> Setting | None:
-        """Return the setting at the host's next lower clock that is least `behind`, until two were tried there.
-
-        A host is best just before it holds the job back. That edge is sharp, and the belief keeps too far from it.
-        """
-        for name in knobs_with(CoreClock, "cpu") if self.prior.situation.has_host else ():
-            clocks = np.array([setting.get(name, math.inf) for setting in self.prior.settings], dtype=float)
-            is_lower = plan.usable & (clocks < float(plan.best.get(name, math.inf)))
-            is_next = clocks == clocks[is_lower].max(initial=0)
-            if is_next[tried].sum() < _MOST_REPEATS and (behind[is_next] < _CLEAR_GAIN).any():
-                return self.prior.settings[int(np.where(is_next, behind, np.inf).argmin())]
         return None
 
     def _plan_by(self, belief: Belief, seen: Sequence[Observation], usable: Mask, payoff: float) -> Plan:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from autotune.hardware.knobs import Setting
+from autotune.hardware.knobs import Setting, part_of
 from autotune.measure.reading import Reading
 from autotune.search.goal import Goal
 from autotune.search.optuna_strategy import OptunaStrategy
@@ -23,6 +23,10 @@ _HOST_SAVINGS = (0.4, 0.7)  # shares of its power that a host may turn out to gi
 
 def _distinct(settings: Iterable[Setting]) -> list[Setting]:
     return list({key_of(setting): setting for setting in settings}.values())
+
+
+def _of_the_gpu(setting: Setting) -> Setting:
+    return {name: value for name, value in setting.items() if part_of(name) == "gpu"}
 
 
 class SurrogateStrategy(OptunaStrategy):
@@ -118,9 +122,12 @@ class SurrogateStrategy(OptunaStrategy):
         return _distinct([self.best(), *(self.best_for(goal)[0] for goal in goals)])
 
     def _choose_among(self, settings: Sequence[Setting]) -> None:
-        """Give the study a sampler for these settings. Its model also holds every measured one."""
+        """Give the study a sampler for these settings.
+
+        Its model also holds every measured one, and the GPU's part of each alone, to tell what time the host adds.
+        """
         self._candidates = _distinct([{}, *settings])
         modelled = _distinct([*self._candidates, *(seen.setting for seen in self.observations)])
-        prior = self._make_prior(modelled, self._earlier_stages)
+        prior = self._make_prior(_distinct([*modelled, *map(_of_the_gpu, modelled)]), self._earlier_stages)
         space = replace(self.space, settings=self._candidates)
         self._study.sampler = self.sampler = SurrogateSampler(space, self.goal, self.baseline, prior, self._payoff)

@@ -19,6 +19,7 @@ Last, each source is given its `least_share` of pi', so that no other can be qui
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain
 from typing import NamedTuple
 
@@ -35,6 +36,10 @@ _SIMILAR_HOST_SPEEDS = 0.5  # a host that keeps up has no sweet spots, so its cl
 _POWER_SMOOTH, _POWER_ROUGH = 0.8, 0.6  # power strays less than time
 _HOST_TIME, _HOST_POWER = 0.5, 0.02  # a host that keeps up affects the time less
 _NEGLIGIBLE = 1e-3  # a source and blur with less of the posterior is dropped, to save time
+_HOSTS, _HOSTS_DRAWN = 2**15, 64
+_LEAST_HOST_TRIALS = 2  # before that, physics knows the host better than a fit does
+_LEAST_NEED, _MOST_UNCORE_SHARE, _MOST_FIXED_SHARE = 0.15, 0.6, 0.4
+_FIT_ERROR, _FIT_ERROR_OF_DELAY, _FIT_FREEDOM = 0.01, 0.05, 4  # the scale and the tails of Student's t
 
 
 class Blur(NamedTuple):
@@ -44,6 +49,9 @@ class Blur(NamedTuple):
     smooth: float
     rough: float
     """The deviation that neighbouring settings do not share."""
+
+
+_SHARP_BLURS = (Blur(0.6, 0.01, 0.003), Blur(0.3, 0.03, 0.005), Blur(0.1, 0.1, 0.01))
 
 
 @dataclass(frozen=True)
@@ -94,6 +102,13 @@ class Geometry:
         by_word = (self.words[rows] - self.words[0]) @ (self.words[columns] - self.words[0]).T
         host = _smooth(self.host_speeds, rows, columns, _SIMILAR_HOST_SPEEDS)
         return np.array([_smooth(self.speeds, rows, columns, _SIMILAR_SPEEDS), rough, by_word, host])
+
+    def with_host_as_found(self) -> Indices:
+        """Return for each setting the one with the same worker whose host is changed least."""
+        change = np.abs(self.host_speeds).sum(axis=1) + np.abs(self.words - self.words[0]).sum(axis=1)
+        order = np.argsort(change, kind="stable")
+        first_of_each_worker = np.unique(self.workers[order], return_index=True)[1]
+        return order[first_of_each_worker][self.workers]
 
 
 def _rough(these: Indices, those: Indices) -> Array:
@@ -214,6 +229,32 @@ def _error_covariance(seen: Observation) -> float:
     return seen.time_error * seen.power_error * seen.error_correlation
 
 
+@cache
+def _hosts() -> Array:
+    """Draw hosts. A row splits the time that one needs at the start, as a share of a step, into four terms.
+
+    They follow no clock, the core's, the uncore's, and both. So the two clocks' delays may add up, or multiply.
+    """
+    draws = np.random.default_rng(0).random((4, _HOSTS))
+    need, uncore, fixed = _LEAST_NEED ** draws[0], _MOST_UNCORE_SHARE * draws[1] ** 2, _MOST_FIXED_SHARE * draws[3] ** 3
+    multiplied = np.clip(2 * draws[2] - 0.5, 0, 1)  # a quarter only add, and a quarter only multiply
+    clocked = (1 - fixed) * np.array([1 - uncore, uncore * (1 - multiplied), uncore * multiplied])
+    return np.asarray(need * np.vstack([fixed, clocked])).T
+
+
+def _times_beside_hosts(gpu_log_time: Array, host_speeds: Array, at: Indices, seen: Sequence[Observation]) -> Array:
+    """Return equally likely curves of log time: the GPU's, or where it is longer that of a host that fits `seen`."""
+    core, uncore = np.exp(-host_speeds.T)
+    terms = np.array([np.ones_like(core), core, uncore, core * uncore])
+    measured, errors = np.array([(o.log_time, o.time_error) for o in seen]).T
+    delays = np.maximum(0, measured - gpu_log_time[at])
+    misses = np.maximum(gpu_log_time[at], np.log(_hosts() @ terms[:, at])) - measured
+    misses /= np.hypot(errors, _FIT_ERROR + _FIT_ERROR_OF_DELAY * delays)
+    weights = softmax(-(_FIT_FREEDOM + 1) / 2 * np.log1p(misses**2 / _FIT_FREEDOM).sum(axis=1))
+    drawn = np.searchsorted(weights.cumsum(), (np.arange(_HOSTS_DRAWN) + 0.5) / _HOSTS_DRAWN)
+    return np.asarray(np.maximum(gpu_log_time, np.log(_hosts()[drawn] @ terms)))
+
+
 class Belief:
     """The posterior over time and power at every setting. The module's docstring has its equations."""
 
@@ -227,7 +268,7 @@ class Belief:
     ) -> None:
         """Condition on `seen`, measured at the settings numbered `at`. `start` gives the errors of the baseline."""
         self._geometry, self._count, self._at = geometry, len(geometry.speeds), np.array(at, dtype=np.intp)
-        self._seen = self._both(self._at)
+        self._seen, self._trials, self._start = self._both(self._at), seen, start
         values, noise, kernels = _values(seen), _noise(seen, start), geometry.kernels(self._at, self._at)
         fits = [[_fit(source, blur, self._seen, values, kernels, noise) for blur in source.blurs] for source in sources]
         evidence = [np.array([np.logaddexp.reduce(fit.log_weights) for fit in own]) for own in fits]
@@ -248,6 +289,24 @@ class Belief:
             weights = softmax(fit.log_weights)
             mean += share * fit.process.mean_everywhere(weights, self._seen, weights @ fit.corrections, kernels)
         return mean[: self._count], mean[self._count :]
+
+    def sharpened(self) -> "Belief":
+        """Return a belief in which a GPU's host costs no time until it is the slower of the two.
+
+        A host is best just before that edge, and wide blurs round it off. So the host's time is fitted apart, and only
+        the GPU's time and the power are kept. The new belief counts the trials twice, and is too sure for intervals.
+        With too few trials of the host, or with its core count as a third speed, this belief is returned as it is.
+        """
+        geometry = self._geometry
+        host_trials = geometry.host_speeds[self._at].any(axis=1).sum()
+        if host_trials < _LEAST_HOST_TRIALS or geometry.host_speeds[:, 2:].any():
+            return self
+        log_time, log_power = self.means()
+        gpu_log_time = log_time[geometry.with_host_as_found()]
+        log_times = _times_beside_hosts(gpu_log_time, geometry.host_speeds[:, :2], self._at, self._trials)
+        curves = np.hstack([log_times, np.broadcast_to(log_power, log_times.shape)])
+        source = Source(curves, np.full(len(curves), 1 / len(curves)), trust=1, blend=0, blurs=_SHARP_BLURS)
+        return Belief([source], geometry, self._at.tolist(), self._trials, self._start)
 
     def covariance(self, settings: Indices) -> Array:
         """Return the covariance of the log times, and then the log powers, of some settings.

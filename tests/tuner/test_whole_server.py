@@ -2,12 +2,12 @@
 
 import math
 from collections import Counter
+from itertools import product
 
 import optuna
 import pytest
 
 from autotune.experiments.sweep import measure_all
-from autotune.hardware.knobs import Range
 from autotune.hardware.simulated import MODELS, Character
 from autotune.measure.reading import Reading
 from autotune.search.goal import Goal
@@ -18,7 +18,7 @@ from autotune.store.location import default_url
 from autotune.surrogate.knowledge import Knowledge
 from autotune.tuner.tuning import with_baseline
 from tests.fakes.jobs import SERVER, Server, WallMeter, steady, world_of
-from tests.fakes.virtual import RANGES, SPACE, World, machine_in, session_in, tune_in, typical
+from tests.fakes.virtual import SPACE, World, machine_in, session_in, tune_in, typical
 
 
 def tune(store, server, seed=0, ranges=SERVER, **options):
@@ -46,12 +46,34 @@ def test_stages_come_near_the_best_in_one_study(store, seed):
     assert {"gpu_clock_mhz", "gpu_cap_w", "cpu_freq_mhz", "cpu_cap_w", "cpu_governor"} <= result.searched.keys()
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_the_host_is_tried_one_clock_below_its_best(store, seed):
-    result, world = tune(
-        store, Server(), seed, ranges=RANGES | {"cpu_freq_mhz": Range((*range(1000, 3401, 200),), 3400)}
-    )
-    assert result.setting["cpu_freq_mhz"] - 200 in {setting.get("cpu_freq_mhz") for setting in world.tried}
+class Ridge(Server):
+    """A host that needs most of a step, and whose two clocks' delays multiply. Its best lies between the corners."""
+
+    def _host(self, setting):
+        core = min(setting.get("cpu_freq_mhz", 3400), 2400 if setting.get("cpu_boost") == "off" else 3400) / 3400
+        uncore = setting.get("cpu_uncore_mhz", 2400) / 2400
+        while (watts := 50 + 150 * core**2.6 + 50 * uncore**1.8) > setting.get("cpu_cap_w", 280):
+            core -= 0.01
+        return 0.65 / core * (0.7 + 0.3 / uncore), watts
+
+    def host_loss(self, setting):
+        """How much higher the EDP is than with the best host beside the same GPU setting."""
+        gpu = {name: value for name, value in setting.items() if name.startswith("gpu")}
+        hosts = product(SERVER["cpu_freq_mhz"].values, SERVER["cpu_uncore_mhz"].values)
+        best = min(self.edp(gpu | {"cpu_freq_mhz": core, "cpu_uncore_mhz": uncore}) for core, uncore in hosts)
+        return self.edp(setting) / best - 1
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_host_ends_at_the_edge_where_it_would_hold_the_job_back(store, seed):
+    result, _ = tune(store, server := Ridge(), seed)
+    assert server.host_loss(result.setting) < 0.02 and result.trials <= 18
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_host_at_its_edge_keeps_the_slowdown_limit(store, seed):
+    result, _ = tune(store, server := Ridge(), seed, goal=Goal(max_slowdown=0.03))
+    assert "cpu_freq_mhz" in result.setting and server.respond(result.setting)[0] <= 1.03 * server.respond({})[0]
 
 
 def test_a_preference_that_saves_power_is_found(store):
