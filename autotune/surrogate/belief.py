@@ -19,7 +19,6 @@ Last, each source is given its `least_share` of pi', so that no other can be qui
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from itertools import chain
 from typing import NamedTuple
 
@@ -28,6 +27,7 @@ from numpy.typing import NDArray
 from scipy.special import ndtr, softmax
 
 from autotune.surrogate.data import Array, Observation
+from autotune.surrogate.hosts import times_beside_hosts
 
 Indices = NDArray[np.intp]
 _WORD_EFFECT = 0.03  # what a governor may do to time or power, beyond what physics says
@@ -36,10 +36,7 @@ _SIMILAR_HOST_SPEEDS = 0.5  # a host that keeps up has no sweet spots, so its cl
 _POWER_SMOOTH, _POWER_ROUGH = 0.8, 0.6  # power strays less than time
 _HOST_TIME, _HOST_POWER = 0.5, 0.02  # a host that keeps up affects the time less
 _NEGLIGIBLE = 1e-3  # a source and blur with less of the posterior is dropped, to save time
-_HOSTS, _HOSTS_DRAWN = 2**15, 64
 _LEAST_HOST_TRIALS = 2  # before that, physics knows the host better than a fit does
-_LEAST_NEED, _MOST_UNCORE_SHARE, _MOST_FIXED_SHARE = 0.15, 0.6, 0.4
-_FIT_ERROR, _FIT_ERROR_OF_DELAY, _FIT_FREEDOM = 0.01, 0.05, 4  # the scale and the tails of Student's t
 
 
 class Blur(NamedTuple):
@@ -229,32 +226,6 @@ def _error_covariance(seen: Observation) -> float:
     return seen.time_error * seen.power_error * seen.error_correlation
 
 
-@cache
-def _hosts() -> Array:
-    """Draw hosts. A row splits the time that one needs at the start, as a share of a step, into four terms.
-
-    They follow no clock, the core's, the uncore's, and both. So the two clocks' delays may add up, or multiply.
-    """
-    draws = np.random.default_rng(0).random((4, _HOSTS))
-    need, uncore, fixed = _LEAST_NEED ** draws[0], _MOST_UNCORE_SHARE * draws[1] ** 2, _MOST_FIXED_SHARE * draws[3] ** 3
-    multiplied = np.clip(2 * draws[2] - 0.5, 0, 1)  # a quarter only add, and a quarter only multiply
-    clocked = (1 - fixed) * np.array([1 - uncore, uncore * (1 - multiplied), uncore * multiplied])
-    return np.asarray(need * np.vstack([fixed, clocked])).T
-
-
-def _times_beside_hosts(gpu_log_time: Array, host_speeds: Array, at: Indices, seen: Sequence[Observation]) -> Array:
-    """Return equally likely curves of log time: the GPU's, or where it is longer that of a host that fits `seen`."""
-    core, uncore = np.exp(-host_speeds.T)
-    terms = np.array([np.ones_like(core), core, uncore, core * uncore])
-    measured, errors = np.array([(o.log_time, o.time_error) for o in seen]).T
-    delays = np.maximum(0, measured - gpu_log_time[at])
-    misses = np.maximum(gpu_log_time[at], np.log(_hosts() @ terms[:, at])) - measured
-    misses /= np.hypot(errors, _FIT_ERROR + _FIT_ERROR_OF_DELAY * delays)
-    weights = softmax(-(_FIT_FREEDOM + 1) / 2 * np.log1p(misses**2 / _FIT_FREEDOM).sum(axis=1))
-    drawn = np.searchsorted(weights.cumsum(), (np.arange(_HOSTS_DRAWN) + 0.5) / _HOSTS_DRAWN)
-    return np.asarray(np.maximum(gpu_log_time, np.log(_hosts()[drawn] @ terms)))
-
-
 class Belief:
     """The posterior over time and power at every setting. The module's docstring has its equations."""
 
@@ -303,7 +274,7 @@ class Belief:
             return self
         log_time, log_power = self.means()
         gpu_log_time = log_time[geometry.with_host_as_found()]
-        log_times = _times_beside_hosts(gpu_log_time, geometry.host_speeds[:, :2], self._at, self._trials)
+        log_times = times_beside_hosts(gpu_log_time, geometry.host_speeds[:, :2], self._at.tolist(), self._trials)
         curves = np.hstack([log_times, np.broadcast_to(log_power, log_times.shape)])
         source = Source(curves, np.full(len(curves), 1 / len(curves)), trust=1, blend=0, blurs=_SHARP_BLURS)
         return Belief([source], geometry, self._at.tolist(), self._trials, self._start)
