@@ -15,7 +15,8 @@ from optuna.samplers import BaseSampler, RandomSampler
 from optuna.trial import FrozenTrial, TrialState
 from scipy.special import ndtr, ndtri
 
-from autotune.hardware.knobs import Setting, Value
+from autotune.hardware.effects import Clock
+from autotune.hardware.knobs import Setting, Value, knobs_with
 from autotune.measure.reading import Reading
 from autotune.search.evidence import ruled_out
 from autotune.search.goal import Goal
@@ -37,6 +38,7 @@ _LATER_TRIALS = 0.3  # the share of the expected improvement that stands for the
 _SECOND_OPINION = 0.5  # a trial that only the physics wants must repay twice
 _CLEAR_GAIN = 0.1
 _STALLED_AFTER, _PROGRESS, _FAINT_GAIN = 4, 0.015, 0.005
+_LEAST_HOST_TRIALS = 2  # before that, physics knows the host better than a fit does
 _FEW_WAITS = 0.05  # a GPU that waits more may be held back by its host already
 _SMALL_CHANGE = 1e-4
 _OUTCOMES = ndtri((np.arange(31) + 0.5) / 31)
@@ -118,17 +120,25 @@ class SurrogateSampler(BaseSampler):
         """Plan by the belief. Before the search ends on its word, ask in other ways, as the prior may be wrong."""
         usable, payoff = self._usable(seen, failed), self._payoff()
         belief = self.prior.updated(seen, self._start)
-        plan = self._plan_by(self._sharpened(belief), seen, usable, payoff)
+        plan = self._plan_by(sharp := self._sharpened(belief, seen), seen, usable, payoff)
+        if plan.next is None and sharp is not belief:
+            plan = replace(plan, next=self._plan_by(belief, seen, usable, _SECOND_OPINION * payoff).next)
         if plan.next is None and self.prior.has_relatives:
-            by_physics = self._sharpened(self.prior.updated(seen, self._start, relatives=False))
+            by_physics = self._sharpened(self.prior.updated(seen, self._start, relatives=False), seen)
             plan = replace(plan, next=self._plan_by(by_physics, seen, usable, _SECOND_OPINION * payoff).next)
         if plan.next is None and payoff * _CLEAR_GAIN > 1:
             plan = replace(plan, next=self._one_step_further(plan, seen))
         return replace(plan, belief=belief)
 
-    def _sharpened(self, belief: Belief) -> Belief:
-        """Return the belief to plan by, which has a sharp edge where a host keeps up with its GPU at the start."""
-        return belief.sharpened() if self.prior.situation.gpu_waits < _FEW_WAITS else belief
+    def _sharpened(self, belief: Belief, seen: Sequence[Observation]) -> Belief:
+        """Return the belief to plan by, which has a sharp edge where a host keeps up with its GPU at the start.
+
+        That takes trials of the host's clocks. What speed a cap leaves it is only a guess.
+        """
+        situation, clocks = self.prior.situation, knobs_with(Clock, "cpu").keys()
+        trials = sum(bool(clocks & each.setting.keys()) for each in seen)
+        has_edge = situation.has_host and situation.gpu_waits < _FEW_WAITS
+        return belief.sharpened() if has_edge and trials >= _LEAST_HOST_TRIALS else belief
 
     def _one_step_further(self, plan: Plan, seen: Sequence[Observation]) -> Setting | None:
         """Return a setting just below the best one, if that beats the start and all other trials clearly."""

@@ -36,7 +36,6 @@ _SIMILAR_HOST_SPEEDS = 0.5  # a host that keeps up has no sweet spots, so its cl
 _POWER_SMOOTH, _POWER_ROUGH = 0.8, 0.6  # power strays less than time
 _HOST_TIME, _HOST_POWER = 0.5, 0.02  # a host that keeps up affects the time less
 _NEGLIGIBLE = 1e-3  # a source and blur with less of the posterior is dropped, to save time
-_LEAST_HOST_TRIALS = 2  # before that, physics knows the host better than a fit does
 
 
 class Blur(NamedTuple):
@@ -266,15 +265,16 @@ class Belief:
 
         A host is best just before that edge, and wide blurs round it off. So the host's time is fitted apart, and only
         the GPU's time and the power are kept. The new belief counts the trials twice, and is too sure for intervals.
-        With too few trials of the host, or with its core count as a third speed, this belief is returned as it is.
+        If no host fits, or its core count is a third speed, this belief is returned as it is.
         """
         geometry = self._geometry
-        host_trials = geometry.host_speeds[self._at].any(axis=1).sum()
-        if host_trials < _LEAST_HOST_TRIALS or geometry.host_speeds[:, 2:].any():
+        if geometry.host_speeds[:, 2:].any():
             return self
         log_time, log_power = self.means()
         gpu_log_time = log_time[geometry.with_host_as_found()]
         log_times = times_beside_hosts(gpu_log_time, geometry.host_speeds[:, :2], self._at.tolist(), self._trials)
+        if log_times is None:
+            return self
         curves = np.hstack([log_times, np.broadcast_to(log_power, log_times.shape)])
         source = Source(curves, np.full(len(curves), 1 / len(curves)), trust=1, blend=0, blurs=_SHARP_BLURS)
         return Belief([source], geometry, self._at.tolist(), self._trials, self._start)

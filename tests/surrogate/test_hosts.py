@@ -24,3 +24,8 @@ def test_seven_trials_tell_the_time_of_every_setting_near_the_edge(kind):
     seen = [Observation({}, truth[column], 0, 0.005, 0.005) for column in TRIED]
     curves = times_beside_hosts(np.zeros(len(SPEEDS)), np.log(SPEEDS), TRIED, seen)
     assert np.abs(curves.mean(axis=0) - truth)[truth < 0.2].max() < 0.025
+
+
+def test_trials_that_no_host_explains_give_no_fit():
+    seen = [Observation({}, 0.3 * (SPEEDS[column].min() > 0.6), 0, 0.005, 0.005) for column in TRIED]
+    assert times_beside_hosts(np.zeros(len(SPEEDS)), np.log(SPEEDS), TRIED, seen) is None

@@ -52,7 +52,7 @@ class Ridge(Server):
     def _host(self, setting):
         core = min(setting.get("cpu_freq_mhz", 3400), 2400 if setting.get("cpu_boost") == "off" else 3400) / 3400
         uncore = setting.get("cpu_uncore_mhz", 2400) / 2400
-        while (watts := 50 + 150 * core**2.6 + 50 * uncore**1.8) > setting.get("cpu_cap_w", 280):
+        while (watts := 50 + 150 * core**2.6 + 50 * uncore**1.8) > setting.get("cpu_cap_w", 280) and core > 0.2:
             core -= 0.01
         return 0.65 / core * (0.7 + 0.3 / uncore), watts
 
@@ -74,6 +74,20 @@ def test_the_host_ends_at_the_edge_where_it_would_hold_the_job_back(store, seed)
 def test_a_host_at_its_edge_keeps_the_slowdown_limit(store, seed):
     result, _ = tune(store, server := Ridge(), seed, goal=Goal(max_slowdown=0.03))
     assert "cpu_freq_mhz" in result.setting and server.respond(result.setting)[0] <= 1.03 * server.respond({})[0]
+
+
+class Copying(Server):
+    """A job whose copies to the GPU follow the uncore clock, and overlap nothing. Its cores have slack."""
+
+    def respond(self, setting):
+        time, watts = super().respond(setting)
+        return time * (0.8 + 0.2 * 2400 / setting.get("cpu_uncore_mhz", 2400)), watts
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_cores_are_not_blamed_for_a_delay_of_the_uncore(store, seed):
+    result, _ = tune(store, Copying(), seed, goal=Goal(max_slowdown=0.03))
+    assert result.setting["cpu_freq_mhz"] <= 2100
 
 
 def test_a_preference_that_saves_power_is_found(store):
